@@ -1,0 +1,1 @@
+"""Data in: every source becomes one checked `Transitions`."""

@@ -1,0 +1,50 @@
+"""One door for every kind of dataset."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from minari import MinariDataset
+
+from lease_envs.data import d4rl_layout, minari_source
+from lease_envs.data.transitions import Transitions, check_finite
+from lease_envs.errors import LeaseError
+
+DatasetLike = str | PathLike[str] | Mapping[str, Any] | MinariDataset | Transitions
+
+
+def load_dataset(dataset: DatasetLike) -> Transitions:
+    """Read and check logged episodes.
+
+    `dataset` is a Minari id, folder or dataset, an HDF5 or NPZ file with D4RL's keys, or a mapping
+    of arrays with those keys.
+    """
+    data = _read(dataset)
+    check_finite(data)
+    return data
+
+
+def _read(dataset: DatasetLike) -> Transitions:
+    if isinstance(dataset, Transitions):
+        return dataset
+    if isinstance(dataset, MinariDataset):
+        return minari_source.read_dataset(dataset)
+    if isinstance(dataset, Mapping):
+        return d4rl_layout.read_mapping(dataset)
+    if not isinstance(dataset, str | PathLike):
+        raise LeaseError(
+            f"A {type(dataset).__name__} is not a dataset. Pass a Minari id, a path, or a dict "
+            "of arrays with D4RL's keys."
+        )
+    path = Path(dataset).expanduser()
+    if path.is_file():
+        return d4rl_layout.read_file(path)
+    if path.is_dir():
+        return minari_source.read_dataset(minari_source.open_folder(path))
+    if isinstance(dataset, str) and minari_source.is_minari_id(dataset):
+        return minari_source.read_dataset(minari_source.open_id(dataset))
+    raise LeaseError(
+        f"There is no file or folder {path}, and it is not a Minari id either (an id ends in a "
+        "version, as in D4RL/door/human-v2). Check the spelling."
+    )
