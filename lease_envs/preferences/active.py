@@ -1,0 +1,91 @@
+"""Active queries: ask about the pair whose answer would teach the Bayesian reward most."""
+
+import numpy as np
+from tqdm import tqdm
+
+from lease_envs.data.transitions import Transitions
+from lease_envs.models.arrays import sigmoid
+from lease_envs.preferences.pairs import Preferences, check_label_count
+from lease_envs.preferences.teacher import Teacher, answer, draw_mistakes, random_starts
+from lease_envs.rewards.bayesian_training import Basis
+
+POOL_SEGMENTS, CANDIDATE_PAIRS, SAMPLES = 1000, 4000, 128
+RANDOM_FIRST = 4
+"""Until there are this many labels, the posterior is too vague to choose by."""
+
+
+def _entropy(p: np.ndarray) -> np.ndarray:
+    p = np.clip(p, 1e-6, 1 - 1e-6)
+    return -p * np.log(p) - (1 - p) * np.log1p(-p)
+
+
+def information_gain(probabilities: np.ndarray) -> np.ndarray:
+    """The mutual information [P] between an answer and the reward, from each posterior sample's
+    probability [S, P] of that answer. High where samples are each sure, and disagree."""
+    return _entropy(probabilities.mean(axis=0)) - _entropy(probabilities).mean(axis=0)
+
+
+class Querier:
+    """Proposes pairs of segments of `length` steps. A proposal's cost does not grow with the data,
+    because the segments come from a pool that is drawn once."""
+
+    def __init__(self, data: Transitions, length: int, rng: np.random.Generator) -> None:
+        self._data, self._length, self._rng = data, length, rng
+        self._starts = np.unique(random_starts(data, POOL_SEGMENTS, length, rng))
+        self._basis = Basis.draw(data, rng)
+        pool = data.inputs(self._starts[:, None] + np.arange(length))
+        self._sums = self._basis.sums(pool, np.ones(pool.shape[:2], bool))
+        self._weights: np.ndarray | None = None
+        self._mistakes = 0.0
+
+    def learn(self, preferences: Preferences) -> None:
+        """Base the next proposals on these answers, which are all that have been given."""
+        if len(preferences) < RANDOM_FIRST:
+            self._weights = None
+            return
+        differences = self._basis.differences(preferences.segments(self._data))
+        weights, self._mistakes = self._basis.posterior(
+            differences, preferences.labels, float(preferences.lengths.mean()), self._rng
+        )
+        self._weights = self._rng.choice(weights, SAMPLES, replace=False)
+
+    def propose(self, asked: set[frozenset[int]], at_random: bool = False) -> np.ndarray | None:
+        """The first rows [2] of a pair that is not in `asked`, in random order. None if there
+        seems to be none left."""
+        pairs = self._rng.integers(len(self._starts), size=(CANDIDATE_PAIRS, 2))
+        pairs = pairs[pairs[:, 0] != pairs[:, 1]]
+        if self._weights is not None and not at_random:
+            returns = self._weights @ self._sums.T
+            clear = sigmoid(returns[:, pairs[:, 1]] - returns[:, pairs[:, 0]])
+            pairs = pairs[np.argsort(-information_gain(self._as_answered(clear)))]
+        fresh = (pair for pair in self._starts[pairs] if frozenset(pair.tolist()) not in asked)
+        return next(fresh, None)
+
+    def _as_answered(self, probabilities: np.ndarray) -> np.ndarray:
+        return self._mistakes + (1 - 2 * self._mistakes) * probabilities
+
+
+def active_preferences(
+    data: Transitions,
+    count: int,
+    length: int,
+    rng: np.random.Generator,
+    teacher: Teacher | None = None,
+    mistake_rate: float = 0.0,
+) -> Preferences:
+    """As `scripted_preferences`, but each pair is chosen in the light of the answers so far."""
+    check_label_count(count, length)
+    querier, wrong = Querier(data, length, rng), draw_mistakes(count, mistake_rate, rng)
+    starts, labels = np.zeros((2, count), np.int64), np.zeros(count)
+    asked: set[frozenset[int]] = set()
+    known = 0
+    for index in tqdm(range(count), "Active queries", unit="pair", mininterval=1):
+        if index > 1.04 * known:  # Past 25 labels, one more changes little: refit ever more rarely.
+            given = (*starts[:, :index], length, labels[:index])
+            querier.learn(Preferences.from_starts(*given))
+            known = index
+        pair = querier.propose(asked)
+        starts[:, index] = random_starts(data, 2, length, rng) if pair is None else pair
+        asked.add(frozenset(starts[:, index].tolist()))
+        labels[index] = answer(data, starts[:, [index]], length, teacher, wrong[[index]]).item()
+    return Preferences.from_starts(starts[0], starts[1], length, labels)
