@@ -1,0 +1,47 @@
+"""What the torch training loops share."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tqdm import trange
+
+from lease_envs.models.arrays import Model, map_arrays
+
+
+def to_tensors(model: Model, device: str | torch.device = "cpu") -> Model:
+    return map_arrays(model, lambda array: torch.tensor(array, device=device))
+
+
+def to_numpy(model: Model) -> Model:
+    return map_arrays(model, lambda tensor: tensor.detach().numpy().copy())
+
+
+def minimise(
+    loss: Callable[[], torch.Tensor],
+    network: Any,
+    steps: int,
+    learning_rate: float,
+    title: str,
+    decay: bool = False,
+    done: Callable[[int], bool] = lambda step: False,
+) -> int:
+    """Adam on a network's weights and biases, until `done(steps so far)`. Returns that count.
+
+    With `decay`, the rate falls to 0 along a cosine.
+    """
+    parameters = [tensor.requires_grad_() for tensor in (*network.weights, *network.biases)]
+    optimiser = torch.optim.Adam(parameters, learning_rate, fused=True)
+    # A caller may be inside torch.no_grad(), as when an agent's evaluation makes the first env.
+    with trange(steps, desc=title, unit="step", mininterval=1) as progress, torch.enable_grad():
+        for step in progress:
+            if decay:
+                share = (1 + math.cos(math.pi * step / steps)) / 2
+                optimiser.param_groups[0]["lr"] = learning_rate * share
+            optimiser.zero_grad()
+            loss().backward()
+            optimiser.step()
+            if done(step + 1):
+                return step + 1
+    return steps

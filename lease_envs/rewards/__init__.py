@@ -1,0 +1,1 @@
+"""Rewards learned from preferences, and how far to trust them."""

@@ -1,0 +1,44 @@
+"""The default reward model: a weighted sum of fixed features, with posterior samples as members."""
+
+from dataclasses import dataclass
+
+from lease_envs.models.arrays import Array, namespace
+
+
+@dataclass(frozen=True, eq=False)
+class BayesianModel:
+    """For D inputs there are F = D + K x D + R features: each standardised input, its distances
+    from K knots, and R random waves over all inputs together."""
+
+    input_mean: Array
+    input_std: Array
+    low: Array
+    """[D]. Inputs are held to the data's range, so the reward cannot be grown by leaving it."""
+    high: Array
+    knots: Array
+    """[D, K]"""
+    frequencies: Array
+    """[D, R]"""
+    phases: Array
+    weights: Array
+    """[M, F]"""
+    biases: Array
+    """[M, 1]. They give each member a mean of 0 on the data."""
+    mean_weights: Array
+    mean_bias: Array
+    mistake_rate: Array
+    """[1]: the estimated share of answers that are wrong however clear the pair."""
+
+    def features(self, inputs: Array) -> Array:
+        """Raw observations and actions [N, D] to [N, F]."""
+        xp = namespace(inputs)
+        z = (xp.minimum(xp.maximum(inputs, self.low), self.high) - self.input_mean) / self.input_std
+        bends = abs(z[:, :, None] - self.knots).reshape(len(z), -1)
+        return xp.concatenate([z, bends, xp.cos(z @ self.frequencies + self.phases)], axis=1)
+
+    def members(self, inputs: Array) -> Array:
+        """[N, D] to each member's reward [M, N]."""
+        return self.weights @ self.features(inputs).T + self.biases
+
+    def mean(self, inputs: Array) -> Array:
+        return self.features(inputs) @ self.mean_weights + self.mean_bias
