@@ -1,0 +1,148 @@
+"""The `lease` command. It parses and prints; each command imports its work only when it runs."""
+
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tyro
+
+from lease_envs.console import plain_errors
+from lease_envs.errors import LeaseError
+from lease_envs.settings import PRESETS, Settings
+
+Name = Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="NAME")]
+
+
+@dataclass
+class Build:
+    """Learn dynamics and a reward; make the env LEASE-NAME and the dataset lease/NAME-v0."""
+
+    name: Name
+    """A task, for its default recipe, or a name of your own."""
+    task: str | None = None
+    """Adds this task's simulator, termination rule and reference scores."""
+    source: Literal["bundled", "d4rl"] | None = None
+    """The task's data: recorded from our policies, or the paper's files."""
+    dataset: str | None = None
+    """Your own data: a Minari id or folder, or an HDF5 or NPZ file."""
+    labels: Path | None = None
+    """Your own comparisons: a CSV file or a Uni-RLHF folder."""
+    teacher: str | None = None
+    """A function that labels in your place, as module:function."""
+    preset: Literal["fast", "paper"] = "fast"
+    """The settings that other flags override."""
+    replace: bool = False
+    """Overwrite a build of this name."""
+    settings: Annotated[Settings, tyro.conf.arg(name="")] = field(default_factory=Settings)
+
+    def run(self) -> None:
+        from lease_envs.building.pipeline import build
+        from lease_envs.store.summary import describe
+
+        built = build(
+            self.name, self.dataset, self.labels, self.task, source=self.source,
+            teacher=_import_function(self.teacher), replace=self.replace, **asdict(self.settings),
+        )  # fmt: skip
+        print(describe(built))
+
+
+@dataclass
+class Export:
+    """Write a build's Minari dataset again."""
+
+    name: Name
+
+    def run(self) -> None:
+        from lease_envs.export.minari_dataset import export_dataset
+        from lease_envs.store.build import read_build
+        from lease_envs.store.folders import dataset_id
+
+        build = read_build(self.name)
+        folder = export_dataset(build, again=True)
+        print(f"Wrote {dataset_id(self.name)} (source: {build.manifest['source']}) to {folder}")
+
+
+@dataclass
+class List:
+    """List the builds and the tasks."""
+
+    def run(self) -> None:
+        from lease_envs.store.summary import listing
+
+        print(listing())
+
+
+@dataclass
+class Show:
+    """Say what a build was made from and what it learned."""
+
+    name: Name
+
+    def run(self) -> None:
+        from lease_envs.store.build import read_build
+        from lease_envs.store.summary import describe
+
+        print(describe(read_build(self.name)))
+
+
+@dataclass
+class Remove:
+    """Delete a build and its Minari dataset. Your data and label files stay."""
+
+    name: Name
+
+    def run(self) -> None:
+        from lease_envs.store.writing import remove_build
+
+        remove_build(self.name)
+        print(f"Removed {self.name}.")
+
+
+COMMANDS: dict[str, Any] = {
+    "build": Build,
+    "export": Export,
+    "list": List,
+    "show": Show,
+    "remove": Remove,
+}
+
+
+def _import_function(name: str | None) -> Any:
+    if name is None:
+        return None
+    sys.path.append(os.getcwd())
+    try:
+        function = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise LeaseError(
+            f"Cannot import {name!r} ({error}). Write module:function, for a module that is "
+            "installed or in this folder."
+        ) from error
+    if not callable(function):
+        raise LeaseError(f"{name!r} is not a function. Write module:function.")
+    return function
+
+
+def parse(arguments: Sequence[str]) -> Any:
+    if not arguments or arguments[0] not in COMMANDS:
+        # Listing the commands needs none of their flags, which are slow to lay out.
+        lines = [f"  {name:<8}{command.__doc__}" for name, command in COMMANDS.items()]
+        usage = "\n".join(["usage: lease COMMAND [--help]", "", *lines])
+        if arguments and arguments[0] not in ("-h", "--help"):
+            raise LeaseError(f"There is no command {arguments[0]!r}.\n{usage}")
+        print(usage)
+        sys.exit(0)
+    options: dict[str, Any] = {"args": arguments[1:], "prog": f"lease {arguments[0]}"}
+    command = tyro.cli(COMMANDS[arguments[0]], **options)
+    if isinstance(command, Build) and command.preset != "fast":
+        command = tyro.cli(Build, default=Build(tyro.MISSING, settings=PRESETS["paper"]), **options)
+    return command
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with plain_errors():
+        parse(sys.argv[1:] if arguments is None else arguments).run()

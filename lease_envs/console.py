@@ -1,0 +1,29 @@
+"""How every command of ours reports trouble."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lease_envs.errors import LeaseError
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turn refusals, file-system errors and Ctrl-C into one line and an exit code."""
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            yield
+        except LeaseError as error:
+            sys.exit(f"Error: {error}")
+        except OSError as error:
+            sys.exit(f"Error: {error}. Check the path, its permissions and the free disk space.")
+        except KeyboardInterrupt:
+            print("\nInterrupted.", file=sys.stderr)
+            sys.exit(130)

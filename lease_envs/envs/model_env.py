@@ -1,0 +1,74 @@
+"""One learned environment."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from lease_envs.envs.source import build_for_env, check_actions, uncertainties
+from lease_envs.errors import LeaseError
+
+
+class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
+    """The build `name` as an environment: learned dynamics and learned reward, in raw units.
+
+    An episode starts where a logged one did. Each step samples from a random elite, and the
+    episode ends by the task's rule (or the learned one), or at the time limit.
+
+    Args:
+        name: A build, or a task, which is built on first use.
+        report_uncertainty: Put `dynamics_uncertainty` and `reward_uncertainty` in `info`.
+        uncertainty_penalty: Subtract this multiple of the two uncertainties' sum from the reward.
+        fingerprint: Refuse a build with any other fingerprint. Exported datasets pass theirs.
+    """
+
+    metadata = {"render_modes": []}  # noqa: RUF012
+
+    def __init__(
+        self,
+        name: str,
+        report_uncertainty: bool = False,
+        uncertainty_penalty: float = 0.0,
+        *,
+        render_mode: str | None = None,
+        fingerprint: str | None = None,
+    ) -> None:
+        build = build_for_env(name, fingerprint, uncertainty_penalty)
+        self.observation_space, self.action_space = build.spaces
+        self.report_uncertainty = report_uncertainty
+        self.uncertainty_penalty = uncertainty_penalty
+        self._world, self._starts = build.world(), build.start_states
+        dynamics = self._world.dynamics
+        self._elites = [dynamics.subset(index) for index in range(dynamics.size)]
+        self._limit = build.max_episode_steps
+        self._state: np.ndarray | None = None
+        self._steps = 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._state, self._steps = self._starts[self.np_random.integers(len(self._starts)), None], 0
+        return self._state[0].copy(), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if self._state is None:
+            raise LeaseError("The episode has not begun. Call reset() before step().")
+        world, rng, action = self._world, self.np_random, np.asarray(action, np.float32)
+        check_actions(action, world.action_low.shape)
+        inputs = world.inputs(self._state, action[None])
+        elite = self._elites[int(rng.random() * len(self._elites))]
+        noise = rng.standard_normal(self._state.shape, np.float32)
+        successor = world.sample(self._state, *elite.gaussian(inputs), noise)
+        uncertainty = None
+        if self.report_uncertainty or self.uncertainty_penalty:
+            uncertainty = world.dynamics.uncertainty(*world.dynamics.gaussian(inputs))
+        outcome = world.outcome(inputs, successor, uncertainty, self.uncertainty_penalty)
+        self._state, self._steps = outcome.observations, self._steps + 1
+        info = {}
+        if self.report_uncertainty:
+            info = {key: value.item() for key, value in uncertainties(outcome).items()}
+        # Under gymnasium.make, which sets the spec, TimeLimit truncates where the caller chose.
+        truncated = self.spec is None and self._steps >= self._limit
+        terminated = outcome.terminations.item()
+        return outcome.observations[0].copy(), outcome.rewards.item(), terminated, truncated, info
