@@ -1,0 +1,1 @@
+"""Single-file offline RL agents, and the little that they share."""

@@ -1,0 +1,89 @@
+"""Ways to run an update faster that leave its arithmetic alone: compiling, graph capture, and the
+choice of number format."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.exc import BackendCompilerFailed
+
+from lease_envs import LeaseError, LeaseWarning
+
+Update = Callable[[], dict[str, Tensor]]
+"""One training step over fixed buffers. It returns its metrics."""
+
+LONG_RUN = 50_000
+"""From this many steps on, compiling pays for itself on a CPU."""
+WARM_UP_STEPS = 3
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        return torch.empty(
+            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
+        ).device
+    except (RuntimeError, AssertionError) as error:
+        raise LeaseError(f"Cannot use --device {name} ({error}). Try cpu or cuda.") from error
+
+
+def choose_precision(precision: str, device: torch.device) -> torch.dtype:
+    """The type for products between hidden layers. On CUDA this also turns TF32 on or off."""
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high" if precision == "auto" else "highest")
+    elif precision == "auto" and device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
+        return torch.bfloat16
+    return torch.bfloat16 if precision == "bfloat16" else torch.float32
+
+
+def compiled(losses: Callable[..., Any], mode: str, steps: int, device: torch.device) -> Any:
+    """`losses` and their gradients as one compiled graph, if `mode` asks and a compiler works."""
+    if mode == "off" or (mode == "auto" and device.type != "cuda" and steps < LONG_RUN):
+        return losses
+    function = torch.compile(losses, fullgraph=True, dynamic=False)
+
+    def call(*arguments: Any) -> Any:
+        nonlocal function
+        try:
+            return function(*arguments)
+        except (BackendCompilerFailed, torch._inductor.exc.InductorError) as error:
+            cause = str(error).strip().splitlines()[0]
+            warnings.warn(
+                f"torch.compile failed ({cause}), so training is slower. It needs a C++ compiler.",
+                LeaseWarning,
+                stacklevel=2,
+            )
+            function = losses
+            return losses(*arguments)
+
+    return call
+
+
+def captured(update: Update, device: torch.device) -> Update:
+    """On CUDA, `update` as one graph launch. Every call still makes exactly one update.
+
+    `update` must take its inputs from fixed tensors, and change its state in place.
+    """
+    if device.type != "cuda":
+        return update
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    metrics: dict[str, Tensor] = {}
+    calls = 0
+
+    def call() -> dict[str, Tensor]:
+        nonlocal calls, metrics
+        calls += 1
+        if calls <= WARM_UP_STEPS:  # Compiling and the optimiser's first step cannot be captured.
+            stream.wait_stream(torch.cuda.current_stream(device))
+            with torch.cuda.stream(stream):
+                metrics = update()
+            torch.cuda.current_stream(device).wait_stream(stream)
+            return metrics
+        if calls == WARM_UP_STEPS + 1:
+            with torch.cuda.graph(graph, stream=stream):
+                metrics = update()
+        graph.replay()
+        return metrics
+
+    return call

@@ -1,0 +1,287 @@
+"""Implicit Q-learning (Kostrikov, Nair and Levine, 2021) on a Minari dataset.
+
+    python lease_agents/iql.py --env-id LEASE-hopper-medium-expert
+
+docs/agents.md describes the metrics, and how the `fast` preset departs from plain IQL.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lease_agents import acceleration, flags
+from lease_agents.data import Batch, TrainingData, open_source
+from lease_agents.run import Run, make_refiner
+from lease_envs.console import plain_errors
+
+AGENT = "iql"
+
+
+@dataclass(frozen=True)
+class Args:
+    """Train IQL offline. "Paper" gives the LEASE paper's value, which `--preset paper` sets."""
+
+    env_id: str | None = None
+    """A LEASE env, to train on its relabelled dataset. A task is built on first use."""
+    dataset_id: str | None = None
+    """Or any Minari dataset, with its own rewards."""
+    preset: Literal["fast", "paper"] = "fast"
+    """The settings that other flags override."""
+    seed: int = 0
+    """Seeds the networks, the batches and the evaluation episodes."""
+    steps: int = 15_000
+    """Updates. The paper states none; its preset takes a million."""
+
+    refine: bool = False
+    """Start from the pretrained reward and refine it once, as in Algorithm 1. Paper: on."""
+    horizon: int | None = None
+    """Steps in refinement's rollouts (H). By default Table II's."""
+    min_confidence: float | None = None
+    """Refinement's kappa_p. By default Table II's."""
+    max_uncertainty: float | None = None
+    """Refinement's kappa_tau. By default Table II's."""
+    save_build: str | None = None
+    """Store the refined reward as a build of this name."""
+
+    episode_weighting: bool = True
+    """Draw steps from episodes with a high learned return more often. Paper: off."""
+    weighting_temperature: float = 0.1
+    """An episode's weight is exp(return / this), with returns scaled to [0, 1]."""
+    batch_size: int = 256
+    """Steps in a batch. Paper."""
+    hidden_layers: int = 2
+    """Of the actor and of each critic. Paper."""
+    hidden_units: int = 256
+    """In each hidden layer. Paper."""
+    actor_learning_rate: float = 1e-3
+    """Paper: 3e-4."""
+    critic_learning_rate: float = 1e-3
+    """Paper: 3e-4."""
+    actor_decay: bool = True
+    """Lower the actor's rate to 0 along a cosine."""
+    discount: float = 0.99
+    """Gamma."""
+    target_rate: float = 0.005
+    """How far the target critics move towards the critics at each step."""
+    expectile: float | None = None
+    """Of the critics' values, which the value network fits. Paper: 0.7, or 0.8 for Adroit."""
+    inverse_temperature: float = 1.0
+    """The actor clones each action with weight exp(this x advantage). Paper: 3."""
+
+    eval_env_id: str | None = None
+    """A Gymnasium env to evaluate in, in place of the dataset's simulator."""
+    eval_every: int = 5000
+    """Steps between evaluations. The last step is always evaluated."""
+    eval_episodes: int = 10
+    """Episodes in an evaluation. 0 turns evaluation off."""
+    final_evaluations: int = 1
+    """The final score is the mean of this many last evaluations. Paper: 5."""
+    log_every: int = 250
+    """Steps between records in TensorBoard."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project."""
+    run_folder: Path | None = None
+    """For logs, checkpoint, policy and result. By default a new folder under runs/."""
+    checkpoint_every: int = 2500
+    """Steps between checkpoints."""
+    stop_after: int | None = None
+    """Save and stop after this step, to resume later."""
+    resume: Path | None = None
+    """Continue the run in this folder, with its settings."""
+    device: str | None = None
+    """By default CUDA where present, else the CPU."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Auto takes TF32 on CUDA, and bfloat16 between hidden layers on CPUs that have it."""
+    compile: Literal["auto", "on", "off"] = "auto"
+    """Auto uses torch.compile on CUDA, and on the CPU for 50,000 steps or more."""
+
+
+PRESETS = {
+    "fast": Args(),
+    "paper": Args(
+        preset="paper",
+        steps=1_000_000,
+        refine=True,
+        episode_weighting=False,
+        actor_learning_rate=3e-4,
+        critic_learning_rate=3e-4,
+        inverse_temperature=3.0,
+        final_evaluations=5,
+        checkpoint_every=20_000,
+    ),
+}
+
+
+class Networks(nn.Module):
+    """`members` ReLU networks of one shape, stacked so that each layer is one matrix product."""
+
+    def __init__(
+        self, members: int, inputs: int, outputs: int, args: Args, hidden_type: torch.dtype
+    ) -> None:
+        super().__init__()
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        sizes = [inputs, *[args.hidden_units] * args.hidden_layers, outputs]
+        for fan_in, fan_out in pairwise(sizes):
+            bound = fan_in**-0.5
+            self.weights.append(torch.empty(members, fan_in, fan_out).uniform_(-bound, bound))
+            self.biases.append(torch.empty(members, 1, fan_out).uniform_(-bound, bound))
+        # Inputs and outputs stay in float32: bfloat16 cannot tell a value of 100 from 100.4.
+        self.types = [torch.float32, *[hidden_type] * (args.hidden_layers - 1), torch.float32]
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[N, inputs] to [members, N, outputs]."""
+        x = x.expand(len(self.weights[0]), -1, -1)
+        for layer, dtype in enumerate(self.types):
+            weight, bias = self.weights[layer].to(dtype), self.biases[layer].to(dtype)
+            x = torch.baddbmm(bias, (x.relu_() if layer else x).to(dtype), weight)
+        return x
+
+
+class Agent(nn.Module):
+    """Observations are standardised and actions lie in [-1, 1]."""
+
+    def __init__(
+        self, observations: int, actions: int, args: Args, hidden_type: torch.dtype = torch.float32
+    ) -> None:
+        super().__init__()
+        self.critics = Networks(2, observations + actions, 1, args, hidden_type)
+        self.targets = copy.deepcopy(self.critics).requires_grad_(False)
+        self.value = Networks(1, observations, 1, args, hidden_type)
+        self.actor = Networks(1, observations, actions, args, hidden_type)
+        self.log_std = nn.Parameter(torch.zeros(actions))
+
+    def gaussian(self, observations: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean [N, A] and log standard deviation [A] of the action."""
+        return self.actor(observations)[0].tanh(), self.log_std.clamp(-5, 2)
+
+    def sample(self, observations: Tensor) -> Tensor:
+        mean, log_std = self.gaussian(observations)
+        return (mean + log_std.exp() * torch.randn_like(mean)).clamp(-1, 1)
+
+
+def value_loss(advantages: Tensor, expectile: float) -> Tensor:
+    """Expectile regression of V(s) towards Q(s, a), from their difference [N]."""
+    return (torch.where(advantages > 0, expectile, 1 - expectile) * advantages.square()).mean()
+
+
+def bellman_loss(q: Tensor, next_values: Tensor, batch: Batch, discount: float) -> Tensor:
+    """Squared error of both critics [2, N]: averaged over steps, summed over critics."""
+    targets = batch.rewards + discount * batch.continues * next_values
+    return (q - targets).square().mean(1).sum()
+
+
+def actor_loss(
+    mean: Tensor, log_std: Tensor, actions: Tensor, advantages: Tensor, inverse_temperature: float
+) -> Tensor:
+    """The logged actions' negative log-likelihood, weighted by advantage, 100 at the most."""
+    weights = (inverse_temperature * advantages).exp().clamp(max=100)
+    error = ((actions - mean) / log_std.exp()).square()
+    return (weights * (0.5 * error + log_std + 0.5 * math.log(2 * math.pi)).sum(-1)).mean()
+
+
+def total_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """The sum of the losses, each of which reaches only its own network, and the metrics."""
+    assert args.expectile is not None
+    inputs = torch.cat([batch.observations, batch.actions], dim=-1)
+    with torch.no_grad():
+        target_q = agent.targets(inputs)[..., 0].amin(0)
+        next_values = agent.value(batch.next_observations)[0, :, 0]
+    q = agent.critics(inputs)[..., 0]
+    advantages = target_q - agent.value(batch.observations)[0, :, 0]
+    mean, log_std = agent.gaussian(batch.observations)
+    losses = {
+        "critic_loss": bellman_loss(q, next_values, batch, args.discount),
+        "value_loss": value_loss(advantages, args.expectile),
+        "actor_loss": actor_loss(
+            mean, log_std, batch.actions, advantages.detach(), args.inverse_temperature
+        ),
+    }
+    metrics = {name: value.detach() for name, value in {**losses, "q": q.mean()}.items()}
+    return torch.stack([*losses.values()]).sum(), metrics
+
+
+def make_update(
+    agent: Agent, data: TrainingData, args: Args, generator: torch.Generator
+) -> tuple[Callable[[int], dict[str, Tensor]], torch.optim.Optimizer]:
+    """The function that makes update number `step`, and its optimiser."""
+    device = data.device
+    optimiser = torch.optim.Adam(
+        [
+            {"params": [*agent.actor.parameters(), agent.log_std]},
+            {"params": agent.critics.parameters(), "lr": args.critic_learning_rate},
+            {"params": agent.value.parameters(), "lr": args.critic_learning_rate},
+        ],
+        fused=True,
+        capturable=device.type == "cuda",
+    )
+    critics, targets = [*agent.critics.parameters()], [*agent.targets.parameters()]
+    actor_rate = torch.zeros((), device=device)
+    rows = torch.zeros(args.batch_size, dtype=torch.float64, device=device)
+
+    def losses() -> tuple[Tensor, dict[str, Tensor]]:
+        return total_loss(agent, data.batch(rows), args)
+
+    tuned_losses = acceleration.compiled(losses, args.compile, args.steps, device)
+
+    def learn() -> dict[str, Tensor]:
+        optimiser.zero_grad()
+        loss, metrics = tuned_losses()
+        loss.backward()
+        optimiser.param_groups[0]["lr"] = actor_rate
+        optimiser.step()
+        with torch.no_grad():
+            torch._foreach_lerp_(targets, critics, args.target_rate)
+        return metrics
+
+    tuned_learn = acceleration.captured(learn, device)
+
+    def update(step: int) -> dict[str, Tensor]:
+        """What differs between steps is written into fixed tensors, outside the captured graph."""
+        decay = (1 + math.cos(math.pi * (step - 1) / args.steps)) / 2 if args.actor_decay else 1
+        actor_rate.fill_(args.actor_learning_rate * decay)
+        rows.uniform_(generator=generator)
+        return tuned_learn()
+
+    return update, optimiser
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train, evaluate and save. Returns what the run folder's result.json holds."""
+    flags.check(args)
+    device = acceleration.choose_device(args.device)
+    source = open_source(args.env_id, args.dataset_id)
+    if args.expectile is None:
+        args = replace(args, expectile=source.task.robot.expectile if source.task else 0.7)
+    refiner = make_refiner(AGENT, args, source)
+    weighting = args.weighting_temperature if args.episode_weighting else None
+    data = TrainingData(source, weighting, device)
+
+    torch.manual_seed(args.seed)
+    hidden_type = acceleration.choose_precision(args.precision, device)
+    agent = Agent(data.observation_size, data.action_size, args, hidden_type).to(device)
+    generator = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
+    update, optimiser = make_update(agent, data, args, generator)
+    run = Run(AGENT, args, source, data, agent, optimiser, generator, refiner)
+
+    def explore(observations: np.ndarray) -> np.ndarray:
+        return data.raw_actions(agent.sample(data.standardise(observations)))
+
+    for step in run.steps():
+        metrics = update(step)
+        if refiner is not None and (rewards := refiner.step(step, explore)) is not None:
+            data.set_rewards(rewards)
+        run.after_update(step, metrics)
+    return run.finish()
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        train(flags.parse(AGENT, PRESETS))
