@@ -37,8 +37,8 @@ class Recipe:
 
 RECIPES = {
     "hopper": Recipe("ppo", 24, 131_072, 50),
-    "walker2d": Recipe("ppo", 40, 131_072, 55),
-    "halfcheetah": Recipe("sac", 40, 40_000, 42),  # PPO settles into a gait that scores about 60.
+    "walker2d": Recipe("ppo", 40, 131_072, 45),
+    "halfcheetah": Recipe("sac", 18, 40_000, 42),  # PPO settles into a gait that scores about 60.
 }
 LAST_LOG_STD = -2.3
 

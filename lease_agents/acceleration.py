@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._dynamo.exc import BackendCompilerFailed
 
 from lease_envs import LeaseError, LeaseWarning
+from lease_envs.models.training import hidden_type
 
 Update = Callable[[], dict[str, Tensor]]
 """One training step over fixed buffers. It returns its metrics."""
@@ -32,9 +33,7 @@ def choose_precision(precision: str, device: torch.device) -> torch.dtype:
     """The type for products between hidden layers. On CUDA this also turns TF32 on or off."""
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high" if precision == "auto" else "highest")
-    elif precision == "auto" and device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
-        return torch.bfloat16
-    return torch.bfloat16 if precision == "bfloat16" else torch.float32
+    return hidden_type(precision, device)
 
 
 def compiled(losses: Callable[..., Any], mode: str, steps: int, device: torch.device) -> Any:

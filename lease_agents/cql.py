@@ -37,7 +37,7 @@ class Args:
     """The settings that other flags override."""
     seed: int = 0
     """Seeds the networks, the batches and the evaluation episodes."""
-    steps: int = 12_000
+    steps: int = 10_000
     """Updates. The paper states none; its preset takes a million."""
 
     refine: bool = False
@@ -108,6 +108,8 @@ class Args:
     """Auto takes TF32 on CUDA, and bfloat16 between hidden layers on CPUs that have it."""
     compile: Literal["auto", "on", "off"] = "auto"
     """Auto uses torch.compile on CUDA, and on the CPU for 50,000 steps or more."""
+    capture: bool = True
+    """On CUDA, launch each update as one captured graph."""
 
 
 PRESETS = {
@@ -282,7 +284,7 @@ def make_update(
             torch._foreach_lerp_(targets, critics, args.target_rate)
         return metrics
 
-    tuned_learn = acceleration.captured(learn, device)
+    tuned_learn = acceleration.captured(learn, device) if args.capture else learn
 
     def update(step: int) -> dict[str, Tensor]:
         """What differs between steps is written into fixed tensors, outside the captured graph."""

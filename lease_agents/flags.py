@@ -14,7 +14,15 @@ from lease_envs.options import check_fields, flag
 Args = TypeVar("Args", bound=Any)
 
 _PER_LAUNCH = ("run_folder", "resume", "stop_after")
-_MAY_CHANGE = ("checkpoint_every", "log_every", "wandb_project", "compile", "device", "save_build")
+_MAY_CHANGE = (
+    "checkpoint_every",
+    "log_every",
+    "wandb_project",
+    "compile",
+    "capture",
+    "device",
+    "save_build",
+)
 _RANGES = {
     "seed": (0, 2**32 - 1),
     "eval_episodes": (0, 1000),

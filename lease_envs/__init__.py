@@ -13,6 +13,7 @@ from lease_envs.errors import LeaseError, LeaseWarning
 if TYPE_CHECKING:
     from lease_envs.building.pipeline import build
     from lease_envs.data.loading import load_dataset
+    from lease_envs.envs.learned_reward import LearnedReward
     from lease_envs.envs.model_env import ModelEnv
     from lease_envs.envs.vector_env import ModelVectorEnv
     from lease_envs.policy import load_policy
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from lease_envs.simulators import make_simulator
 
 __all__ = [
+    "LearnedReward",
     "LeaseError",
     "LeaseWarning",
     "ModelEnv",
@@ -36,6 +38,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "LearnedReward": "envs.learned_reward",
     "ModelEnv": "envs.model_env",
     "ModelVectorEnv": "envs.vector_env",
     "Refiner": "refinement.refiner",

@@ -90,6 +90,8 @@ class Settings:
     """Training stops here, or earlier when the held-out error stops falling."""
     dynamics_decay: bool = True
     """Lower the transition model's rate to 0 along a cosine."""
+    dynamics_precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """For training. Auto takes bfloat16 between hidden layers on CPUs that have it."""
 
     bundled_steps: int = 100_000
     """Steps that the bundled source records from each of its policies."""
@@ -155,6 +157,7 @@ PRESETS = {
         check_refinement=False,
         dynamics_steps=200_000,
         dynamics_decay=False,
+        dynamics_precision="float32",
     ),
 }
 

@@ -42,6 +42,9 @@ class Robot:
     """Steps in a labelled segment, in the paper."""
     expectile: float
     """IQL's expectile, in the paper."""
+    seconds_per_step: float = 0.01
+    observes_pose: bool = False
+    """Whether an observation is enough to draw the robot."""
 
     def score(self, episode_return: float) -> float:
         """Eq. 16: 0 for a random policy and 100 for D4RL's expert."""
@@ -79,11 +82,11 @@ _LOCOMOTION, _ADROIT = "lease_envs.simulators.locomotion", "lease_envs.simulator
 
 # fmt: off
 HOPPER = Robot("hopper", f"{_LOCOMOTION}:Hopper", 11, 3, 1000, hopper_fell,
-               -20.272305, 3234.3, 200, 0.7)
+               -20.272305, 3234.3, 200, 0.7, 0.008, True)
 WALKER = Robot("walker2d", f"{_LOCOMOTION}:Walker2d", 17, 6, 1000, walker_fell,
-               1.629008, 4592.3, 200, 0.7)
+               1.629008, 4592.3, 200, 0.7, 0.008, True)
 CHEETAH = Robot("halfcheetah", f"{_LOCOMOTION}:HalfCheetah", 17, 6, 1000, never_ends,
-                -280.178953, 12135.0, 200, 0.7)
+                -280.178953, 12135.0, 200, 0.7, 0.05, True)
 PEN = Robot("pen", f"{_ADROIT}:Pen", 45, 24, 100, pen_dropped,
             96.262799, 3076.8331017826877, 50, 0.8)
 DOOR = Robot("door", f"{_ADROIT}:Door", 39, 28, 200, never_ends,

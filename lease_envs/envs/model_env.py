@@ -1,12 +1,17 @@
 """One learned environment."""
 
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
 
 from lease_envs.envs.source import build_for_env, check_actions, uncertainties
 from lease_envs.errors import LeaseError
+from lease_envs.rewards.reward import Reward
+
+if TYPE_CHECKING:
+    from lease_envs.drawing.robots import Stage
 
 
 class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
@@ -19,10 +24,11 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         name: A build, or a task, which is built on first use.
         report_uncertainty: Put `dynamics_uncertainty` and `reward_uncertainty` in `info`.
         uncertainty_penalty: Subtract this multiple of the two uncertainties' sum from the reward.
+        render_mode: `rgb_array` draws the locomotion robots. Other builds have no picture.
         fingerprint: Refuse a build with any other fingerprint. Exported datasets pass theirs.
     """
 
-    metadata = {"render_modes": []}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
 
     def __init__(
         self,
@@ -42,14 +48,36 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         self._elites = [dynamics.subset(index) for index in range(dynamics.size)]
         self._limit = build.max_episode_steps
         self._state: np.ndarray | None = None
-        self._steps = 0
+        self._steps, self._distance = 0, 0.0
+        self._stage: Stage | None = None
+        self.metadata = {"render_modes": []}
+        if build.task is not None and build.task.robot.observes_pose:
+            fps = round(1 / build.task.robot.seconds_per_step)
+            self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
+            if render_mode == "rgb_array":
+                from lease_envs.drawing import robots  # Only drawing needs MuJoCo.
+
+                self.render_mode, self._stage = render_mode, robots.Stage(build.task)
+
+    def set_reward(self, reward: Reward) -> None:
+        """Pay `reward`, such as a `Refiner`'s, from now on."""
+        self._world = replace(self._world, reward=reward)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         self._state, self._steps = self._starts[self.np_random.integers(len(self._starts)), None], 0
+        self._distance = 0.0
         return self._state[0].copy(), {}
+
+    def render(self) -> Any:
+        if self._stage is None or self._state is None:
+            raise LeaseError(
+                "Only hopper, walker2d and halfcheetah builds can be drawn. Make the env with "
+                "render_mode='rgb_array', and call reset() first."
+            )
+        return self._stage.picture(self._state[0], self._distance)
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if self._state is None:
@@ -65,6 +93,8 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
             uncertainty = world.dynamics.uncertainty(*world.dynamics.gaussian(inputs))
         outcome = world.outcome(inputs, successor, uncertainty, self.uncertainty_penalty)
         self._state, self._steps = outcome.observations, self._steps + 1
+        if self._stage is not None:
+            self._distance += self._stage.advance(self._state).item()
         info = {}
         if self.report_uncertainty:
             info = {key: value.item() for key, value in uncertainties(outcome).items()}

@@ -1,5 +1,6 @@
 """Many learned environments, stepped as one batch."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from gymnasium.vector.utils import batch_space
 
 from lease_envs.envs.source import build_for_env, check_actions, uncertainties
 from lease_envs.errors import LeaseError
+from lease_envs.models.training import hidden_type, to_tensors, with_hidden_type
+from lease_envs.rewards.reward import Reward
 
 TensorStep = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]
 
@@ -22,6 +25,8 @@ class ModelVectorEnv(VectorEnv):
     Args:
         max_episode_steps: The time limit. By default the build's.
         autoreset_mode: Any of Gymnasium's three.
+        precision: Of the dynamics' hidden layers. `auto` is bfloat16 on CPUs that have it, and
+            `float32` elsewhere.
     """
 
     def __init__(
@@ -34,6 +39,7 @@ class ModelVectorEnv(VectorEnv):
         max_episode_steps: int | None = None,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         device: str | torch.device = "cpu",
+        precision: str = "auto",
         fingerprint: str | None = None,
     ) -> None:
         if num_envs < 1:
@@ -47,13 +53,20 @@ class ModelVectorEnv(VectorEnv):
         self.report_uncertainty = report_uncertainty
         self.uncertainty_penalty = uncertainty_penalty
         self._limit = max_episode_steps or build.max_episode_steps
-        self._world = build.world().convert(lambda array: torch.tensor(array, device=device))
+        world = build.world().convert(lambda array: torch.tensor(array, device=device))
+        dynamics = with_hidden_type(world.dynamics, hidden_type(precision, self.device))
+        self._world = replace(world, dynamics=dynamics)
         self._starts = torch.tensor(build.start_states, device=device)
         self._generator = torch.Generator(device)
         self._states = self._starts[:1].repeat(num_envs, 1)
         self._steps = torch.zeros(num_envs, dtype=torch.int64, device=device)
         self._ended = torch.zeros(num_envs, dtype=torch.bool, device=device)
         self._begun = False
+
+    def set_reward(self, reward: Reward) -> None:
+        """Pay `reward`, such as a `Refiner`'s, from now on."""
+        reward = replace(reward, model=to_tensors(reward.model, self.device))
+        self._world = replace(self._world, reward=reward)
 
     def _restart(self, mask: torch.Tensor) -> None:
         picks = torch.randint(

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Self
 
+import numpy as np
+
 from lease_envs.models.arrays import Array, map_arrays, namespace
 from lease_envs.models.dynamics import Dynamics
 from lease_envs.rewards.reward import Reward
@@ -71,6 +73,12 @@ class World:
         """Raw next observations, not yet bounded, from standard normal `noise` [N, O]."""
         change = mean + namespace(mean).exp(0.5 * log_variance) * noise
         return self.dynamics.advance(observations, change)
+
+    def imagine(self, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """`predict` and `sample` in one, for NumPy arrays."""
+        mean, log_variance, _ = self.predict(inputs, rng.permutation(self.slots(len(inputs))))
+        noise = rng.standard_normal(mean.shape, np.float32)
+        return self.sample(inputs[:, : mean.shape[1]], mean, log_variance, noise)
 
     def bound(self, observations: Array) -> Array:
         return clip(observations, self.dynamics.low, self.dynamics.high)

@@ -51,7 +51,7 @@ def forward(
         if isinstance(x, np.ndarray):
             x = x @ weight + bias
         else:
-            x = bias.baddbmm(x.expand(len(weight), -1, -1), weight)
+            x = bias.baddbmm(x.to(weight.dtype).expand(len(weight), -1, -1), weight)
     return x
 
 

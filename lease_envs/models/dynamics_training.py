@@ -9,7 +9,7 @@ from lease_envs.data.transitions import Transitions
 from lease_envs.errors import LeaseError
 from lease_envs.models.arrays import moments, new_layers
 from lease_envs.models.dynamics import Dynamics, dynamics_loss
-from lease_envs.models.training import minimise, to_numpy, to_tensors
+from lease_envs.models.training import hidden_type, minimise, to_numpy, to_tensors, with_hidden_type
 from lease_envs.settings import Settings
 
 HELD_OUT_SHARE = 0.1
@@ -65,6 +65,8 @@ def fit_dynamics(
     start = _untrained(data, data.spread_rows(200_000), settings, rng)
     model, best = to_tensors(start), to_tensors(start)
 
+    dtype = hidden_type(settings.dynamics_precision, torch.device("cpu"))
+
     def batch(rows: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         change = data.next_observations[rows] - data.observations[rows]
         target = (change - start.change_mean) / start.change_std
@@ -72,7 +74,7 @@ def fit_dynamics(
 
     def loss() -> torch.Tensor:
         inputs, target = batch(rng.choice(train, (model.size, settings.dynamics_batch_size)))
-        return dynamics_loss(*model.gaussian(inputs), target)
+        return dynamics_loss(*with_hidden_type(model, dtype).gaussian(inputs), target)
 
     test_inputs, test_target = batch(held_out)
     best_errors, last_gain = torch.full((model.size,), torch.inf), 0

@@ -2,16 +2,36 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from tqdm import trange
 
 from lease_envs.models.arrays import Model, map_arrays
+from lease_envs.options import check_choice
 
 
 def to_tensors(model: Model, device: str | torch.device = "cpu") -> Model:
     return map_arrays(model, lambda array: torch.tensor(array, device=device))
+
+
+def hidden_type(precision: str, device: torch.device) -> torch.dtype:
+    """The type for products between hidden layers. Inputs and outputs stay in float32."""
+    check_choice("precision", precision, ("auto", "float32", "bfloat16"))
+    if precision == "auto":  # On a CPU that lacks it, bfloat16 is slower than float32.
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        precision = "bfloat16" if native else "float32"
+    return getattr(torch, precision)
+
+
+def with_hidden_type(network: Model, dtype: torch.dtype) -> Model:
+    """The same network, with its layers between hidden units in `dtype`. Gradients pass."""
+
+    def cast(layers: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [layers[0], *(layer.to(dtype) for layer in layers[1:-1]), layers[-1]]
+
+    return replace(network, weights=cast(network.weights), biases=cast(network.biases))
 
 
 def to_numpy(model: Model) -> Model:

@@ -1,5 +1,7 @@
 """Active queries: ask about the pair whose answer would teach the Bayesian reward most."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from tqdm import tqdm
 
@@ -25,44 +27,55 @@ def information_gain(probabilities: np.ndarray) -> np.ndarray:
     return _entropy(probabilities.mean(axis=0)) - _entropy(probabilities).mean(axis=0)
 
 
+@dataclass(frozen=True)
+class Belief:
+    """What the answers so far say of the segments in a querier's pool."""
+
+    returns: np.ndarray
+    """[S, pool]: under each posterior sample."""
+    mistake_rate: float
+
+    def answers(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Each sample's probability [S, P] of the answer "second", for indices into the pool."""
+        clear = sigmoid(self.returns[:, second] - self.returns[:, first])
+        return self.mistake_rate + (1 - 2 * self.mistake_rate) * clear
+
+
 class Querier:
     """Proposes pairs of segments of `length` steps. A proposal's cost does not grow with the data,
     because the segments come from a pool that is drawn once."""
 
     def __init__(self, data: Transitions, length: int, rng: np.random.Generator) -> None:
-        self._data, self._length, self._rng = data, length, rng
+        self._data = data
         self._starts = np.unique(random_starts(data, POOL_SEGMENTS, length, rng))
         self._basis = Basis.draw(data, rng)
         pool = data.inputs(self._starts[:, None] + np.arange(length))
         self._sums = self._basis.sums(pool, np.ones(pool.shape[:2], bool))
-        self._weights: np.ndarray | None = None
-        self._mistakes = 0.0
 
-    def learn(self, preferences: Preferences) -> None:
-        """Base the next proposals on these answers, which are all that have been given."""
+    def learn(self, preferences: Preferences, rng: np.random.Generator) -> Belief | None:
+        """None while there are too few answers to choose by."""
         if len(preferences) < RANDOM_FIRST:
-            self._weights = None
-            return
+            return None
         differences = self._basis.differences(preferences.segments(self._data))
-        weights, self._mistakes = self._basis.posterior(
-            differences, preferences.labels, float(preferences.lengths.mean()), self._rng
-        )
-        self._weights = self._rng.choice(weights, SAMPLES, replace=False)
+        length = float(preferences.lengths.mean())
+        weights, mistakes = self._basis.posterior(differences, preferences.labels, length, rng)
+        return Belief(rng.choice(weights, SAMPLES, replace=False) @ self._sums.T, mistakes)
 
-    def propose(self, asked: set[frozenset[int]], at_random: bool = False) -> np.ndarray | None:
-        """The first rows [2] of a pair that is not in `asked`, in random order. None if there
-        seems to be none left."""
-        pairs = self._rng.integers(len(self._starts), size=(CANDIDATE_PAIRS, 2))
+    def propose(
+        self, belief: Belief | None, asked: set[frozenset[int]], rng: np.random.Generator
+    ) -> np.ndarray | None:
+        """The first rows [2], in random order, of the most informative pair that is not in `asked`;
+        of a random one without a `belief`. None if there seems to be none left."""
+        pairs = rng.integers(len(self._starts), size=(CANDIDATE_PAIRS, 2))
         pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-        if self._weights is not None and not at_random:
-            returns = self._weights @ self._sums.T
-            clear = sigmoid(returns[:, pairs[:, 1]] - returns[:, pairs[:, 0]])
-            pairs = pairs[np.argsort(-information_gain(self._as_answered(clear)))]
+        if belief is not None:
+            pairs = pairs[np.argsort(-information_gain(belief.answers(*pairs.T)))]
         fresh = (pair for pair in self._starts[pairs] if frozenset(pair.tolist()) not in asked)
         return next(fresh, None)
 
-    def _as_answered(self, probabilities: np.ndarray) -> np.ndarray:
-        return self._mistakes + (1 - 2 * self._mistakes) * probabilities
+    def probability(self, belief: Belief, starts: np.ndarray) -> float:
+        """That the answer to a proposed pair will be "second"."""
+        return float(belief.answers(*np.searchsorted(self._starts, starts)).mean())
 
 
 def active_preferences(
@@ -78,13 +91,12 @@ def active_preferences(
     querier, wrong = Querier(data, length, rng), draw_mistakes(count, mistake_rate, rng)
     starts, labels = np.zeros((2, count), np.int64), np.zeros(count)
     asked: set[frozenset[int]] = set()
-    known = 0
+    known, belief = 0, None
     for index in tqdm(range(count), "Active queries", unit="pair", mininterval=1):
         if index > 1.04 * known:  # Past 25 labels, one more changes little: refit ever more rarely.
             given = (*starts[:, :index], length, labels[:index])
-            querier.learn(Preferences.from_starts(*given))
-            known = index
-        pair = querier.propose(asked)
+            known, belief = index, querier.learn(Preferences.from_starts(*given), rng)
+        pair = querier.propose(belief, asked, rng)
         starts[:, index] = random_starts(data, 2, length, rng) if pair is None else pair
         asked.add(frozenset(starts[:, index].tolist()))
         labels[index] = answer(data, starts[:, [index]], length, teacher, wrong[[index]]).item()

@@ -27,9 +27,7 @@ def generate_pairs(
                 f"It must return one action for each, shape {expected}."
             )
         steps.append(inputs := world.inputs(states, actions))
-        mean, log_variance, _ = world.predict(inputs, rng.permutation(world.slots(len(states))))
-        noise = rng.standard_normal(states.shape, np.float32)
-        successors = world.sample(states, mean, log_variance, noise)
+        successors = world.imagine(inputs, rng)
         states = world.bound(successors)
         sound &= np.isfinite(actions).all(axis=1) & (states == successors).all(axis=1)
         sound &= ~world.terminated(states)

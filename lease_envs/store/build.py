@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from lease_envs.data.transitions import STORED_FIELDS, Transitions
 from lease_envs.envs.world import World
 from lease_envs.errors import LeaseError
-from lease_envs.files import require_known_format
+from lease_envs.files import recover_folder, require_known_format
 from lease_envs.models.arrays import Model, from_named_arrays
 from lease_envs.models.dynamics import Dynamics
 from lease_envs.models.termination import Termination
@@ -21,7 +21,7 @@ from lease_envs.options import check_choice
 from lease_envs.preferences.pairs import Preferences
 from lease_envs.rewards.reward import MODELS, Reward
 from lease_envs.settings import Settings
-from lease_envs.store.folders import MANIFEST, build_folder, build_names
+from lease_envs.store.folders import MANIFEST, build_folder, build_names, locked
 from lease_envs.tasks import TASKS, Task, get_task, never_ends
 
 BUILD_FORMAT = 1
@@ -139,6 +139,9 @@ class Build:
 
 def find_build(name: str) -> Build | None:
     folder = build_folder(name)
+    if not folder.exists() and name in build_names():
+        with locked(folder):
+            recover_folder(folder)
     if not folder.exists():
         return None
     path = folder / MANIFEST

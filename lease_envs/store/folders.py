@@ -37,7 +37,9 @@ def build_folder(name: str) -> Path:
 
 def build_names() -> list[str]:
     manifests = (home() / "builds").glob(f"*/{MANIFEST}")
-    return sorted(path.parent.name for path in manifests if is_valid_name(path.parent.name))
+    # A build that a killed replacement left under its set-aside name is still a build.
+    names = {re.sub(r"^\.(.*)\.old$", r"\1", path.parent.name) for path in manifests}
+    return sorted(filter(is_valid_name, names))
 
 
 def env_id(name: str) -> str:

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from lease_envs import registration
 from lease_envs.errors import LeaseError
 from lease_envs.export.minari_dataset import remove_dataset
-from lease_envs.files import draft_folder, fingerprint, remove_folder
+from lease_envs.files import draft_folder, fingerprint, recover_folder, remove_folder
 from lease_envs.store.build import BUILD_FORMAT, Build
 from lease_envs.store.folders import MANIFEST, build_folder, locked
 
@@ -46,6 +46,7 @@ def remove_build(name: str) -> None:
     """Delete a build, even a damaged one, and the dataset exported under its name."""
     folder = build_folder(name)
     with locked(folder):
+        recover_folder(folder)
         if not folder.exists():
             raise LeaseError(f"There is no build {name!r}. `lease list` shows the builds.")
         remove_dataset(name)

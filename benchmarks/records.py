@@ -1,0 +1,69 @@
+"""Result files: figures, with what is needed to trace them."""
+
+import json
+import os
+import platform
+import shlex
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lease_envs.files import write_atomically
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results"
+SHARED = ROOT.parent / "shared" / "data"
+
+
+def context() -> dict[str, Any]:
+    """The command that is running, and what it runs on."""
+    spec = sys.modules["__main__"].__spec__
+    commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True, text=True)
+    processor = torch.cpu.get_capabilities()
+    return {
+        "command": shlex.join(["python", "-m", spec.name if spec else "?", *sys.argv[1:]]),
+        "commit": commit.stdout.strip(),
+        "hardware": {
+            "processor": processor["cpu_name"],
+            "bfloat16": processor.get("avx512_bf16", False),
+            "cores": os.cpu_count(),
+            "threads": torch.get_num_threads(),
+            "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        },
+        "versions": {
+            "python": platform.python_version(),
+            **{name: version(name) for name in ("torch", "numpy", "gymnasium", "mujoco")},
+        },
+    }
+
+
+class Results:
+    """A JSON file of named entries. Each is saved as it arrives, so a rerun can skip it."""
+
+    def __init__(self, name: str, folder: Path = RESULTS) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path, self._context = folder / f"{name}.json", context()
+        stored = json.loads(self.path.read_bytes()) if self.path.exists() else {}
+        self.contexts: list[dict[str, Any]] = stored.get("contexts", [])
+        self.entries: dict[str, dict[str, Any]] = stored.get("entries", {})
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.entries
+
+    def add(self, key: str, **figures: Any) -> None:
+        if self._context not in self.contexts:
+            self.contexts.append(self._context)
+        figures = json.loads(
+            json.dumps(figures), parse_float=lambda text: float(f"{float(text):.5g}")
+        )
+        self.entries[key] = figures | {"context": self.contexts.index(self._context)}
+        rows = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in self.entries.items())
+        text = (
+            f'{{"contexts": {json.dumps(self.contexts, indent=1)},\n"entries": {{\n{rows}\n}}}}\n'
+        )
+        write_atomically(self.path, text.encode())
+        print(key, figures, flush=True)

@@ -1,0 +1,185 @@
+"""Time our updates and envs against their peers, interleaved in one run. Use an idle machine.
+
+python -m benchmarks.speed                  # on the CPU, against d3rlpy 2.8.0 and MuJoCo
+python -m benchmarks.speed --device cuda    # against our own eager path
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal
+
+import gymnasium
+import numpy as np
+import torch
+import tyro
+from torch.utils.flop_counter import FlopCounterMode
+
+import lease_envs
+from benchmarks.records import RESULTS, Results
+from lease_agents import acceleration, cql, iql
+from lease_agents.data import TrainingData, open_source
+
+Work = Callable[[], Any]
+Part = Literal["iql", "cql", "envs", "imports"]
+
+
+def race(runners: dict[str, Work], seconds: float, rounds: int = 5) -> dict[str, dict[str, float]]:
+    """Each runner's warm-up time, and its median calls a second over rounds taken in turn."""
+
+    def timed(work: Work, least_calls: int, least_seconds: float) -> tuple[int, float]:
+        calls, start = 0, time.perf_counter()
+        while calls < least_calls or time.perf_counter() - start < least_seconds:
+            work()
+            calls += 1
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return calls, time.perf_counter() - start
+
+    warm_up = {name: timed(work, 5, 0)[1] for name, work in runners.items()}
+    rates: dict[str, list[float]] = {name: [] for name in runners}
+    for _ in range(rounds):
+        for name, work in runners.items():
+            calls, spent = timed(work, 1, seconds / rounds)
+            rates[name].append(calls / spent)
+    return {
+        name: {"per_second": statistics.median(rates[name]), "warm_up_seconds": warm_up[name]}
+        for name in runners
+    }
+
+
+def our_update(agent: ModuleType, args: Any, data: TrainingData) -> Work:
+    hidden_type = acceleration.choose_precision(args.precision, data.device)
+    networks = agent.Agent(data.observation_size, data.action_size, args, hidden_type)
+    generator, steps = torch.Generator(data.device), count(1)
+    update, _ = agent.make_update(networks.to(data.device), data, args, generator)
+
+    def work() -> None:
+        acceleration.choose_precision(args.precision, data.device)  # TF32 is a global switch.
+        update(next(steps))
+
+    return work
+
+
+def d3rlpy_update(agent: ModuleType, args: Any, dataset: str) -> Work:
+    """With our networks, batch and sampled actions, and its own batch sampling."""
+    import d3rlpy
+
+    from lease_envs.integrations.d3rlpy import to_d3rlpy
+
+    encoder = d3rlpy.models.VectorEncoderFactory([args.hidden_units] * args.hidden_layers)
+    shared: dict[str, Any] = {"actor_encoder_factory": encoder, "critic_encoder_factory": encoder}
+    config: Any = (
+        d3rlpy.algos.IQLConfig(value_encoder_factory=encoder, **shared)
+        if agent is iql
+        # A rate of 0 turns its Lagrange step off, which we do not have.
+        else d3rlpy.algos.CQLConfig(
+            n_action_samples=args.sampled_actions, alpha_learning_rate=0, **shared
+        )
+    )
+    learner, buffer = config.create(), to_d3rlpy(dataset)
+    learner.build_with_dataset(buffer)
+    return lambda: learner.update(buffer.sample_transition_batch(args.batch_size))
+
+
+def time_agent(
+    agent: ModuleType, name: str, device: torch.device, seconds: float
+) -> dict[str, Any]:
+    source = open_source(f"LEASE-{name}", None)
+    data, paper = TrainingData(source, None, device), agent.PRESETS["paper"]
+    paper = replace(paper, expectile=0.7) if agent is iql else paper
+    settings = {
+        "eager_float32": replace(paper, compile="off", precision="float32", capture=False),
+        "tuned_float32": replace(paper, compile="on", precision="float32"),
+        "tuned": replace(paper, compile="on"),
+        **({"fast_preset": agent.PRESETS["fast"]} if agent is cql else {}),
+    }
+    runners = {key: our_update(agent, args, data) for key, args in settings.items()}
+    with FlopCounterMode(display=False) as counter:
+        runners["eager_float32"]()
+    if device.type == "cpu":
+        runners["d3rlpy"] = d3rlpy_update(agent, paper, source.dataset.id)
+    left, right = torch.randn(2, 2048, 2048, device=device)
+    product = torch.empty_like(left)
+    runners["matrix_product"] = lambda: torch.mm(left, right, out=product)
+    found: dict[str, Any] = race(runners, seconds)
+    peak = found.pop("matrix_product")["per_second"] * 2 * 2048**3
+    share = counter.get_total_flops() * found["tuned_float32"]["per_second"] / peak
+    return found | {"matrix_product_gflops": peak / 1e9, "float32_share_of_product_rate": share}
+
+
+def _stepper(env: gymnasium.Env) -> Work:
+    actions, steps = np.random.default_rng(0).uniform(-1, 1, (1000, 3)).astype("f"), count()
+    env.reset(seed=0)
+
+    def work() -> None:
+        if any(env.step(actions[next(steps) % 1000])[2:4]):
+            env.reset()
+
+    return work
+
+
+def time_envs(name: str, device: torch.device, seconds: float) -> dict[str, Any]:
+    """In env steps a second. MuJoCo's rate is for one core; the batch uses all."""
+    size = 1024 if device.type == "cpu" else 65_536
+    actions = torch.rand(size, 3, device=device) * 2 - 1
+    runners = {
+        "mujoco": _stepper(gymnasium.make("Hopper-v5")),
+        "single": _stepper(gymnasium.make(f"LEASE-{name}-v0")),
+    }
+    for precision in ("float32", "auto"):
+        envs = lease_envs.ModelVectorEnv(name, size, device=device, precision=precision)
+        envs.reset(seed=0)
+        step, given = (
+            (envs.step, actions.numpy()) if device.type == "cpu" else (envs.step_tensors, actions)
+        )
+        runners[f"batch_{precision}"] = partial(step, given)
+    found: dict[str, Any] = race(runners, seconds)
+    for precision in ("float32", "auto"):
+        found[f"batch_{precision}"]["per_second"] *= size
+    return found | {"batch": size, "cores": os.cpu_count()}
+
+
+def time_imports(seconds: float) -> dict[str, Any]:
+    commands = {
+        "import gymnasium": ["-c", "import gymnasium"],
+        "import lease_envs": ["-c", "import lease_envs"],
+        "lease --help": ["-m", "lease_envs", "--help"],
+    }
+    runners: dict[str, Work] = {
+        key: partial(subprocess.check_output, [sys.executable, *words])
+        for key, words in commands.items()
+    }
+    return {key: 1 / found["per_second"] for key, found in race(runners, seconds).items()}
+
+
+def main(
+    parts: tuple[Part, ...] = ("iql", "cql", "envs", "imports"),
+    device: str = "cpu",
+    build: str = "hopper-medium-expert",
+    seconds: float = 4,
+    output: Path = RESULTS,
+) -> None:
+    """Time each part for `seconds` a runner, on a hopper `build`."""
+    place = acceleration.choose_device(device)
+    timers: dict[str, Work] = {
+        "iql": partial(time_agent, iql, build, place, seconds),
+        "cql": partial(time_agent, cql, build, place, seconds),
+        "envs": partial(time_envs, build, place, seconds),
+        "imports": partial(time_imports, seconds),
+    }
+    results = Results(f"speed-{place.type}", output)
+    for part in parts:
+        results.add(part, **timers[part]())
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,21 @@
+"""Train PPO inside a learned env, refining the reward as it goes.
+
+python examples/with_sb3.py [BUILD] [STEPS]
+"""
+
+import sys
+
+from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
+
+import lease_envs
+from lease_envs.integrations.sb3 import ModelVecEnv, RefineCallback
+
+name = sys.argv[1] if len(sys.argv) > 1 else "hopper-medium-expert"
+steps = int(sys.argv[2]) if len(sys.argv) > 2 else 500_000
+
+envs = VecNormalize(VecMonitor(ModelVecEnv(name, num_envs=64, uncertainty_penalty=0.5)))
+refiner = lease_envs.Refiner(name, total_steps=steps)
+learner = PPO("MlpPolicy", envs, n_steps=32, batch_size=512, n_epochs=4, seed=0, device="cpu")
+learner.learn(steps, callback=RefineCallback(refiner))
+print("Refinement:", refiner.record)

@@ -1,0 +1,33 @@
+"""TorchRL, whose own `MinariExperienceReplay` returns zeros for every value (0.11 to 0.15)."""
+
+import numpy as np
+import torch
+
+from lease_envs.data.loading import DatasetLike
+from lease_envs.errors import LeaseError
+from lease_envs.integrations.rewarded import load_with_rewards
+
+try:
+    from tensordict import TensorDict
+    from torchrl.data import TensorDictReplayBuffer, TensorStorage
+except ImportError as error:
+    raise LeaseError("This needs TorchRL: pip install torchrl") from error
+
+
+def to_torchrl(dataset: DatasetLike, batch_size: int = 256) -> TensorDictReplayBuffer:
+    """A replay buffer over the steps of `dataset`, such as `lease/NAME-v0`, in TorchRL's layout."""
+    data, rewards = load_with_rewards(dataset)
+    columns = {
+        "observation": data.observations,
+        "action": data.actions,
+        "episode": np.repeat(np.arange(len(data.episode_lengths)), data.episode_lengths),
+        ("next", "observation"): data.next_observations,
+        ("next", "reward"): rewards[:, None],
+        ("next", "terminated"): data.terminations[:, None],
+        ("next", "truncated"): data.truncations[:, None],
+        ("next", "done"): (data.terminations | data.truncations)[:, None],
+    }
+    rows = data.complete
+    tensors = {key: torch.from_numpy(column[rows]) for key, column in columns.items()}
+    steps = TensorDict(tensors, batch_size=[int(rows.sum())])
+    return TensorDictReplayBuffer(storage=TensorStorage(steps), batch_size=batch_size)

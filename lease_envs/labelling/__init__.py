@@ -1,0 +1,1 @@
+"""`lease label`: a local page on which a person compares clips."""

@@ -1,0 +1,1 @@
+"""`lease report`: one HTML page on what a build learned."""

@@ -1,0 +1,212 @@
+import inspect
+import json
+import subprocess
+import sys
+import types
+from dataclasses import replace
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import lease_envs
+from lease_agents import cql, flags, iql
+from lease_agents.data import TrainingData, episode_weights, open_source
+from lease_envs import LeaseError, load_policy
+from lease_envs.store.build import read_build
+from tests import toy
+from tests.conftest import ROOT
+
+both = pytest.mark.parametrize("agent", [iql, cql], ids=["iql", "cql"])
+SMALL = {"hidden_units": 32, "batch_size": 64, "eval_episodes": 2, "log_every": 5}
+
+
+def train(agent, env="toy", **options):
+    return agent.train(agent.Args(**{"env_id": f"LEASE-{env}", "steps": 20} | SMALL | options))
+
+
+def weights(result):
+    state = torch.load(Path(result["folder"]) / "checkpoint.pt", weights_only=True)
+    return torch.cat([tensor.flatten() for tensor in state["parts"]["networks"].values()])
+
+
+def test_episode_weights_follow_the_reward_and_ignore_its_offset():
+    rewards, starts = np.array([3.0, 3, 1, 1, 1, 1, 1, 1, 2, 2, 2]), np.array([0, 2, 8])
+    # Less the mean of 18/11, the returns are 30/11, -42/11 and 12/11.
+    for offset in (0, 100):
+        found = episode_weights(rewards + offset, starts, 0.1)
+        np.testing.assert_allclose(np.log(found), [0, -10, -2.5], atol=1e-9)
+    assert episode_weights(-rewards, starts, 0.1).argmax() == 1
+    assert episode_weights(np.ones(11), starts, 0.1).tolist() == [1, 1, 1]
+
+
+def test_batches_are_scaled_and_reach_the_first_and_last_row(builds):
+    stored = read_build("toy")
+    data = TrainingData(open_source("LEASE-toy", None), None, torch.device("cpu"))
+    batch = data.batch((torch.arange(len(stored.data), dtype=float) + 0.5) / len(stored.data))
+    np.testing.assert_allclose(data.raw_actions(batch.actions), stored.data.actions, atol=1e-5)
+    np.testing.assert_array_equal(batch.continues, ~stored.data.terminations)
+    np.testing.assert_array_equal(
+        batch.next_observations, data.standardise(stored.data.next_observations)
+    )
+    assert (batch.actions.min(), batch.actions.max()) == (-1, 1)
+    assert batch.observations.std(0).tolist() == pytest.approx([1, 1], abs=0.01)
+
+
+@both
+@pytest.mark.parametrize("weighting", [True, False], ids=["weighting", "critics alone"])
+def test_the_labels_steer_the_policy(agent, weighting, tmp_path):
+    arrays, pushes = toy.logs(), []
+    own = {"inverse_temperature": 10} if agent is iql else {"cloning_weight": 0, "cql_weight": 0.1}
+    for reverse in (False, True):
+        labels = toy.write_labels(tmp_path / "labels.csv", arrays, reverse=reverse)
+        lease_envs.build(name := f"taught-{reverse}", arrays, labels, **toy.TINY)
+        options = {} if weighting else {"episode_weighting": False, "target_rate": 0.1, **own}
+        policy = load_policy(train(agent, name, steps=500, **options)["folder"])
+        pushes.append(policy(np.float32([1000, 1000]))[1])
+    assert pushes[0] > 2.8 and pushes[1] < 2.2
+
+
+@both
+@pytest.mark.parametrize("stop", [3, 5, 6], ids=["before", "at", "after"])
+def test_a_run_resumed_around_the_reward_update_equals_an_unbroken_one(builds, agent, stop):
+    whole = train(agent, "toy-paper", refine=True)
+    part = train(agent, "toy-paper", refine=True, stop_after=stop)
+    assert (part["step"], part["refinement"] is not None) == (stop, stop >= 5)
+    resumed = agent.train(flags.parse(agent.AGENT, agent.PRESETS, ["--resume", part["folder"]]))
+    assert torch.equal(weights(whole), weights(resumed))
+    assert resumed["refinement"] == whole["refinement"] and whole["refinement"]["pairs_kept"] > 0
+
+
+@both
+def test_refining_changes_nothing_until_the_update(builds, agent):
+    lease_envs.build("unrefined", toy.logs(), **toy.TINY | {"refinement": "fewer"})
+    lease_envs.build("refinable", toy.logs(), **toy.TINY)
+    for stop, same in ((5, True), (6, False)):
+        plain = train(agent, "unrefined", stop_after=stop)
+        refining = train(agent, "refinable", stop_after=stop, refine=True)
+        assert torch.equal(weights(plain), weights(refining)) == same
+
+
+def test_a_refined_reward_is_saved_as_a_build(builds):
+    result = train(iql, "toy-paper", refine=True, save_build="tuned")
+    record = read_build("tuned").manifest["results"]["refinement"]
+    assert record["pairs_kept"] == result["refinement"]["pairs_kept"]
+    assert train(iql, "tuned")["build"]["fingerprint"] != result["build"]["fingerprint"]
+
+
+@both
+def test_a_script_run_logs_saves_and_prints_the_score_last(builds, agent):
+    command = [sys.executable, ROOT / f"lease_agents/{agent.AGENT}.py", "--env-id", "LEASE-hop"]
+    command += toy.flags(SMALL | {"steps": 20, "eval_every": 10, "run_folder": "run"})
+    lines = subprocess.check_output(command, text=True).splitlines()
+    result = json.loads(Path("run/result.json").read_text())
+    assert "source bundled" in lines[0] and "transform positive" in lines[1]
+    assert lines[-1] == f"Normalised score: {result['score']:.1f}"
+    assert result["score"] == pytest.approx(100 * (result["return"] + 20.272305) / 3254.572305)
+    assert result["build"]["transform"] == read_build("hop").manifest["transforms"]["selected"]
+    logs = EventAccumulator("run").Reload()
+    assert [event.step for event in logs.Scalars("eval/score")] == [10, 20]
+    assert len(logs.Scalars("train/critic_loss")) == 4
+    again = subprocess.run(command, text=True, capture_output=True)
+    assert (
+        again.returncode == 1 and "--resume run" in again.stderr and "Traceback" not in again.stderr
+    )
+
+
+@both
+def test_a_policy_reloaded_in_a_new_process_acts_as_the_network_did(builds, agent):
+    folder, states = train(agent, precision="float32")["folder"], [[1000.5, 999], [1002, 1001]]
+    networks = agent.Agent(2, 2, agent.Args(**SMALL))
+    networks.load_state_dict(torch.load(f"{folder}/checkpoint.pt")["parts"]["networks"])
+    data = TrainingData(open_source("LEASE-toy", None), None, torch.device("cpu"))
+    outputs = networks.actor(data.standardise(np.array(states)))[0, :, :2].tanh().detach()
+    code = f"import lease_envs; print(lease_envs.load_policy({folder!r})({states}).tolist())"
+    loaded = json.loads(subprocess.check_output([sys.executable, "-c", code]))
+    np.testing.assert_allclose(loaded, 2.5 + 2.5 * outputs, atol=1e-4)
+
+
+def test_any_minari_dataset_trains_and_reports_raw_returns_without_references(capsys):
+    env, episodes = gymnasium.make("Pendulum-v1"), list(toy.episodes_of(toy.logs(3)))
+    for episode in episodes:
+        episode["observations"] = episode["observations"][:, [0, 1, 1]] - 1000
+        episode["actions"] = episode["actions"][:, :1] - 2.5
+    name = toy.write_minari(
+        "any/swing-v0", episodes, env.observation_space, env.action_space, env.spec
+    )
+    result = train(iql, env_id=None, dataset_id=name)
+    assert result["score"] is None and -2000 < result["return"] < 0
+    assert capsys.readouterr().out.splitlines()[-1] == f"Mean return: {result['return']:.1f}"
+    with pytest.raises(LeaseError, match="--refine needs a build"):
+        train(iql, env_id=None, dataset_id=name, refine=True)
+
+
+def test_a_learned_env_is_never_used_for_scores(builds):
+    assert train(iql)["return"] is None
+
+
+def test_the_final_score_is_the_mean_of_the_last_evaluations(builds):
+    result = train(iql, "hop", eval_every=5, final_evaluations=2)
+    assert result["score"] == np.mean([e["score"] for e in result["evaluations"][2:]])
+
+
+def test_weights_and_biases_gets_the_metrics(builds, monkeypatch):
+    logged = {}
+    fake = types.SimpleNamespace(
+        init=lambda **_: None, log=lambda values, step: logged.update({step: values}), finish=dict
+    )
+    monkeypatch.setitem(sys.modules, "wandb", fake)
+    train(iql, wandb_project="trial")
+    assert list(logged) == [5, 10, 15, 20] and "train/value_loss" in logged[20]
+
+
+def test_flags_override_a_preset():
+    args = flags.parse("cql", cql.PRESETS, ["--preset", "paper", "--steps", "7", "--no-refine"])
+    assert args == replace(cql.PRESETS["paper"], steps=7, refine=False)
+    assert (args.hidden_layers, args.actor_learning_rate, args.cql_weight) == (3, 1e-4, 5)
+    assert not args.episode_weighting and cql.Args().episode_weighting
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"env_id": None}, "exactly one of"),
+        ({"env_id": "Hopper-v5"}, "not a LEASE env id"),
+        ({"env_id": "LEASE-hoper-medium"}, "Did you mean 'hopper-medium'"),
+        ({"env_id": None, "dataset_id": "lease/none-v0"}, "lease export"),
+        ({"steps": 0}, "--steps is 0"),
+        ({"discount": 1.5}, "from 0 to 1"),
+        ({"device": "abacus"}, "--device abacus"),
+        ({"save_build": "new"}, "Add --refine"),
+        ({"save_build": "toy", "refine": True}, "is taken"),
+        ({"resume": Path("nowhere")}, "missing, damaged"),
+        ({"eval_env_id": "Pendulum-v1"}, "holds 3 values"),
+        ({"critic_learning_rate": 1e30}, "diverged"),
+    ],
+)
+def test_bad_runs_are_refused(builds, options, message):
+    with pytest.raises(LeaseError, match=message):
+        train(iql, **options)
+
+
+def test_a_run_resumes_only_as_itself(builds):
+    folder = Path(train(iql, stop_after=5)["folder"])
+    with pytest.raises(LeaseError, match="started with --seed 0"):
+        train(iql, resume=folder, seed=1)
+    with pytest.raises(LeaseError, match="holds a run of iql"):
+        train(cql, resume=folder)
+    lease_envs.build("toy", toy.logs(cliff=toy.CLIFF), replace=True, num_labels=20, **toy.TINY)
+    with pytest.raises(LeaseError, match="fingerprints differ"):
+        train(iql, resume=folder)
+
+
+def test_the_two_files_stay_alike_where_the_algorithms_agree():
+    assert inspect.getsource(iql.bellman_loss) == inspect.getsource(cql.bellman_loss)
+    assert inspect.getsource(iql.Networks.__init__) == inspect.getsource(cql.Networks.__init__)
+    lines = inspect.getsource(iql.train).splitlines()
+    assert [line for line in lines if "expectile" not in line] == inspect.getsource(
+        cql.train
+    ).splitlines()

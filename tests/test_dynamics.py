@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+import torch
+from numpy.random import default_rng
+
+from lease_envs import load_dataset
+from lease_envs.models.dynamics import dynamics_loss
+from lease_envs.models.dynamics_training import fit_dynamics, split_rows
+from lease_envs.models.termination_training import fit_termination
+from lease_envs.models.training import to_tensors
+from lease_envs.settings import PRESETS, Settings
+from lease_envs.store.build import read_build
+from tests import toy
+
+
+def test_the_loss_is_the_gaussian_likelihood():
+    mean, target = torch.tensor([[[1.0, 0.0]], [[3.0, 2.0]]]), torch.tensor([[3.0, 1.0]])
+    log_variance = torch.tensor([[[4.0, 1.0]], [[1.0, 0.5]]]).log()
+    first, second = (4 / 4 + np.log(4) + 1) / 4, (0 + 1 / 0.5 + np.log(0.5)) / 4
+    assert dynamics_loss(mean, log_variance, target).item() == pytest.approx(first + second)
+
+
+def test_the_defaults_are_table_one():
+    for s in PRESETS.values():
+        assert (s.dynamics_members, s.dynamics_elites, s.dynamics_depth) == (7, 5, 4)
+        assert (s.dynamics_width, s.dynamics_batch_size, s.dynamics_learning_rate) == (
+            200,
+            256,
+            1e-3,
+        )
+        assert (s.reward_members, s.reward_depth, s.reward_width) == (3, 3, 256)
+        assert (s.reward_batch_size, s.refit_batch_size, s.reward_learning_rate) == (64, 256, 3e-4)
+
+
+def test_whole_episodes_are_held_out_and_no_target_spans_two():
+    data = load_dataset(toy.without(toy.logs(20, 10), "next_observations"))
+    train, held_out = split_rows(data, default_rng(0))
+    assert (len(train), len(held_out)) == (18 * 9, 2 * 9)
+    assert not set(train // 10) & set(held_out // 10)
+    assert 9 not in {*train % 10, *held_out % 10}
+
+
+def test_the_ensemble_learns_the_toy_and_runs_alike_on_arrays_and_tensors(builds):
+    build, fresh = read_build("toy-paper"), load_dataset(toy.logs(5, seed=9))
+    dynamics, inputs = build.dynamics, fresh.inputs(slice(None))
+    mean, log_variance = dynamics.gaussian(inputs)
+    error = np.square(dynamics.advance(fresh.observations, mean) - fresh.next_observations).sum(-1)
+    record = build.manifest["results"]["dynamics"]
+    assert dynamics.size == len(record["elites"]) == 5
+    assert max(error.mean(), record["held_out_error"]) < 0.02 * record["no_change_error"]
+    tensors = to_tensors(dynamics).gaussian(torch.from_numpy(inputs))
+    np.testing.assert_allclose(tensors, [mean, log_variance], atol=1e-4)
+
+
+def test_training_stops_when_the_held_out_error_stops_falling():
+    noise = default_rng(0).normal(size=(400, 2))
+    data = load_dataset(
+        {"observations": noise, "actions": noise, "timeouts": np.arange(400) % 20 == 19}
+    )
+    settings = Settings(**toy.TINY | {"dynamics_steps": 100_000})
+    assert fit_dynamics(data, settings, default_rng(0))[1]["steps"] < 3000
+
+
+@pytest.mark.parametrize("missing", [(), ("next_observations",)])
+def test_termination_is_learned_even_without_final_states(builds, missing):
+    data = load_dataset(toy.without(toy.logs(cliff=toy.CLIFF), *missing))
+    rule, record = fit_termination(data, read_build("toy").dynamics, default_rng(0))
+    states = np.float32([[1000, 1000], [1002.6, 1000], [1003.2, 1000], [1003.5, 1001]])
+    assert rule(states).tolist() == [False, False, True, True]
+    assert record["ends_found"] > 0.8

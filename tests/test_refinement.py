@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+from numpy.random import default_rng
+
+from lease_envs import LeaseError, LeaseWarning, Refiner, build
+from lease_envs.refinement.rollouts import generate_pairs
+from lease_envs.refinement.selection import judge, select
+from lease_envs.store.build import read_build
+from lease_envs.tasks import Selection
+from tests import toy
+
+
+def test_pseudo_labels_and_selection_match_hand_computed_values():
+    verdicts = judge(
+        np.array([[0.9, 0.0, 0.6, 0.99], [0.9, 0.1, 0.6, 0.99], [0.9, 0.2, 0.6, 0.01]])
+    )
+    assert verdicts.labels.tolist() == [1, 0, 1, 1]
+    np.testing.assert_allclose(verdicts.confidence, [0.9, 0.9, 0.6, 1.99 / 3])
+    np.testing.assert_allclose(verdicts.uncertainty, [0, 0.1, 0, 0.98 / 3**0.5], atol=1e-12)
+    limits = Selection(10, 0.85, 0.09)
+    assert select(verdicts, limits, "lease").tolist() == [1, 0, 0, 0]
+    assert select(verdicts, limits, "surf").tolist() == [1, 1, 0, 0]
+    assert select(verdicts, limits, "fresh").tolist() == [1, 1, 1, 1]
+
+
+def constant(*action):
+    return lambda observations: np.tile(action, (len(observations), 1))
+
+
+def test_rollouts_follow_the_policy_and_drop_pairs_that_end(builds):
+    stored = read_build("toy")
+
+    def roll(act, horizon):
+        return generate_pairs(stored.world(), stored.data, act, 100, horizon, default_rng(0))
+
+    pairs = roll(constant(1.5, 3.5), 5)
+    assert len(pairs) > 90
+    np.testing.assert_allclose(
+        np.diff(pairs.first, axis=1).mean((0, 1)), [-0.1, 0.1, 0, 0], atol=0.01
+    )
+    assert len(roll(constant(5, 2.5), 60)) == 0
+    assert len(roll(constant(np.nan, 2.5), 5)) == 0
+    with pytest.raises(LeaseError, match="one action for each"):
+        roll(lambda observations: np.zeros(2), 5)
+
+
+@pytest.mark.parametrize("name", ["toy", "toy-paper"])
+def test_a_build_selects_pairs_by_default_and_its_reward_changes(builds, name):
+    stored = read_build(name)
+    record, data = stored.manifest["results"]["refinement"], stored.data
+    failed = record["failed_confidence"] + record["failed_uncertainty_alone"]
+    assert 0 < record["pairs_kept"] == record["pairs_made"] - record["pairs_dropped"] - failed
+    before, after = (r(data.observations, data.actions) for r in (stored.pretrained, stored.reward))
+    assert abs(before - after).max() > 1e-4
+    assert min(stored.manifest["results"]["held_out"]["accuracy"].values()) > 0.9
+
+
+def test_the_ablations_keep_more_and_more_pairs(builds):
+    kept = {}
+    for method in ("fewer", "lease", "surf", "fresh"):
+        settings = toy.TINY | {"model": "paper", "max_uncertainty": 0.005, "refinement": method}
+        results = build(method, toy.logs(), **settings).manifest["results"]
+        kept[method] = results["refinement"]["pairs_kept"]
+    assert 0 == kept["fewer"] < kept["lease"] < kept["surf"] < kept["fresh"] == 200
+
+
+def test_if_nothing_is_selected_the_reward_stays_with_a_warning(builds):
+    with pytest.warns(LeaseWarning, match="pretrained reward stays"):
+        stored = build("strict", toy.logs(), **toy.TINY | {"min_confidence": 1})
+    inputs = stored.data.inputs(slice(None))
+    np.testing.assert_array_equal(stored.reward.of(inputs), stored.pretrained.of(inputs))
+
+
+def test_a_refiner_updates_once_and_leaves_torchs_stream_alone(builds):
+    refiner, state = Refiner("toy-paper", total_steps=80), torch.get_rng_state()
+    before = refiner.rewards()
+    with pytest.raises(LeaseError, match="before step 20"):
+        refiner.save("early")
+    results = [refiner.step(t, lambda o: 5 * torch.rand(len(o), 2).numpy()) for t in range(1, 81)]
+    assert [t for t, result in enumerate(results, 1) if result is not None] == [20]
+    assert torch.equal(state, torch.get_rng_state())
+    assert not np.array_equal(before, results[19])
+    refiner.save("refined")
+    saved = read_build("refined")
+    np.testing.assert_array_equal(
+        saved.reward(saved.data.observations, saved.data.actions), results[19]
+    )
+    with pytest.raises(LeaseError, match="is taken"):
+        refiner.save("refined")
+
+
+def test_each_agent_gets_its_column_of_table_two(builds):
+    assert Refiner("hop", 10, agent="iql").settings.selection == Selection(10, 0.85, 0.08)
+    assert Refiner("hop", 10, agent="cql").settings.selection == Selection(100, 0.85, 0.05)
+    assert Refiner("hop", 10, agent="cql", horizon=7).settings.selection == Selection(7, 0.85, 0.05)

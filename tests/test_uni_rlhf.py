@@ -1,0 +1,72 @@
+import os
+import pickle
+
+import numpy as np
+import pytest
+
+from lease_envs import LeaseError, load_dataset, load_preferences
+from lease_envs.preferences.uni_rlhf import indexed_rows
+from tests.conftest import DOOR_CROWD
+
+
+def test_rows_are_numbered_as_d4rl_filters_them():
+    rows = np.arange(12)
+    flags = {"terminals": np.isin(rows, [2, 8]), "timeouts": np.isin(rows, [5, 8])}
+    data = load_dataset({"observations": rows, "actions": np.zeros(12), **flags})
+    assert indexed_rows(data).tolist() == [0, 1, 2, 3, 4, 6, 7, 9, 10]
+
+
+def test_true_returns_reproduce_all_scripted_door_labels(shared):
+    data = load_dataset(shared / "recorded/door-human.hdf5")
+    folder = shared / "uni-rlhf/generated_fake_labels/door-human-v1_fake_labels"
+    pairs = load_preferences(folder, data)
+    first, second = (data.rewards[rows].sum(axis=1) for rows in (pairs.first, pairs.second))
+    assert len(pairs) == 2000
+    np.testing.assert_array_equal((np.sign(second - first) + 1) / 2, pairs.labels)
+
+
+def test_the_door_crowd_fits_the_minari_copy_too(shared, door_minari):
+    data = load_dataset(shared / "recorded/door-human.hdf5")
+    pairs = load_preferences(shared / DOOR_CROWD, data)
+    assert pairs == load_preferences(shared / DOOR_CROWD, load_dataset(door_minari))
+    assert (pairs.labels == 0.5).sum() == 152
+    test = pairs[-200:][pairs.labels[-200:] != 0.5]
+    second_wins = data.rewards[test.second].sum(axis=1) > data.rewards[test.first].sum(axis=1)
+    assert (len(test), (second_wins == test.labels).sum()) == (176, 156)
+
+
+@pytest.mark.parametrize(
+    ("labels", "dataset"),
+    [
+        ("door-human-v1", "recorded/door-expert.hdf5"),
+        ("door-human-v1", "d4rl-slices/door-human-v1.hdf5"),
+        ("hammer-human-v1", "recorded/door-human.hdf5"),
+        ("hopper-medium-v2", "d4rl-slices/hopper_medium-v2.hdf5"),
+    ],
+)
+def test_published_labels_are_refused_on_other_data(shared, labels, dataset):
+    folder = shared / f"uni-rlhf/crowdsource_human_labels/{labels}_human_labels"
+    with pytest.raises(LeaseError, match=f"given on D4RL's {labels[:-3]} file"):
+        load_preferences(folder, load_dataset(shared / dataset))
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made-by-pickle",)
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [(MakesAFolder(), "not allowed"), (np.array([0, 7]), "cannot be"), (None, "not one Uni-RLHF")],
+)
+def test_odd_folders_are_refused_and_run_nothing(tmp_path, labels, message):
+    arrays = {"observations": np.zeros((5000, 45)), "actions": np.zeros((5000, 24))}
+    data = load_dataset(arrays | {"timeouts": np.arange(5000) % 200 == 199})
+    files = {"human_label": labels, "indices_1": np.arange(2), "indices_2": np.arange(2)}
+    for role, content in files.items():
+        if content is not None:
+            name = f"{role}_domain_adroit_env_pen-human-v1_num_2_len_50_ab.pkl"
+            (tmp_path / name).write_bytes(pickle.dumps(content, protocol=4))
+    with pytest.raises(LeaseError, match=message):
+        load_preferences(tmp_path, data)
+    assert not (tmp_path / "made-by-pickle").exists()
