@@ -57,16 +57,10 @@ def race(runners: dict[str, Work], seconds: float, rounds: int = 5) -> dict[str,
 
 
 def our_update(agent: ModuleType, args: Any, data: TrainingData) -> Work:
-    hidden_type = acceleration.choose_precision(args.precision, data.device)
-    networks = agent.Agent(data.observation_size, data.action_size, args, hidden_type)
+    networks = agent.Agent(data.observation_size, data.action_size, args)
     generator, steps = torch.Generator(data.device), count(1)
     update, _ = agent.make_update(networks.to(data.device), data, args, generator)
-
-    def work() -> None:
-        acceleration.choose_precision(args.precision, data.device)  # TF32 is a global switch.
-        update(next(steps))
-
-    return work
+    return lambda: update(next(steps))
 
 
 def d3rlpy_update(agent: ModuleType, args: Any, dataset: str) -> Work:

@@ -1,8 +1,8 @@
-"""Ways to run an update faster that leave its arithmetic alone: compiling, graph capture, and the
-choice of number format."""
+"""Ways to run the same update faster: coarser products, compiling, and graph capture."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,11 +29,18 @@ def choose_device(name: str | None) -> torch.device:
         raise LeaseError(f"Cannot use --device {name} ({error}). Try cpu or cuda.") from error
 
 
-def choose_precision(precision: str, device: torch.device) -> torch.dtype:
-    """The type for products between hidden layers. On CUDA this also turns TF32 on or off."""
-    if device.type == "cuda":
-        torch.set_float32_matmul_precision("high" if precision == "auto" else "highest")
-    return hidden_type(precision, device)
+@contextmanager
+def matrix_products(precision: str, device: torch.device) -> Iterator[None]:
+    """Under `auto`, multiply in TF32 on CUDA and in bfloat16 on CPUs that have it. Sums and
+    tensors stay in float32, since bfloat16 cannot tell a value of 100 from 100.4."""
+    level = "medium" if hidden_type(precision, device) == torch.bfloat16 else "highest"
+    level = "high" if precision == "auto" and device.type == "cuda" else level
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(level)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def compiled(losses: Callable[..., Any], mode: str, steps: int, device: torch.device) -> Any:

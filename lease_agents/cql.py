@@ -21,6 +21,7 @@ from lease_agents import acceleration, flags
 from lease_agents.data import Batch, TrainingData, open_source
 from lease_agents.run import Run, make_refiner
 from lease_envs.console import plain_errors
+from lease_envs.models.training import keep_freed_memory
 
 AGENT = "cql"
 
@@ -104,8 +105,8 @@ class Args:
     """Continue the run in this folder, with its settings."""
     device: str | None = None
     """By default CUDA where present, else the CPU."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Auto takes TF32 on CUDA, and bfloat16 between hidden layers on CPUs that have it."""
+    precision: Literal["auto", "float32"] = "auto"
+    """Of matrix products. Auto takes TF32 on CUDA, and bfloat16 on CPUs that have it."""
     compile: Literal["auto", "on", "off"] = "auto"
     """Auto uses torch.compile on CUDA, and on the CPU for 50,000 steps or more."""
     capture: bool = True
@@ -134,9 +135,7 @@ PRESETS = {
 class Networks(nn.Module):
     """`members` ReLU networks of one shape, stacked so that each layer is one matrix product."""
 
-    def __init__(
-        self, members: int, inputs: int, outputs: int, args: Args, hidden_type: torch.dtype
-    ) -> None:
+    def __init__(self, members: int, inputs: int, outputs: int, args: Args) -> None:
         super().__init__()
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         sizes = [inputs, *[args.hidden_units] * args.hidden_layers, outputs]
@@ -144,30 +143,25 @@ class Networks(nn.Module):
             bound = fan_in**-0.5
             self.weights.append(torch.empty(members, fan_in, fan_out).uniform_(-bound, bound))
             self.biases.append(torch.empty(members, 1, fan_out).uniform_(-bound, bound))
-        # Inputs and outputs stay in float32: bfloat16 cannot tell a value of 100 from 100.4.
-        self.types = [torch.float32, *[hidden_type] * (args.hidden_layers - 1), torch.float32]
 
     def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
         """[N, inputs] to [members, N, outputs]. If `frozen`, only `x` gets a gradient."""
         x = x.expand(len(self.weights[0]), -1, -1)
-        for layer, dtype in enumerate(self.types):
-            weight, bias = self.weights[layer].to(dtype), self.biases[layer].to(dtype)
+        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             if frozen:
                 weight, bias = weight.detach(), bias.detach()
-            x = torch.baddbmm(bias, (x.relu_() if layer else x).to(dtype), weight)
+            x = torch.bmm(x.relu_() if layer else x, weight).add_(bias)
         return x
 
 
 class Agent(nn.Module):
     """Observations are standardised and actions lie in [-1, 1]."""
 
-    def __init__(
-        self, observations: int, actions: int, args: Args, hidden_type: torch.dtype = torch.float32
-    ) -> None:
+    def __init__(self, observations: int, actions: int, args: Args) -> None:
         super().__init__()
-        self.critics = Networks(2, observations + actions, 1, args, hidden_type)
+        self.critics = Networks(2, observations + actions, 1, args)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
-        self.actor = Networks(1, observations, 2 * actions, args, hidden_type)
+        self.actor = Networks(1, observations, 2 * actions, args)
         self.log_entropy_weight = nn.Parameter(torch.zeros(()))
 
     def gaussian(self, observations: Tensor) -> tuple[Tensor, Tensor]:
@@ -254,6 +248,7 @@ def make_update(
 ) -> tuple[Callable[[int], dict[str, Tensor]], torch.optim.Optimizer]:
     """The function that makes update number `step`, and its optimiser."""
     device = data.device
+    keep_freed_memory()
     optimiser = torch.optim.Adam(
         [
             {"params": agent.actor.parameters()},
@@ -276,8 +271,9 @@ def make_update(
 
     def learn() -> dict[str, Tensor]:
         optimiser.zero_grad()
-        loss, metrics = tuned_losses()
-        loss.backward()
+        with acceleration.matrix_products(args.precision, device):
+            loss, metrics = tuned_losses()
+            loss.backward()
         optimiser.param_groups[0]["lr"] = actor_rate
         optimiser.step()
         with torch.no_grad():
@@ -308,8 +304,7 @@ def train(args: Args) -> dict[str, Any]:
     data = TrainingData(source, weighting, device)
 
     torch.manual_seed(args.seed)
-    hidden_type = acceleration.choose_precision(args.precision, device)
-    agent = Agent(data.observation_size, data.action_size, args, hidden_type).to(device)
+    agent = Agent(data.observation_size, data.action_size, args).to(device)
     generator = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
     update, optimiser = make_update(agent, data, args, generator)
     run = Run(AGENT, args, source, data, agent, optimiser, generator, refiner)

@@ -144,7 +144,7 @@ class TrainingData:
     def batch(self, uniform: Tensor) -> Batch:
         """The steps that draws from [0, 1) choose, in float64 so that no row is out of reach."""
         rows = torch.searchsorted(self._cumulative, uniform, right=True)
-        return Batch(*(column[rows] for column in self._steps))
+        return Batch(*(column.index_select(0, rows) for column in self._steps))
 
     def policy(self, actor: Any) -> Policy:
         """The stored form of a stack of one network whose first outputs, through tanh, act."""

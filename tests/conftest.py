@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 import lease_envs
 from tests import toy
@@ -20,6 +21,7 @@ DOOR_CROWD = "uni-rlhf/crowdsource_human_labels/door-human-v1_human_labels"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+threadpool_limits(1)
 
 
 def use_store(patch, folder):

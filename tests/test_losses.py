@@ -35,9 +35,7 @@ def test_iql_losses():
     args = iql.Args(
         hidden_layers=1, hidden_units=2, discount=0.5, expectile=0.7, inverse_temperature=3
     )
-    agent = iql.Agent(1, 1, args).double()
-    for network in (agent.critics, agent.targets, agent.value, agent.actor):
-        network.types = [torch.float64] * 2
+    agent = iql.Agent(1, 1, args)
     make_linear(agent.critics, [1.0, 2.0], [2.0, 0.0])  # Q = (2, 1) and (2, 4)
     make_linear(agent.targets, [2.0, 4.0], [3.0, 0.0])  # the lower target = (3, 2)
     make_linear(agent.value, [1.25])  # V = (1.25, 2.5), V' = (3.75, 5), advantage = (1.75, -0.5)
@@ -52,8 +50,8 @@ def test_iql_losses():
     surprise = [error**2 / 8 + math.log(2) + LOG_SQRT_2PI for error in errors]
     actor = (100 * surprise[0] + math.exp(-1.5) * surprise[1]) / 2  # exp(5.25) is held at 100.
     expected = {"critic_loss": critic, "value_loss": value, "actor_loss": actor, "q": 2.25}
-    assert {k: v.item() for k, v in metrics.items()} == pytest.approx(expected)
-    assert total.item() == pytest.approx(critic + value + actor)
+    assert {k: v.item() for k, v in metrics.items()} == pytest.approx(expected, rel=1e-4)
+    assert total.item() == pytest.approx(critic + value + actor, rel=1e-4)
     total.backward()
     # Only the value loss moves V's output bias: -2 x mean(weight x advantage).
     assert agent.value.biases[1].grad.item() == pytest.approx(-(0.7 * 1.75 - 0.3 * 0.5))

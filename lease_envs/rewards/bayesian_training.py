@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from lease_envs.data.transitions import Transitions, chunks
 from lease_envs.models.arrays import moments
@@ -82,7 +83,10 @@ class Basis:
         `length` is that of a typical labelled segment, for which the prior is stated.
         """
         counts = np.ones(len(labels)) if counts is None else counts
-        weights, mistakes = sample(Density(differences / length, labels, counts, self.groups), rng)
+        density = Density(differences / length, labels, counts, self.groups)
+        # Threads gain nothing on such small products, and on a busy machine they stall.
+        with threadpool_limits(1, "blas"):
+            weights, mistakes = sample(density, rng)
         return weights / length, float(mistakes.mean())
 
     def fitted(

@@ -1,0 +1,82 @@
+"""The tuned update against the eager one."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lease_agents import iql
+from lease_agents.data import TrainingData, open_source
+from tests.test_agents import SMALL, both, train, weights
+
+pytestmark = pytest.mark.usefixtures("builds")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+EAGER = {"compile": "off", "precision": "float32", "capture": False}
+
+
+def updates(agent, device="cpu", **options):
+    """The metrics of eight updates, with new rewards after the fifth, and the weights after all."""
+    args = replace(agent.Args(**SMALL), **EAGER | options)
+    args = replace(args, expectile=0.7) if agent is iql else args
+    data = TrainingData(open_source("LEASE-toy", None), 0.1, torch.device(device))
+    torch.manual_seed(0)
+    networks = agent.Agent(2, 2, args).to(device)
+    update, _ = agent.make_update(networks, data, args, torch.Generator(device).manual_seed(0))
+    metrics = []
+    for step in range(1, 9):
+        metrics.append([value.item() for value in update(step).values()])
+        if step == 5:
+            data.set_rewards(3 - data._steps.rewards.cpu().numpy())
+    return torch.tensor(metrics), torch.cat([p.detach().flatten() for p in networks.parameters()])
+
+
+@both
+def test_an_update_compiles_as_one_graph_and_agrees_with_eager(agent):
+    torch._dynamo.reset()
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    tuned = updates(agent, compile="on")
+    assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
+    torch.testing.assert_close(tuned, updates(agent), rtol=1e-3, atol=1e-4)
+
+
+@both
+def test_coarser_products_stay_close_and_end_with_the_update(agent):
+    coarse, exact = (updates(agent, precision=p)[0] for p in ("auto", "float32"))
+    torch.testing.assert_close(coarse, exact, rtol=0.03, atol=0.03)
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_without_a_compiler_an_agent_runs_and_says_that_it_is_slower(tmp_path):
+    command = [sys.executable, "-m", "lease_agents.iql", "--env-id", "LEASE-toy", "--steps", "3"]
+    broken = {
+        "CXX": str(tmp_path / "no-compiler"),
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"),
+    }
+    result = subprocess.run(
+        [*command, "--compile", "on"], env=os.environ | broken, text=True, capture_output=True
+    )
+    assert result.returncode == 0 and "Policy:" in result.stdout
+    assert "training is slower" in result.stderr and "Traceback" not in result.stderr
+
+
+@needs_gpu
+@both
+@pytest.mark.parametrize("mode", ["off", "on"])
+def test_a_captured_update_agrees_with_eager(agent, mode):
+    captured = updates(agent, "cuda", capture=True, compile=mode)
+    torch.testing.assert_close(captured, updates(agent, "cuda"), rtol=1e-3, atol=1e-4)
+
+
+@needs_gpu
+@both
+@pytest.mark.parametrize("stop", [4, 10, 15])
+def test_refining_and_resuming_work_under_capture(agent, stop):
+    options = {"env": "toy-paper", "refine": True, "steps": 40, "device": "cuda"}
+    whole, part = train(agent, **options), train(agent, **options, stop_after=stop)
+    resumed = train(agent, **options, resume=part["folder"])
+    assert whole["refinement"]["pairs_kept"] > 0
+    torch.testing.assert_close(weights(resumed), weights(whole))

@@ -1,0 +1,175 @@
+"""The labelling page's routes, and the file behind them."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lease_envs import LeaseError, load_dataset, load_preferences
+from lease_envs.labelling.launch import prepare
+from tests import toy
+
+ARRAYS = toy.logs()
+DATA = load_dataset(ARRAYS)
+LABELS = Path("mine-labels.csv")
+
+
+@pytest.fixture
+def start(tmp_path):
+    logs = toy.write_hdf5(tmp_path / "logs.h5", toy.without(ARRAYS, "rewards"))
+    return lambda **more: prepare(
+        "mine", dataset=str(logs), **{"segment_length": 10, "seed": 0} | more
+    )
+
+
+def answer(client, pair, word):
+    return client.post("/api/answer", json={"pair": pair, "preferred": word}).json
+
+
+def honest(shown):
+    first, second = (sum(clip["values"][1]) for clip in shown["clips"])
+    return "first" if first > second else "second"
+
+
+def test_quitting_and_reopening_loses_nothing_and_asks_nothing_twice(start):
+    asked = []
+    for words in (["first", "tie", "skip"], ["second", "first", "second"]):
+        client = start().app.test_client()  # The same seed proposes the same pairs first.
+        shown = client.get("/api/pair").json
+        for word in words:
+            asked.append(shown["pair"])
+            shown = answer(client, shown["pair"], word)
+    assert len({str(pair) for pair in asked}) == 6
+    assert [shown["status"][key] for key in ("labels", "ties", "skips")] == [5, 1, 1]
+    stored = load_preferences(LABELS, DATA)
+    assert stored.labels.tolist() == [0, 0.5, 1, 0, 1]
+    assert stored.second[-1, 0] == 40 * asked[-1]["second_episode"] + asked[-1]["second_start"]
+
+
+def test_a_clip_holds_the_steps_that_its_pair_names(start):
+    shown = start().app.test_client().get("/api/pair").json
+    for side, clip in zip(("first", "second"), shown["clips"], strict=True):
+        row = 40 * shown["pair"][f"{side}_episode"] + shown["pair"][f"{side}_start"]
+        np.testing.assert_array_equal(
+            np.transpose(clip["values"]), DATA.inputs(slice(row, row + 10))
+        )
+
+
+def test_tabs_and_servers_at_once_lose_nothing_and_duplicate_nothing(start):
+    apps = [start().app, start(seed=1).app]
+
+    def label_five(app):
+        client, pairs = app.test_client(), []
+        shown = client.get("/api/pair").json
+        for _ in range(5):
+            pairs.append(pair := shown["pair"])
+            assert answer(client, pair, "first")["stored"]
+            shown = answer(client, pair, "first")  # As after a reply that was lost.
+            assert shown["stored"] and not answer(client, pair, "second")["stored"]
+        return pairs
+
+    with ThreadPoolExecutor(4) as pool:
+        pairs = [pair for found in pool.map(label_five, apps * 2) for pair in found]
+    assert len({str(pair) for pair in pairs}) == 20
+    assert load_preferences(LABELS, DATA).labels.tolist() == [0] * 20
+
+
+def test_random_checks_measure_the_reward_and_survive_a_restart(start):
+    client, words = start().app.test_client(), []
+    for count in (12, 9):
+        shown = client.get("/api/pair").json
+        for _ in range(count):
+            words.append(honest(shown))
+            shown = answer(client, shown["pair"], words[-1])
+        client = start().app.test_client()  # Starting fits the reward to the file.
+    status = client.get("/api/pair").json["status"]
+    assert status["checks"] == status["hits"] == 3
+    assert {*words[12:]} == {"first", "second"}
+
+
+def test_a_users_own_file_keeps_its_form_and_undo_restores_its_bytes(start):
+    header = "Note;Preferred;Length;First Episode;First Start;Second Episode;Second Start"
+    original = f"Étude\r\n{header}\r\ncafé;First;10;0;0;1;0\r\n".encode("cp1252")
+    LABELS.write_bytes(original)
+    client = start().app.test_client()
+    pair = client.get("/api/pair").json["pair"]
+    answer(client, pair, "second")
+    assert LABELS.read_bytes().startswith(original + b";second;10;")
+    assert load_preferences(LABELS, DATA).labels.tolist() == [0, 1]
+    undone = client.post("/api/undo", json={"pair": pair}).json
+    assert (undone["pair"], undone["status"]["labels"], LABELS.read_bytes()) == (pair, 1, original)
+    assert not client.post("/api/undo", json={"pair": pair}).json["removed"]
+
+
+def test_an_answer_that_cannot_be_saved_is_an_error(start, monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    client = start().app.test_client()
+    monkeypatch.setattr("lease_envs.labelling.label_file.write_atomically", full)
+    assert answer(client, client.get("/api/pair").json["pair"], "tie") == {
+        "error": "No space left on device"
+    }
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "http://other.example"},
+        {"Origin": "http://localhost:1"},
+        {"Origin": "null"},
+        {"Host": "other.example"},
+        {"Sec-Fetch-Site": "cross-site"},
+    ],
+)
+def test_requests_made_by_other_sites_are_refused(start, headers):
+    client = start().app.test_client()
+    body = {"pair": client.get("/api/pair").json["pair"], "preferred": "first"}
+    assert client.post("/api/answer", json=body, headers=headers).status_code == 403
+    assert client.get("/api/pair", headers=headers).status_code == 403
+    assert len(load_preferences(LABELS, DATA)) == 0
+
+
+def test_bad_requests_change_nothing_and_no_other_file_is_served(start):
+    client = start().app.test_client()
+    pair = client.get("/api/pair").json["pair"]
+    bodies = [[], {"pair": pair}, {"pair": pair, "preferred": "=1+1"}]
+    for body in [*bodies, {"pair": pair | {"first_start": 39}, "preferred": "tie"}]:
+        assert client.post("/api/answer", json=body).status_code == 400
+    assert client.post("/api/answer", data="{}").status_code == 415
+    assert len(LABELS.read_text().splitlines()) == 1
+    for path in ("/mine-labels.csv", "/static/../server.py", "/static/%2e%2e/server.py"):
+        assert client.get(path).status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"segment_length": 41}, "too short"),
+        ({"segment_length": 0}, "from 1 to 400"),
+        ({"chosen_channels": ["observation[2]=Height"]}, "N up to 1"),
+        ({"draw": lambda observation: observation}, "must return uint8"),
+        ({"draw": lambda: None}, "function failed"),
+    ],
+)
+def test_bad_options_are_refused_before_a_file_is_made(start, options, message):
+    with pytest.raises(LeaseError, match=message):
+        start(**options)
+    assert not LABELS.exists()
+
+
+def test_a_taken_port_is_explained(start):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(LeaseError, match="--port"):
+        start().listen("127.0.0.1", taken.getsockname()[1])
+
+
+def test_a_build_is_labelled_by_name(builds):
+    page = prepare("hop", segment_length=5)
+    clips = page.app.test_client().get("/api/pair").json["clips"]
+    assert len(clips[1]["shapes"]) == 5
+    assert page.build_command == (
+        "lease build hop --task hopper-medium-expert --source bundled --bundled-steps 3000 "
+        "--labels hop-labels.csv --replace"
+    )
