@@ -38,7 +38,7 @@ class Args:
     """The settings that other flags override."""
     seed: int = 0
     """Seeds the networks, the batches and the evaluation episodes."""
-    steps: int = 10_000
+    steps: int = 8000
     """Updates. The paper states none; its preset takes a million."""
 
     refine: bool = False

@@ -7,14 +7,17 @@ from lease_envs.models.arrays import Array, namespace
 
 @dataclass(frozen=True, eq=False)
 class BayesianModel:
-    """For D inputs there are F = D + K x D + R features: each standardised input, its distances
-    from K knots, and R random waves over all inputs together."""
+    """For D inputs, O of them observed, there are F = D + O + K x D + R features: each
+    standardised input, a linear forecast of the next observation, each input's distances from K
+    knots, and R random waves over all inputs together."""
 
     input_mean: Array
     input_std: Array
     low: Array
     """[D]. Inputs are held to the data's range, so the reward cannot be grown by leaving it."""
     high: Array
+    forecast: Array
+    """[D, O]. People judge a step by where it leads as much as by where it starts."""
     knots: Array
     """[D, K]"""
     frequencies: Array
@@ -34,7 +37,8 @@ class BayesianModel:
         xp = namespace(inputs)
         z = (xp.minimum(xp.maximum(inputs, self.low), self.high) - self.input_mean) / self.input_std
         bends = abs(z[:, :, None] - self.knots).reshape(len(z), -1)
-        return xp.concatenate([z, bends, xp.cos(z @ self.frequencies + self.phases)], axis=1)
+        waves = xp.cos(z @ self.frequencies + self.phases)
+        return xp.concatenate([z, z @ self.forecast, bends, waves], axis=1)
 
     def members(self, inputs: Array) -> Array:
         """[N, D] to each member's reward [M, N]."""

@@ -29,7 +29,7 @@ class Basis:
 
     @classmethod
     def draw(cls, data: Transitions, rng: np.random.Generator) -> Self:
-        inputs = data.inputs(data.spread_rows(_STATISTICS_ROWS))
+        inputs = data.inputs(rows := data.spread_rows(_STATISTICS_ROWS))
         low, high = (
             np.concatenate([extreme(data.observations, axis=0), extreme(data.actions, axis=0)])
             for extreme in (np.min, np.max)
@@ -37,21 +37,27 @@ class Basis:
         mean, std = moments(inputs)
         # An input that only varies in rows outside the sample is measured by its range.
         std = np.where((np.ptp(inputs, axis=0) == 0) & (high > low), high - low, std)
-        knots = np.quantile((inputs - mean) / std, np.arange(1, KNOTS + 1) / (KNOTS + 1), axis=0)
-        frequencies = rng.standard_normal((len(mean), WAVES)) / len(mean) ** 0.5
-        shape = (
-            a.astype(np.float32) for a in (knots.T, frequencies, rng.uniform(0, 2 * np.pi, WAVES))
+        z, width = (inputs - mean) / std, data.observations.shape[1]
+        following = (data.next_observations[rows] - mean[:width]) / std[:width]
+        ridge = 1e-3 * len(z) * np.eye(len(mean))
+        drawn = (
+            np.linalg.solve(z.T @ z + ridge, z.T @ following),
+            np.quantile(z, np.arange(1, KNOTS + 1) / (KNOTS + 1), axis=0).T,
+            rng.standard_normal((len(mean), WAVES)) / len(mean) ** 0.5,
+            rng.uniform(0, 2 * np.pi, WAVES),
         )
-        return cls.of(BayesianModel(mean, std, low, high, *shape, *[np.zeros(0)] * 5), data)
+        fixed, unfitted = [array.astype(np.float32) for array in drawn], [np.zeros(0)] * 5
+        return cls.of(BayesianModel(mean, std, low, high, *fixed, *unfitted), data)
 
     @classmethod
     def of(cls, model: BayesianModel, data: Transitions) -> Self:
-        """Each input's own value is a group, its bends are a second, and all waves are one."""
-        width = len(model.input_mean)
+        """Three kinds of group: one input or forecast, one input's bends, and all the waves."""
+        width, knots = model.knots.shape
+        counts = [sum(model.forecast.shape), width, 1]
         groups = Groups(
-            sizes=np.repeat([1, len(model.knots[0]), len(model.phases)], [width, width, 1]),
-            kinds=np.repeat([0, 1, 2], [width, width, 1]),
-            levels=np.repeat([0, -1, np.log(width)], [width, width, 1]),
+            sizes=np.repeat([1, knots, len(model.phases)], counts),
+            kinds=np.repeat([0, 1, 2], counts),
+            levels=np.repeat([0, -1, np.log(width)], counts),
         )
         features = model.features(data.inputs(data.spread_rows(_STATISTICS_ROWS)))
         spread = np.sqrt(np.add.reduceat(features.var(axis=0), groups.starts))
