@@ -27,12 +27,15 @@ import lease_envs
 from benchmarks.records import RESULTS, Results
 from lease_agents import acceleration, cql, iql
 from lease_agents.data import TrainingData, open_source
+from lease_envs.store.build import open_build
 
 Work = Callable[[], Any]
-Part = Literal["iql", "cql", "envs", "imports"]
+Part = Literal["iql", "cql", "envs", "rewards", "imports"]
 
 
-def race(runners: dict[str, Work], seconds: float, rounds: int = 5) -> dict[str, dict[str, float]]:
+def race(
+    runners: dict[str, Work], seconds: float, rounds: int = 9, warm_up_calls: int = 5
+) -> dict[str, dict[str, float]]:
     """Each runner's warm-up time, and its median calls a second over rounds taken in turn."""
 
     def timed(work: Work, least_calls: int, least_seconds: float) -> tuple[int, float]:
@@ -44,7 +47,7 @@ def race(runners: dict[str, Work], seconds: float, rounds: int = 5) -> dict[str,
             torch.cuda.synchronize()
         return calls, time.perf_counter() - start
 
-    warm_up = {name: timed(work, 5, 0)[1] for name, work in runners.items()}
+    warm_up = {name: timed(work, warm_up_calls, 0)[1] for name, work in runners.items()}
     rates: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, work in runners.items():
@@ -132,14 +135,23 @@ def time_envs(name: str, device: torch.device, seconds: float) -> dict[str, Any]
     for precision in ("float32", "auto"):
         envs = lease_envs.ModelVectorEnv(name, size, device=device, precision=precision)
         envs.reset(seed=0)
-        step, given = (
-            (envs.step, actions.numpy()) if device.type == "cpu" else (envs.step_tensors, actions)
+        runners[f"batch_{precision}"] = (
+            partial(envs.step, actions.numpy())
+            if device.type == "cpu"
+            else partial(envs.step_tensors, actions)
         )
-        runners[f"batch_{precision}"] = partial(step, given)
     found: dict[str, Any] = race(runners, seconds)
     for precision in ("float32", "auto"):
         found[f"batch_{precision}"]["per_second"] *= size
     return found | {"batch": size, "cores": os.cpu_count()}
+
+
+def time_rewards(name: str, seconds: float) -> dict[str, Any]:
+    """Seconds for a fit to the build's own labels."""
+    build = open_build(name)
+    fit = partial(lease_envs.fit_reward, build.data, build.preferences)
+    runners: dict[str, Work] = {model: partial(fit, model=model) for model in ("bayesian", "paper")}
+    return {key: 1 / found["per_second"] for key, found in race(runners, seconds, 3, 1).items()}
 
 
 def time_imports(seconds: float) -> dict[str, Any]:
@@ -156,7 +168,7 @@ def time_imports(seconds: float) -> dict[str, Any]:
 
 
 def main(
-    parts: tuple[Part, ...] = ("iql", "cql", "envs", "imports"),
+    parts: tuple[Part, ...] = ("iql", "cql", "envs", "rewards", "imports"),
     device: str = "cpu",
     build: str = "hopper-medium-expert",
     seconds: float = 4,
@@ -168,6 +180,7 @@ def main(
         "iql": partial(time_agent, iql, build, place, seconds),
         "cql": partial(time_agent, cql, build, place, seconds),
         "envs": partial(time_envs, build, place, seconds),
+        "rewards": partial(time_rewards, build, seconds),
         "imports": partial(time_imports, seconds),
     }
     results = Results(f"speed-{place.type}", output)

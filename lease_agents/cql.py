@@ -249,16 +249,14 @@ def make_update(
     """The function that makes update number `step`, and its optimiser."""
     device = data.device
     keep_freed_memory()
-    optimiser = torch.optim.Adam(
-        [
-            {"params": agent.actor.parameters()},
-            {"params": agent.critics.parameters(), "lr": args.critic_learning_rate},
-            {"params": [agent.log_entropy_weight], "lr": args.entropy_learning_rate},
-        ],
-        fused=True,
-        capturable=device.type == "cuda",
-    )
-    critics, targets = [*agent.critics.parameters()], [*agent.targets.parameters()]
+    groups: list[dict[str, Any]] = [
+        {"params": agent.actor.parameters()},
+        {"params": agent.critics.parameters(), "lr": args.critic_learning_rate},
+        {"params": [agent.log_entropy_weight], "lr": args.entropy_learning_rate},
+    ]
+    optimiser = torch.optim.Adam(groups, fused=True, capturable=device.type == "cuda")
+    critics: list[Tensor] = [*agent.critics.parameters()]
+    targets: list[Tensor] = [*agent.targets.parameters()]
     actor_rate = torch.zeros((), device=device)
     rows = torch.zeros(args.batch_size, dtype=torch.float64, device=device)
     uniform = torch.zeros(args.sampled_actions, args.batch_size, data.action_size, device=device)

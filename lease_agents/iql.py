@@ -210,16 +210,14 @@ def make_update(
     """The function that makes update number `step`, and its optimiser."""
     device = data.device
     keep_freed_memory()
-    optimiser = torch.optim.Adam(
-        [
-            {"params": [*agent.actor.parameters(), agent.log_std]},
-            {"params": agent.critics.parameters(), "lr": args.critic_learning_rate},
-            {"params": agent.value.parameters(), "lr": args.critic_learning_rate},
-        ],
-        fused=True,
-        capturable=device.type == "cuda",
-    )
-    critics, targets = [*agent.critics.parameters()], [*agent.targets.parameters()]
+    groups: list[dict[str, Any]] = [
+        {"params": [*agent.actor.parameters(), agent.log_std]},
+        {"params": agent.critics.parameters(), "lr": args.critic_learning_rate},
+        {"params": agent.value.parameters(), "lr": args.critic_learning_rate},
+    ]
+    optimiser = torch.optim.Adam(groups, fused=True, capturable=device.type == "cuda")
+    critics: list[Tensor] = [*agent.critics.parameters()]
+    targets: list[Tensor] = [*agent.targets.parameters()]
     actor_rate = torch.zeros((), device=device)
     rows = torch.zeros(args.batch_size, dtype=torch.float64, device=device)
 

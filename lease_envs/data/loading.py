@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from minari import MinariDataset
 
@@ -11,7 +11,7 @@ from lease_envs.data import d4rl_layout, minari_source
 from lease_envs.data.transitions import Transitions, check_finite
 from lease_envs.errors import LeaseError
 
-DatasetLike = str | PathLike[str] | Mapping[str, Any] | MinariDataset | Transitions
+DatasetLike: TypeAlias = str | PathLike[str] | Mapping[str, Any] | MinariDataset | Transitions
 
 
 def load_dataset(dataset: DatasetLike) -> Transitions:

@@ -91,6 +91,16 @@ def chunks(length: int, size: int = 8192) -> Iterator[slice]:
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
 
 
+def column_range(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the greatest of each column of [N, D]."""
+    # NumPy reduces narrow rows slowly, so 64 rows at a time are first laid side by side.
+    whole, width = len(values) // 64 * 64, values.shape[1]
+    wide = values[:whole].reshape(-1, 64 * width)
+    low, high = wide.min(0, initial=np.inf), wide.max(0, initial=-np.inf)
+    low, high = (np.vstack([side.reshape(64, width), values[whole:]]) for side in (low, high))
+    return low.min(axis=0), high.max(axis=0)
+
+
 def check_size(steps: int, observation_size: int, action_size: int) -> None:
     """Refuse from shapes alone, before any value is read."""
     if steps == 0 or observation_size == 0 or action_size == 0:
@@ -142,8 +152,9 @@ def action_bounds(
     actions: np.ndarray, low: np.ndarray | float = np.inf, high: np.ndarray | float = -np.inf
 ) -> tuple[np.ndarray, np.ndarray]:
     """The declared bounds where they are finite, widened to hold every logged action."""
-    low = np.minimum(np.where(np.isfinite(low), low, np.inf), actions.min(axis=0))
-    high = np.maximum(np.where(np.isfinite(high), high, -np.inf), actions.max(axis=0))
+    least, greatest = column_range(actions)
+    low = np.minimum(np.where(np.isfinite(low), low, np.inf), least)
+    high = np.maximum(np.where(np.isfinite(high), high, -np.inf), greatest)
     # An action that never varied still needs a range to be scaled by.
     margin = np.where(low == high, 1e-3 * (1 + np.abs(actions[0])), 0)
     return (low - margin).astype(np.float32), (high + margin).astype(np.float32)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lease_envs.data.transitions import Transitions
+from lease_envs.data.transitions import Transitions, column_range
 from lease_envs.errors import LeaseError
 from lease_envs.models.arrays import moments, new_layers
 from lease_envs.models.dynamics import Dynamics, dynamics_loss
@@ -44,8 +44,8 @@ def _untrained(
     inputs, changes = data.inputs(rows), data.next_observations[rows] - data.observations[rows]
     hidden = [settings.dynamics_width] * settings.dynamics_depth
     sizes = [inputs.shape[1], *hidden, 2 * changes.shape[1]]
-    low = np.minimum(data.observations.min(axis=0), data.next_observations.min(axis=0))
-    high = np.maximum(data.observations.max(axis=0), data.next_observations.max(axis=0))
+    extremes = np.vstack([column_range(data.observations), column_range(data.next_observations)])
+    low, high = column_range(extremes)
     margin = np.where(low < high, RANGE_MARGIN * (high - low), 1e-3 * (1 + np.abs(high)))
     change_mean, change_std = moments(changes)
     # A value that never changes must not drift by the noise of a unit deviation.

@@ -94,8 +94,8 @@ def active_preferences(
     known, belief = 0, None
     for index in tqdm(range(count), "Active queries", unit="pair", mininterval=1):
         if index > 1.04 * known:  # Past 25 labels, one more changes little: refit ever more rarely.
-            given = (*starts[:, :index], length, labels[:index])
-            known, belief = index, querier.learn(Preferences.from_starts(*given), rng)
+            given = Preferences.from_starts(starts[0], starts[1], length, labels)[:index]
+            known, belief = index, querier.learn(given, rng)
         pair = querier.propose(belief, asked, rng)
         starts[:, index] = random_starts(data, 2, length, rng) if pair is None else pair
         asked.add(frozenset(starts[:, index].tolist()))

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from lease_envs.data.transitions import Transitions, chunks
+from lease_envs.data.transitions import Transitions, chunks, column_range
 from lease_envs.models.arrays import moments
 from lease_envs.preferences.pairs import SegmentPairs
 from lease_envs.rewards.bayesian import BayesianModel
@@ -30,10 +30,7 @@ class Basis:
     @classmethod
     def draw(cls, data: Transitions, rng: np.random.Generator) -> Self:
         inputs = data.inputs(rows := data.spread_rows(_STATISTICS_ROWS))
-        low, high = (
-            np.concatenate([extreme(data.observations, axis=0), extreme(data.actions, axis=0)])
-            for extreme in (np.min, np.max)
-        )
+        low, high = np.hstack([column_range(data.observations), column_range(data.actions)])
         mean, std = moments(inputs)
         # An input that only varies in rows outside the sample is measured by its range.
         std = np.where((np.ptp(inputs, axis=0) == 0) & (high > low), high - low, std)

@@ -11,7 +11,7 @@ from gymnasium.envs.mujoco.walker2d_v5 import Walker2dEnv
 from gymnasium.utils import EzPickle
 
 
-class _RestoredPhysics(MujocoEnv):
+class _RestoredPhysics(MujocoEnv, EzPickle):
     """Matches MuJoCo 2.0, which weighed a capsule as a cylinder one radius longer.
 
     Only masses and inertias come from the cylinders; the robot still collides as capsules.
