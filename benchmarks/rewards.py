@@ -43,7 +43,7 @@ LOCOMOTION = tuple(SPEED_COLUMN)
 ADROIT = ("pen-expert", "door-expert", "hammer-expert")
 CROWD = SHARED / "uni-rlhf/crowdsource_human_labels/door-human-v1_human_labels"
 CURVE_TASK = "halfcheetah-medium-expert"
-LABEL_COUNTS = (10, 20, 50, 100, 300, 2000)
+LABEL_COUNTS = (10, 20, 100, 2000)
 Part = Literal["targets", "curves", "refinement"]
 
 

@@ -82,8 +82,8 @@ class Settings:
     """Hidden layers of the transition model. Paper."""
     dynamics_width: int = 200
     """Units in each. Paper."""
-    dynamics_learning_rate: float = 1e-3
-    """Adam's rate for the transition model. Paper."""
+    dynamics_learning_rate: float = 4e-3
+    """Adam's rate for the transition model. The paper's 1e-3 needs a longer run."""
     dynamics_batch_size: int = 256
     """Rows in each member's batch. Paper."""
     dynamics_steps: int = 4000
@@ -155,6 +155,7 @@ PRESETS = {
         segment_length=None,
         model="paper",
         check_refinement=False,
+        dynamics_learning_rate=1e-3,
         dynamics_steps=200_000,
         dynamics_decay=False,
         dynamics_precision="float32",

@@ -20,16 +20,13 @@ def test_the_loss_is_the_gaussian_likelihood():
     assert dynamics_loss(mean, log_variance, target).item() == pytest.approx(first + second)
 
 
-def test_the_defaults_are_table_one():
+def test_the_presets_have_table_ones_sizes():
     for s in PRESETS.values():
         assert (s.dynamics_members, s.dynamics_elites, s.dynamics_depth) == (7, 5, 4)
-        assert (s.dynamics_width, s.dynamics_batch_size, s.dynamics_learning_rate) == (
-            200,
-            256,
-            1e-3,
-        )
+        assert (s.dynamics_width, s.dynamics_batch_size) == (200, 256)
         assert (s.reward_members, s.reward_depth, s.reward_width) == (3, 3, 256)
         assert (s.reward_batch_size, s.refit_batch_size, s.reward_learning_rate) == (64, 256, 3e-4)
+    assert PRESETS["paper"].dynamics_learning_rate == 1e-3
 
 
 def test_whole_episodes_are_held_out_and_no_target_spans_two():

@@ -1,0 +1,64 @@
+"""Time and peak memory to load, build and export ever more steps. Linux only.
+
+    python -m benchmarks.scale
+
+The data is halfcheetah's bundled episodes, repeated, in an HDF5 file. Training is cut short, since
+its cost is set by its step count and not by the size of the data.
+"""
+
+import multiprocessing
+import os
+import re
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import h5py
+import numpy as np
+import tyro
+
+import lease_envs
+from benchmarks.records import RESULTS, Results
+from lease_envs.data.bundled import load_bundled
+from lease_envs.preferences.active import Querier
+from lease_envs.tasks import TASKS
+
+
+def measure(folder: str) -> dict[str, float]:
+    """Runs in a process of its own, whose peak memory is therefore that of this work."""
+    os.environ.update(LEASE_HOME=folder, MINARI_DATASETS_PATH=f"{folder}/minari")
+    start = time.perf_counter()
+    built = lease_envs.build("large", f"{folder}/logs.hdf5", dynamics_steps=100, cloning_steps=100)
+    seconds = time.perf_counter() - start
+    (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    querier = Querier(built.data, 50, rng := np.random.default_rng(0))
+    start = time.perf_counter()
+    querier.propose(querier.learn(built.preferences, rng), set(), rng)
+    query = time.perf_counter() - start
+    return {"seconds": seconds, "peak_gb": int(peak) * 1024 / 1e9, "query_seconds": query}
+
+
+def main(
+    steps: tuple[int, ...] = (200_000, 2_000_000, 6_000_000, 20_000_000), output: Path = RESULTS
+) -> None:
+    results, data = Results("scale", output), load_bundled(TASKS["halfcheetah-medium-expert"])
+    keys = (
+        "observations",
+        "actions",
+        "next_observations",
+        "rewards",
+        "terminations",
+        "truncations",
+    )
+    for count in steps:
+        with tempfile.TemporaryDirectory() as folder:
+            with h5py.File(f"{folder}/logs.hdf5", "w") as file:
+                for key in keys:
+                    file[key] = np.resize(column := getattr(data, key), (count, *column.shape[1:]))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                results.add(str(count), **pool.submit(measure, folder).result())
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
