@@ -19,6 +19,14 @@ RESULTS = ROOT / "benchmarks" / "results"
 SHARED = ROOT.parent / "shared" / "data"
 
 
+Row = tuple[str, ...]
+"""Of a table in the docs."""
+
+
+def read_entries(name: str) -> dict[str, dict[str, Any]]:
+    return json.loads((RESULTS / f"{name}.json").read_bytes())["entries"]
+
+
 def context() -> dict[str, Any]:
     """The command that is running, and what it runs on."""
     spec = sys.modules["__main__"].__spec__

@@ -1,7 +1,7 @@
 """How well each reward model learns from few labels. A rerun skips what is finished.
 
     python -m benchmarks.rewards --parts targets
-    python -m benchmarks.reward_tables
+    python -m benchmarks.tables
 
 Scripted cases use 50-step segments and are scored on 1,000 fresh pairs with exact labels. The
 door-human case trains on splits of the crowd's first 500 pairs and is scored on its last 200.

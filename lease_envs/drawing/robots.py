@@ -13,6 +13,10 @@ from lease_envs.simulators import make_simulator
 from lease_envs.tasks import Task
 
 ROBOT, FAR_LIMB, OBJECT = (52, 110, 190), (140, 175, 220), (214, 140, 60)
+BODY_COLOURS = {
+    "target": (110, 180, 130),  # The pose that the pen should take.
+    **dict.fromkeys(("thigh_left", "leg_left", "foot_left"), FAR_LIMB),
+}
 GROUND, MARK = "#dde2e9", "#9aa5b4"
 _GEOM = mujoco.mjtGeom
 
@@ -34,7 +38,7 @@ VIEWS = {
     "walker2d": View((0, 0, 0.85), 2.3),
     "halfcheetah": View((0, 0, 0.6), 1.9),
     "pen": View((0, -0.17, 0.22), 0.36, 0.9, 0.7, ("desired_orien", "body_quat", "target")),
-    "door": View((-0.1, 0.1, 0.25), 0.85, 0.9, 0.45, ("door_body_pos", "body_pos", "frame")),
+    "door": View((-0.1, 0.05, 0.17), 0.95, 0.9, 0.45, ("door_body_pos", "body_pos", "frame")),
     "hammer": View((0, -0.15, 0.15), 0.6, 0.5, 0.6, ("board_pos", "body_pos", "nail_board")),
 }
 
@@ -62,9 +66,8 @@ class Stage:
         for geom in np.flatnonzero(drawn).tolist():
             body = model.body(model.geom_bodyid[geom])
             own = model.body(body.rootid[0]).name in ("torso", "forearm")
-            if body.name != "table":
-                far = body.name.endswith("_left")
-                self._colours[geom] = FAR_LIMB if far else ROBOT if own else OBJECT
+            if body.name != "table" and body.mocapid[0] < 0:
+                self._colours[geom] = BODY_COLOURS.get(body.name, ROBOT if own else OBJECT)
 
     def advance(self, observations: np.ndarray) -> np.ndarray:
         """How far the robot moves in each step: its observations hold speed, but not place."""

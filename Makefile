@@ -1,0 +1,41 @@
+# Each target sets up what it needs in .venv, at the versions in constraints.txt.
+PYTHON ?= python3
+SEED ?= 0
+# PyPI's torch for Linux is a CUDA build of several GB. For the small CPU build, set this to the
+# CPU index that PyTorch's install page gives.
+TORCH_INDEX ?=
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test check gpu install
+
+demo: install
+	$(BIN)/lease build hopper-medium-expert
+	@$(BIN)/python -m lease_agents.iql --env-id LEASE-hopper-medium-expert --seed $(SEED)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+check: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Checks the CUDA path against the eager one, then times it. Fails without a GPU.
+gpu: .venv/.dev
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No GPU was found.')"
+	$(BIN)/python -m pytest tests/test_acceleration.py tests/test_envs.py
+	$(BIN)/python -m benchmarks.speed --device cuda --parts iql cql envs
+
+install: .venv/.base
+
+.venv/.base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) torch $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
+	$(INSTALL) --editable ".[label,report]"
+	touch $@
+
+.venv/.dev: .venv/.base
+	$(INSTALL) --editable ".[dev]"
+	touch $@

@@ -1,0 +1,101 @@
+"""The docs' examples, and the package as users install it."""
+
+import os
+import re
+import shlex
+import shutil
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from lease_agents import cql, flags, iql
+from lease_envs import cli
+from tests.conftest import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return "".join(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+def install(source, folder):
+    """A new venv that holds `source`, and borrows only its dependencies from this one."""
+    venv.create(folder)
+    (packages,) = folder.glob("lib/*/site-packages")
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "-q"]
+    subprocess.run([*pip, "--no-deps", source], check=True, env=os.environ | {"PYTHONPATH": ""})
+    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+
+    def run(program, *arguments):
+        command, env = [folder / "bin" / program, *arguments], os.environ | {"PYTHONPATH": ""}
+        return subprocess.check_output(command, text=True, env=env)
+
+    assert run("python", "-c", "import lease_envs; print(lease_envs.__file__)").startswith(
+        str(folder)
+    )
+    return run
+
+
+def test_the_readme_and_the_demo_run_from_a_built_wheel(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-w", "source"], check=True)
+    run = install(*tmp_path.glob("source/dist/*.whl"), tmp_path / "venv")
+    run("python", "-c", blocks(ROOT / "README.md", "python"))
+    assert "bundled (recorded from our policies" in run("lease", "show", "hopper-medium-expert")
+    printed = run("python", "-m", "lease_agents.iql", "--env-id", "LEASE-hopper-medium-expert")
+    assert float(printed.splitlines()[-1].removeprefix("Normalised score:")) >= 90
+    (package,) = tmp_path.glob("venv/lib/*/site-packages/lease_envs")
+    assert (package / "labelling/static/page.js").exists() and (
+        package / "report/template.html"
+    ).exists()
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
+def test_the_package_runs_when_installed_from_a_git_url(builds, tmp_path):
+    run = install(f"git+{ROOT.as_uri()}", tmp_path / "venv")
+    code = "import gymnasium; print(gymnasium.make('lease_envs:LEASE-hop-v0').reset()[0].shape)"
+    assert run("python", "-c", code) == "(11,)\n"
+    assert "toy-paper" in run("lease", "list")
+    printed = run("python", "-m", "lease_agents.iql", "--env-id", "LEASE-hop", "--steps", "5")
+    assert printed.splitlines()[-1].startswith("Normalised score:")
+
+
+def test_the_guide_ends_in_a_policy_that_beats_the_logs():
+    names = {}
+    exec(blocks(ROOT / "docs/own-robot.md", "python"), names)
+    assert names["built"].true_rewards is None
+    assert names["returns"].mean() > names["logged_returns"].mean() + 300
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_parse(page):
+    for target in re.findall(r"]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists()
+    for line in blocks(page, "sh").replace("\\\n", "").splitlines():
+        words = shlex.split(line, comments=True)
+        agent = re.search(r"lease_agents[./](iql|cql)", line)
+        if words[:1] == ["lease"]:
+            assert type(cli.parse(words[1:])) is cli.COMMANDS[words[1]]
+        elif agent and "--resume" not in words:
+            presets = {"iql": iql, "cql": cql}[agent[1]].PRESETS
+            args = flags.parse(
+                agent[1], presets, shlex.split(line.split(agent[0])[1], True)[".py" in line :]
+            )
+            assert args.env_id or args.dataset_id
+
+
+def test_the_published_figures_are_those_of_the_result_files():
+    from benchmarks.tables import filled
+
+    for page in PAGES:
+        assert filled(page.read_text()) == page.read_text(), "run: python -m benchmarks.tables"
+
+
+def test_the_pictures_stay_small():
+    assert 0 < sum(path.stat().st_size for path in Path(ROOT, "docs/images").iterdir()) < 2_000_000
