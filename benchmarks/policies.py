@@ -18,7 +18,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import tyro
@@ -34,7 +34,7 @@ from lease_envs.tasks import TASKS
 HOPPER, CHEETAH = "hopper-medium-expert", "halfcheetah-medium-expert"
 SEEDS = (0, 1, 2)
 Jobs = Iterator[tuple[str, Callable[[], dict[str, Any]]]]
-Part = Literal["data", "demo", "cql", "reversed", "steering", "page", "door"]
+Part = Literal["data", "demo", "cql", "reversed", "steering", "page", "door", "controls"]
 
 
 def timed_python(*words: object, env: dict[str, str] | None = None) -> float:
@@ -44,12 +44,12 @@ def timed_python(*words: object, env: dict[str, str] | None = None) -> float:
 
 
 def train(
-    agent: str, name: str, seed: int = 0, env: dict[str, str] | None = None
+    agent: str, name: str, seed: int = 0, env: dict[str, str] | None = None, more: str = ""
 ) -> dict[str, Any]:
-    """One run with default settings, and the forward speed of its policy if it has one."""
+    """One run with default settings and `more` flags, and its speed if it is a cheetah's."""
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--env-id", f"LEASE-{name}", "--seed", seed, "--run-folder", folder]
-        seconds = timed_python("-m", f"lease_agents.{agent}", *flags, env=env)
+        seconds = timed_python("-m", f"lease_agents.{agent}", *flags, *more.split(), env=env)
         result = json.loads(Path(folder, "result.json").read_bytes())
         made, policy = result["build"], lease_envs.load_policy(folder)
     found = {"score": result["score"], "seconds": seconds, "source": made["source"]}
@@ -113,6 +113,15 @@ def reversed_labels(_: dict[str, str]) -> Jobs:
         )
 
 
+def controls(_: dict[str, str]) -> Jobs:
+    for name, more in (
+        ("constant", "--control constant"),
+        ("cloning", "--inverse-temperature 0"),
+        ("unweighted", "--no-episode-weighting"),
+    ):
+        yield name, partial(train, "iql", HOPPER, more=more)
+
+
 def steering(_: dict[str, str]) -> Jobs:
     column, medium = SPEED_COLUMN[CHEETAH], logged(CHEETAH)["medium"]["speed"]
     teachers = {
@@ -169,7 +178,7 @@ def page(_: dict[str, str]) -> Jobs:
 def door(_: dict[str, str]) -> Jobs:
     def build(model: str) -> Build:
         return lease_envs.build(
-            f"bench-door-{model}", SHARED / "recorded/door-human.hdf5", CROWD, "door-human",
+            f"bench-door-{model}", SHARED / "minari/D4RL/door/human-v2", CROWD, "door-human",
             num_labels=100, test_labels=200, model=model, folds=5 * (model != "paper"),
         )  # fmt: skip
 
@@ -181,12 +190,12 @@ def door(_: dict[str, str]) -> Jobs:
 
 PARTS = {
     "data": data, "demo": demo, "cql": cql, "reversed": reversed_labels, "steering": steering,
-    "page": page, "door": door,
+    "page": page, "door": door, "controls": controls,
 }  # fmt: skip
 
 
 def main(
-    parts: tuple[Part, ...] = ("data", "demo", "cql", "reversed", "steering", "page", "door"),
+    parts: tuple[Part, ...] = get_args(Part),
     output: Path = RESULTS,
 ) -> None:
     results = Results("policies", output)

@@ -35,7 +35,8 @@ def cell(*case: Any, **more: Any) -> str:
     )
     if not accuracy:
         return "not run"
-    return f"{np.mean(accuracy):.3f} ± {np.std(accuracy, ddof=1):.3f} / {np.mean(loss):.2f} / {np.mean(correlation):.2f}"
+    spread = f"{np.mean(accuracy):.3f} ± {np.std(accuracy, ddof=1):.3f}"
+    return f"{spread} / {np.mean(loss):.2f} / {np.mean(correlation):.2f}"
 
 
 def targets() -> Iterator[Row]:

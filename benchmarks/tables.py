@@ -38,6 +38,17 @@ def hopper() -> Iterator[Row]:
     yield "IQL with every label reversed", _scores("policies", "reversed/"), ""
 
 
+def controls() -> Iterator[Row]:
+    yield "IQL on hopper-medium-expert, seed 0", "Score"
+    for key, title in (
+        ("demo/iql/0", "Default"),
+        ("controls/cloning", "Without the critics (`--inverse-temperature 0`): weighted cloning"),
+        ("controls/unweighted", "Without the weighting (`--no-episode-weighting`)"),
+        ("controls/constant", "Without the labels (`--control constant`)"),
+    ):
+        yield title, _scores("policies", key)
+
+
 def steering() -> Iterator[Row]:
     entries = read_entries("policies")
     yield "Scripted teacher", "Policy's speed (m/s)", "Score"
@@ -136,7 +147,7 @@ def scale() -> Iterator[Row]:
 
 
 _TABLES: list[Callable[[], Iterator[Row]]] = [
-    bundled, hopper, steering, door, model_based, horizon, updates, envs, waits, scale,
+    bundled, hopper, controls, steering, door, model_based, horizon, updates, envs, waits, scale,
     reward_tables.targets, reward_tables.active, reward_tables.curves, reward_tables.refinement,
     reward_tables.headline,
 ]  # fmt: skip

@@ -51,6 +51,8 @@ class Args:
     """Refinement's kappa_tau. By default Table II's."""
     save_build: str | None = None
     """Store the refined reward as a build of this name."""
+    control: Literal["true", "constant", "random"] | None = None
+    """Train on this reward in place of the dataset's, to see what the labels are worth."""
 
     episode_weighting: bool = True
     """Draw steps from episodes with a high learned return more often. Paper: off."""

@@ -11,11 +11,16 @@ from torch import Tensor
 
 from lease_envs import LeaseError, load_dataset
 from lease_envs.data.minari_source import open_id
-from lease_envs.export.minari_dataset import PROVENANCE_KEY, dataset_exists, export_dataset
-from lease_envs.files import fingerprint
+from lease_envs.export.minari_dataset import (
+    DATASET_FORMAT,
+    PROVENANCE_KEY,
+    dataset_exists,
+    export_dataset,
+)
+from lease_envs.files import fingerprint, require_known_format
 from lease_envs.models.arrays import moments
 from lease_envs.policy import Policy
-from lease_envs.store.build import find_build, open_build
+from lease_envs.store.build import Build, find_build, open_build
 from lease_envs.store.folders import dataset_id, name_of_env
 from lease_envs.tasks import TASKS, Task
 
@@ -39,19 +44,21 @@ class Source:
 
     @cached_property
     def provenance(self) -> dict[str, Any]:
-        return self.dataset.storage.metadata.get(PROVENANCE_KEY, {})
+        made = self.dataset.storage.metadata.get(PROVENANCE_KEY, {})
+        require_known_format(made.get("format", 0), DATASET_FORMAT, self.dataset.storage.data_path)
+        return made
 
     @property
     def task(self) -> Task | None:
         return TASKS.get(self.provenance.get("task", ""))
 
-    def require_build(self) -> str:
+    def require_build(self, flag: str) -> Build:
         if not self.provenance:
             raise LeaseError(
-                f"--refine needs a build, and {self.dataset.id} did not come from one. "
-                "Pass --env-id LEASE-NAME, or --no-refine."
+                f"{flag} needs a build, and {self.dataset.id} did not come from one. "
+                f"Pass --env-id LEASE-NAME, or turn {flag} off."
             )
-        return open_build(self.provenance["build"], self.provenance["fingerprint"]).name
+        return open_build(self.provenance["build"], self.provenance["fingerprint"])
 
     def __str__(self) -> str:
         if not (made := self.provenance):
@@ -82,6 +89,19 @@ def open_source(env_id: str | None, minari_id: str | None) -> Source:
     elif made and find_build(made["build"]):
         open_build(made["build"], made["fingerprint"])
     return source
+
+
+def control_rewards(control: str, source: Source, seed: int) -> np.ndarray:
+    """What a control run trains on in place of the dataset's rewards."""
+    steps = source.dataset.total_steps
+    if control == "constant":
+        return np.ones(steps, np.float32)
+    if control == "random":
+        return np.random.default_rng(seed).random(steps, np.float32)
+    build = source.require_build("--control true")
+    if (rewards := build.true_rewards) is None:
+        raise LeaseError(f"The data of {build.name} had no rewards. Choose another --control.")
+    return rewards[build.data.complete]
 
 
 def episode_weights(rewards: np.ndarray, starts: np.ndarray, temperature: float) -> np.ndarray:

@@ -48,6 +48,8 @@ def parse(agent: str, presets: Mapping[str, Args], arguments: Sequence[str] | No
 
 def check(args: Any) -> None:
     check_fields(args, _RANGES)
+    if args.control and args.refine:
+        raise LeaseError("--control replaces the reward that --refine refines. Add --no-refine.")
     if args.save_build and not args.refine:
         raise LeaseError("--save-build stores a refined reward. Add --refine.")
 

@@ -16,7 +16,7 @@ from tqdm import trange
 
 from lease_agents import flags
 from lease_agents.checkpoints import new_run_folder, read_checkpoint, write_checkpoint
-from lease_agents.data import Source, TrainingData
+from lease_agents.data import Source, TrainingData, control_rewards
 from lease_agents.evaluation import make_evaluator
 from lease_envs import LeaseError, Refiner
 from lease_envs.building.pipeline import check_name_is_free
@@ -32,7 +32,9 @@ def make_refiner(agent: str, args: Any, source: Source) -> Refiner | None:
         return None
     names = ("horizon", "min_confidence", "max_uncertainty")
     overrides = {name: value for name in names if (value := getattr(args, name)) is not None}
-    return Refiner(source.require_build(), args.steps, agent=agent, seed=args.seed, **overrides)
+    return Refiner(
+        source.require_build("--refine").name, args.steps, agent=agent, seed=args.seed, **overrides
+    )
 
 
 class Run:
@@ -68,6 +70,8 @@ class Run:
             self._restore(Path(args.resume))
         if args.save_build not in (None, self.saved_build):
             check_name_is_free(args.save_build, replace=False)
+        if args.control is not None:
+            data.set_rewards(control_rewards(args.control, source, args.seed))
         if args.resume is None:
             name = f"{agent}-{source.dataset.id.replace('/', '-')}-seed{args.seed}"
             self.folder = new_run_folder(args.run_folder, name)
@@ -186,6 +190,8 @@ class Run:
 
 
 def _closing_lines(result: dict[str, Any], done: bool) -> Iterator[str]:
+    if control := result["settings"]["control"]:
+        yield f"This was a control run on the {control} reward, not the dataset's."
     if record := result["refinement"]:
         yield f"Refinement kept {record['pairs_kept']:,} of {record['pairs_made']:,} pairs."
     yield f"Policy: lease_envs.load_policy({result['folder']!r})"

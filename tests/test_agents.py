@@ -144,6 +144,18 @@ def test_any_minari_dataset_trains_and_reports_raw_returns_without_references(ca
         train(iql, env_id=None, dataset_id=name, refine=True)
 
 
+def test_control_runs_ignore_the_labels_and_say_so(builds, capsys):
+    for name, rate in (("right", 0), ("wrong", 1)):
+        lease_envs.build(name, toy.logs(), mistake_rate=rate, **toy.TINY)
+    found = []
+    for control in (None, "constant", "true", "random"):
+        first, second = (weights(train(iql, name, control=control)) for name in ("right", "wrong"))
+        assert torch.equal(first, second) == (control is not None)
+        assert (f"control run on the {control} reward" in capsys.readouterr().out) == bool(control)
+        found.append(tuple(first.tolist()))
+    assert len(set(found)) == 4
+
+
 def test_a_learned_env_is_never_used_for_scores(builds):
     assert train(iql)["return"] is None
 

@@ -71,6 +71,7 @@ def test_files_as_people_save_them_equal_the_clean_one(load, content):
         ("0,1.000,1,0,5,first", "thousands or a decimal"),
         ("0,nan,1,0,5,first", "first_start is 'nan'"),
         ("0,0,1,0,0,first", "length is 0"),
+        ('0,0,1,0,5,first,"one\n0,0,1,0,5,tie,"two', "quotation mark is never closed"),
         ('0,0,1,0,5,first,"open\n0,0,1,0,5,tie', "quotation mark is never closed"),
     ],
 )

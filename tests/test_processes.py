@@ -62,7 +62,7 @@ def test_a_replacement_killed_between_its_renames_gives_the_old_build_back(build
 
 
 RACER = """
-import gymnasium
+import gymnasium, minari
 from lease_envs.building import pipeline
 from lease_envs.settings import PRESETS
 from tests import toy
@@ -70,7 +70,8 @@ from tests import toy
 PRESETS["fast"] = PRESETS["fast"].updated(bundled_steps=2000, **toy.TINY)
 learn = pipeline._learn
 pipeline._learn = lambda *args: print("trained") or learn(*args)
-print(gymnasium.make("LEASE-hopper-medium-v0").reset(seed=0)[0].tolist())
+start, _ = gymnasium.make("LEASE-hopper-medium-v0").reset(seed=0)
+print(start.tolist(), minari.load_dataset("lease/hopper-medium-v0").total_steps)
 """
 
 

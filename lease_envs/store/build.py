@@ -165,11 +165,16 @@ def read_build(name: str) -> Build:
 
 
 def open_build(name: str, fingerprint: str | None = None) -> Build:
-    """The build `name`. A task that has none is built first."""
-    if name in TASKS and find_build(name) is None:
-        from lease_envs.building.pipeline import build  # Only building needs torch.
+    """The build `name`. A task is first built and exported, as far as that has not happened."""
+    if name in TASKS:  # These imports are slow, and both lead back to this module.
+        from lease_envs.export.minari_dataset import dataset_exists, export_dataset
 
-        build(name)
+        if (built := find_build(name)) is None:
+            from lease_envs.building.pipeline import build
+
+            build(name)
+        elif not dataset_exists(name):
+            export_dataset(built)
     found = read_build(name)
     if fingerprint not in (None, found.fingerprint):
         raise LeaseError(
