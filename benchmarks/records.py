@@ -6,6 +6,7 @@ import platform
 import shlex
 import subprocess
 import sys
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from lease_envs.files import write_atomically
+from lease_envs.store.folders import locked
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
@@ -21,6 +23,11 @@ SHARED = ROOT.parent / "shared" / "data"
 
 Row = tuple[str, ...]
 """Of a table in the docs."""
+
+
+def markdown(table: Iterable[Row]) -> str:
+    header, *rows = table
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
 def read_entries(name: str) -> dict[str, dict[str, Any]]:
@@ -50,28 +57,27 @@ def context() -> dict[str, Any]:
 
 
 class Results:
-    """A JSON file of named entries. Each is saved as it arrives, so a rerun can skip it."""
+    """A JSON file of named entries. Each is saved as it arrives, so a rerun can skip it, and under
+    a lock, so that parts of one benchmark can run side by side."""
 
     def __init__(self, name: str, folder: Path = RESULTS) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
         self.path, self._context = folder / f"{name}.json", context()
+
+    def _read(self) -> tuple[list[dict[str, Any]], dict[str, dict[str, Any]]]:
         stored = json.loads(self.path.read_bytes()) if self.path.exists() else {}
-        self.contexts: list[dict[str, Any]] = stored.get("contexts", [])
-        self.entries: dict[str, dict[str, Any]] = stored.get("entries", {})
+        return stored.get("contexts", []), stored.get("entries", {})
 
     def __contains__(self, key: str) -> bool:
-        return key in self.entries
+        return key in self._read()[1]
 
     def add(self, key: str, **figures: Any) -> None:
-        if self._context not in self.contexts:
-            self.contexts.append(self._context)
-        figures = json.loads(
-            json.dumps(figures), parse_float=lambda text: float(f"{float(text):.5g}")
-        )
-        self.entries[key] = figures | {"context": self.contexts.index(self._context)}
-        rows = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in self.entries.items())
-        text = (
-            f'{{"contexts": {json.dumps(self.contexts, indent=1)},\n"entries": {{\n{rows}\n}}}}\n'
-        )
-        write_atomically(self.path, text.encode())
+        exact = json.dumps(figures, default=float)
+        figures = json.loads(exact, parse_float=lambda text: float(f"{float(text):.5g}"))
+        with locked(self.path):
+            contexts, entries = self._read()
+            contexts += [self._context] * (self._context not in contexts)
+            entries[key] = figures | {"context": contexts.index(self._context)}
+            rows = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in entries.items())
+            text = f'{{"contexts": {json.dumps(contexts, indent=1)},\n"entries": {{\n{rows}\n}}}}\n'
+            write_atomically(self.path, text.encode())
         print(key, figures, flush=True)

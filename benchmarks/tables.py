@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from benchmarks import reward_tables
-from benchmarks.records import ROOT, Row, read_entries
+from benchmarks.records import ROOT, Row, markdown, read_entries
 
 
 def _scores(file: str, prefix: str) -> str:
@@ -75,7 +75,7 @@ def door() -> Iterator[Row]:
 def model_based() -> Iterator[Row]:
     yield "Policy", "Score in the real simulator, for each seed"
     yield "Random", _scores("model-based", "random/")
-    for penalty in (0, 1):
+    for penalty in (0, 0.5):
         yield f"PPO, `uncertainty_penalty={penalty}`", _scores("model-based", f"penalty {penalty}/")
 
 
@@ -156,9 +156,7 @@ TABLES = {table.__name__: table for table in _TABLES}
 
 def filled(page: str) -> str:
     def render(match: re.Match[str]) -> str:
-        header, *rows = TABLES[match[1]]()
-        lines = ["| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows)]
-        return "\n".join([f"<!-- table: {match[1]} -->", *lines, "<!-- end -->"])
+        return f"<!-- table: {match[1]} -->\n{markdown(TABLES[match[1]]())}\n<!-- end -->"
 
     return re.sub(r"<!-- table: (\w+) -->.*?<!-- end -->", render, page, flags=re.DOTALL)
 

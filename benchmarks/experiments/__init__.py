@@ -1,0 +1,1 @@
+"""Whole experiments: many runs over tasks, agents, variants and seeds."""

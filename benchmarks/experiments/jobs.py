@@ -1,0 +1,100 @@
+"""One run of an experiment, from its build to its result."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import lease_envs
+from benchmarks.experiments.variants import VARIANTS
+from benchmarks.records import SHARED, context
+from benchmarks.rewards import CROWD
+from lease_agents import cql, iql
+from lease_agents.checkpoints import CHECKPOINT_FILE
+from lease_envs.files import fingerprint
+from lease_envs.store.build import read_build
+from lease_envs.store.folders import build_names
+from lease_envs.store.writing import remove_build
+from lease_envs.tasks import TASKS
+
+AGENTS: dict[str, Any] = {"cql": cql, "iql": iql}
+
+
+@dataclass(frozen=True)
+class Job:
+    task: str
+    agent: str
+    variant: str
+    seed: int
+    preset: str = "fast"
+    data: str = "offline"
+    """`d4rl`, or `offline`: bundled locomotion data, and the recorded Adroit files."""
+    build_settings: dict[str, Any] = field(default_factory=dict)
+    agent_settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        """Ends in a digest of everything else, so that a run at other sizes is another run."""
+        digest = fingerprint(asdict(self), asdict(VARIANTS[self.variant]))[:8]
+        return f"{self.task}-{self.agent}-{self.variant}-{self.seed}-{digest}"
+
+    def recipe(self, variant: str) -> dict[str, Any]:
+        """The arguments of `lease_envs.build`."""
+        task = TASKS[self.task]
+        recipe: dict[str, Any] = {
+            "task": self.task,
+            "preset": self.preset,
+            "seed": self.seed,
+            "folds": 0,
+        }
+        recipe |= {"num_labels": 100, **self.build_settings, **VARIANTS[variant].build}
+        crowd = task.crowd_labels if self.data == "d4rl" else self.task == "door-human"
+        if self.data == "d4rl":
+            recipe["source"] = "d4rl"
+        elif not task.bundled_policies:
+            recipe["dataset"] = SHARED / f"recorded/{self.task}.hdf5"
+            recipe["labels"] = CROWD if crowd else None
+        if crowd:  # The crowd makes its own mistakes, and its last 200 of 2,000 are held out.
+            count = min(recipe["num_labels"], 1800)
+            recipe |= {"num_labels": count, "test_labels": 200, "mistake_rate": 0.0}
+        if recipe["model"] == "bayesian":
+            recipe["folds"] = 5  # Cross-validation chooses whether its refit is kept.
+        return recipe
+
+
+def run_job(job: Job, runs: Path) -> dict[str, Any]:
+    """Train, going on from a checkpoint in `runs` if there is one, and return the result."""
+    # One lasting build holds the dynamics. Its lock makes other workers wait instead of training
+    # them too, and each variant's own build then finds them in the store.
+    anchor = job.recipe("default")
+    lease_envs.build(f"experiment-{job.task}-{fingerprint(str(anchor))[:8]}", **anchor)
+    built = lease_envs.build(job.name, **job.recipe(job.variant))
+    flags = job.agent_settings | VARIANTS[job.variant].agent
+    refined, folder, agent = f"{job.name}-refined", runs / job.name, AGENTS[job.agent]
+    flags["resume" if (folder / CHECKPOINT_FILE).exists() else "run_folder"] = folder
+    flags["save_build"] = refined if flags["refine"] else None
+    args = replace(agent.PRESETS[job.preset], env_id=f"LEASE-{job.name}", seed=job.seed, **flags)
+    result = agent.train(args)
+    learned = (read_build(refined) if flags["refine"] else built).manifest["results"]
+    held_out = learned.get("held_out", {})
+    return {
+        "job": asdict(job),
+        **context(),
+        "source": built.manifest["source"],
+        **{key: built.manifest[key] for key in ("data", "labels")},
+        "build_settings": built.manifest["settings"],
+        "agent_settings": result["settings"],
+        "refinement": learned["refinement"],
+        "evaluations": result["evaluations"],
+        "figures": {
+            "score": result["score"],
+            "model_error": learned["dynamics"]["held_out_error"],
+            "pretrained_accuracy": held_out.get("accuracy", {}).get("pretrained"),
+            "accuracy": held_out.get("accuracy", {}).get("selected"),
+        },
+    }
+
+
+def clean_up(job: Job) -> None:
+    """Remove the job's own builds, each of which holds a copy of the data."""
+    for name in {job.name, f"{job.name}-refined"} & {*build_names()}:
+        remove_build(name)
