@@ -50,7 +50,7 @@ def main(steps: int = 500_000, output: Path = RESULTS) -> None:
     results.add("errors", **ahead, held_out=build.manifest["results"]["dynamics"]["held_out_error"])
     for seed in range(3):
         results.add(f"random/{seed}", score=score(random_policy(seed), seed))
-        for penalty in (0.0, 1.0):
+        for penalty in (0.0, 0.5):
             if (key := f"penalty {penalty:g}/{seed}") not in results:
                 results.add(key, **train(penalty, seed, steps))
 

@@ -35,8 +35,8 @@ class Settings:
     model: Literal["bayesian", "paper"] = "bayesian"
     """The reward model: our Bayesian one, or the paper's ensemble of networks."""
     reward_transform: Literal["positive", "negative", "none"] | None = None
-    """Maps the data's 1st and 99th percentile rewards to [0, 1] (positive: staying alive pays) or
-    [-1, 0] (negative: finishing pays). By default positive, or none for the paper's model."""
+    """Maps the data's 1st and 99th percentile rewards to [0.5, 1.5] (positive: staying alive pays)
+    or [-1.5, -0.5] (negative: finishing pays). By default positive; none for the paper's model."""
     folds: int = 5
     """Folds for cross-validating the labels. 0 skips it."""
     reward_members: int = 3

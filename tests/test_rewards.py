@@ -118,7 +118,9 @@ def test_the_default_learns_a_preference_for_the_middle_with_calibrated_probabil
     assert claimed == pytest.approx(accuracy(reward, test), abs=0.03)
 
 
-@pytest.mark.parametrize(("transform", "span"), [("positive", [0, 1]), ("negative", [-1, 0])])
+@pytest.mark.parametrize(
+    ("transform", "span"), [("positive", [0.5, 1.5]), ("negative", [-1.5, -0.5])]
+)
 def test_the_transform_sets_scale_and_offset(transform, span):
     reward = fit_reward(DATA, labels(20), reward_transform=transform)
     found = np.quantile(reward(DATA.observations, DATA.actions), [0.01, 0.99])

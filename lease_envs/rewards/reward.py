@@ -74,6 +74,6 @@ class Reward:
         low, high = np.quantile(raw, [0.01, 0.99]).tolist()
         low, high = (low, high) if high > low else (float(raw.min()), float(raw.max()))
         scale = 1 / (high - low) if high > low else 1.0
-        return replace(
-            self, scale=scale, offset=-scale * (high if transform == "negative" else low)
-        )
+        # The margin keeps the sign on rare steps too, such as a robot's first ones from standing.
+        offset = -0.5 - scale * high if transform == "negative" else 0.5 - scale * low
+        return replace(self, scale=scale, offset=offset)
