@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Iterator
 
 from benchmarks import reward_tables
+from benchmarks.experiments import summary
+from benchmarks.experiments.__main__ import Args, plan
 from benchmarks.records import ROOT, Row, markdown, read_entries
 
 
@@ -106,6 +108,10 @@ def updates() -> Iterator[Row]:
             yield agent.upper(), paths[path] + note, f"{rate:.1f}", f"{ratio:.2f}", f"{warm_up:.1f}"
 
 
+def paper_cost() -> Iterator[Row]:
+    return summary.cost(plan(Args("paper")))
+
+
 def envs() -> Iterator[Row]:
     found = read_entries("speed-cpu")["envs"]
     yield "Env", "Steps a second", "Times MuJoCo on as many cores"
@@ -147,7 +153,7 @@ def scale() -> Iterator[Row]:
 
 
 _TABLES: list[Callable[[], Iterator[Row]]] = [
-    bundled, hopper, controls, steering, door, model_based, horizon, updates, envs, waits, scale,
+    bundled, hopper, controls, steering, door, model_based, horizon, updates, paper_cost, envs, waits, scale,
     reward_tables.targets, reward_tables.active, reward_tables.curves, reward_tables.refinement,
     reward_tables.headline,
 ]  # fmt: skip

@@ -182,7 +182,7 @@ def _import_function(name: str | None) -> Any:
     sys.path.append(os.getcwd())
     try:
         function = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
+    except Exception as error:  # Importing runs the user's module, which can raise anything.
         raise LeaseError(
             f"Cannot import {name!r} ({error}). Write module:function, for a module that is "
             "installed or in this folder."

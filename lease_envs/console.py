@@ -22,6 +22,8 @@ def plain_errors() -> Iterator[None]:
             yield
         except LeaseError as error:
             sys.exit(f"Error: {error}")
+        except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+            sys.exit(1)
         except OSError as error:
             sys.exit(f"Error: {error}. Check the path, its permissions and the free disk space.")
         except KeyboardInterrupt:

@@ -30,13 +30,13 @@ class Settings:
     mistake_rate: float = 0.0
     """The share of a scripted teacher's training labels that are reversed."""
     queries: Literal["random", "active"] = "random"
-    """How the pairs put to a scripted teacher are chosen. Paper."""
+    """How the pairs put to a scripted teacher are chosen. Paper: random."""
 
     model: Literal["bayesian", "paper"] = "bayesian"
     """The reward model: our Bayesian one, or the paper's ensemble of networks."""
-    reward_transform: Literal["positive", "negative", "none"] | None = None
+    reward_transform: Literal["positive", "negative", "raw"] | None = None
     """Maps the data's 1st and 99th percentile rewards to [0.5, 1.5] (positive: staying alive pays)
-    or [-1.5, -0.5] (negative: finishing pays). By default positive; none for the paper's model."""
+    or [-1.5, -0.5] (negative: finishing pays). By default positive; raw for the paper's model."""
     folds: int = 5
     """Folds for cross-validating the labels. 0 skips it."""
     reward_members: int = 3
@@ -122,7 +122,7 @@ class Settings:
         return self.filled(
             **asdict(task.iql if task else GENERIC_SELECTION),
             segment_length=task.robot.segment_length if task else 50,
-            reward_transform="none" if self.model == "paper" else "positive",
+            reward_transform="raw" if self.model == "paper" else "positive",
         )
 
     @property

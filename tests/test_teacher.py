@@ -54,6 +54,11 @@ def test_a_teacher_that_returns_no_rewards_is_refused(teacher):
         scripted_preferences(DATA, 5, 10, default_rng(0), teacher)
 
 
+def test_a_teacher_that_raises_is_reported_with_its_error():
+    with pytest.raises(LeaseError, match="teacher failed: IndexError"):
+        scripted_preferences(DATA, 5, 10, default_rng(0), lambda o, a: o[:, 9])
+
+
 def test_information_is_in_disagreement_and_not_in_coin_flips():
     gain = information_gain(np.array([[0.0, 0.5, 1.0], [1.0, 0.5, 1.0]]))
     np.testing.assert_allclose(gain, [np.log(2), 0, 0], atol=1e-4)

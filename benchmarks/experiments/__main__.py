@@ -88,7 +88,9 @@ def main(args: Args) -> None:
     table = summary.beside_the_paper if args.suite == "paper" else summary.results
     print(markdown(table(jobs, summary.gather(jobs, args.output))))
     if args.dry_run:
-        print(summary.cost(jobs) if args.suite == "paper" else f"{len(jobs)} runs.")
+        print(
+            "\n" + markdown(summary.cost(jobs)) if args.suite == "paper" else f"{len(jobs)} runs."
+        )
     if failed:
         sys.exit(f"{len(failed)} runs failed. The same command tries them again.")
 

@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -49,15 +49,13 @@ def beside_the_paper(jobs: Sequence[Job], figures: Figures) -> Iterator[Row]:
             yield *row.values(), _spread(figures[*cell, row["figure"]])
 
 
-def cost(jobs: Sequence[Job]) -> str:
-    """From the speed benchmark's rates, for updates at the paper's sizes only."""
-    speeds, steps = read_entries("speed-cpu"), Counter[str]()
-    for job in jobs:
-        steps[job.agent] += job.agent_settings.get(
-            "steps", AGENTS[job.agent].PRESETS[job.preset].steps
+def cost(jobs: Sequence[Job]) -> Iterator[Row]:
+    """From the speed benchmark's rates, which are for the paper's sizes."""
+    yield "The paper's full protocol", "Runs", "Estimated hours of updates on these two cores"
+    for agent, module in AGENTS.items():
+        own = [job for job in jobs if job.agent == agent]
+        steps = sum(
+            job.agent_settings.get("steps", module.PRESETS[job.preset].steps) for job in own
         )
-    hours = sum(n / speeds[agent]["tuned"]["per_second"] for agent, n in steps.items()) / 3600
-    return (
-        f"{len(jobs)} runs. At the paper's sizes their updates take about {hours:,.0f} hours on "
-        "the speed benchmark's two cores; builds and evaluations come on top."
-    )
+        rate = read_entries("speed-cpu")[agent]["tuned"]["per_second"]
+        yield agent.upper(), str(len(own)), f"{steps / rate / 3600:,.0f}"

@@ -67,7 +67,7 @@ class Reward:
 
     def transformed(self, data: Transitions, transform: str | None) -> Self:
         """Comparisons of equally long segments fix neither scale nor offset, so this does."""
-        if transform == "none":
+        if transform == "raw":
             return replace(self, scale=1.0, offset=0.0)
         rows = data.spread_rows(10_000)
         raw = Reward(self.model)(data.observations[rows], data.actions[rows])
