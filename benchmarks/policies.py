@@ -34,7 +34,7 @@ from lease_envs.tasks import TASKS
 HOPPER, CHEETAH = "hopper-medium-expert", "halfcheetah-medium-expert"
 SEEDS = (0, 1, 2)
 Jobs = Iterator[tuple[str, Callable[[], dict[str, Any]]]]
-Part = Literal["data", "demo", "cql", "reversed", "steering", "page", "door", "controls"]
+Part = Literal["data", "demo", "cql", "reversed", "steering", "page", "door"]
 
 
 def timed_python(*words: object, env: dict[str, str] | None = None) -> float:
@@ -44,12 +44,12 @@ def timed_python(*words: object, env: dict[str, str] | None = None) -> float:
 
 
 def train(
-    agent: str, name: str, seed: int = 0, env: dict[str, str] | None = None, more: str = ""
+    agent: str, name: str, seed: int = 0, env: dict[str, str] | None = None
 ) -> dict[str, Any]:
-    """One run with default settings and `more` flags, and its speed if it is a cheetah's."""
+    """One run with default settings, and its speed if it is a cheetah's."""
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--env-id", f"LEASE-{name}", "--seed", seed, "--run-folder", folder]
-        seconds = timed_python("-m", f"lease_agents.{agent}", *flags, *more.split(), env=env)
+        seconds = timed_python("-m", f"lease_agents.{agent}", *flags, env=env)
         result = json.loads(Path(folder, "result.json").read_bytes())
         made, policy = result["build"], lease_envs.load_policy(folder)
     found = {"score": result["score"], "seconds": seconds, "source": made["source"]}
@@ -111,15 +111,6 @@ def reversed_labels(_: dict[str, str]) -> Jobs:
             str(seed),
             partial(build_and_train, "reversed", seed=seed, task=HOPPER, mistake_rate=1.0),
         )
-
-
-def controls(_: dict[str, str]) -> Jobs:
-    for name, more in (
-        ("constant", "--control constant"),
-        ("cloning", "--inverse-temperature 0"),
-        ("unweighted", "--no-episode-weighting"),
-    ):
-        yield name, partial(train, "iql", HOPPER, more=more)
 
 
 def steering(_: dict[str, str]) -> Jobs:
@@ -190,7 +181,7 @@ def door(_: dict[str, str]) -> Jobs:
 
 PARTS = {
     "data": data, "demo": demo, "cql": cql, "reversed": reversed_labels, "steering": steering,
-    "page": page, "door": door, "controls": controls,
+    "page": page, "door": door,
 }  # fmt: skip
 
 

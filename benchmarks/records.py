@@ -34,13 +34,17 @@ def read_entries(name: str) -> dict[str, dict[str, Any]]:
     return json.loads((RESULTS / f"{name}.json").read_bytes())["entries"]
 
 
-def context() -> dict[str, Any]:
-    """The command that is running, and what it runs on."""
+def command() -> str:
     spec = sys.modules["__main__"].__spec__
+    module = spec.name.removesuffix(".__main__") if spec else "?"
+    return shlex.join(["python", "-m", module, *sys.argv[1:]])
+
+
+def context() -> dict[str, Any]:
+    """The code that is running, and what it runs on."""
     commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True, text=True)
     processor = torch.cpu.get_capabilities()
     return {
-        "command": shlex.join(["python", "-m", spec.name if spec else "?", *sys.argv[1:]]),
         "commit": commit.stdout.strip(),
         "hardware": {
             "processor": processor["cpu_name"],
@@ -61,7 +65,7 @@ class Results:
     a lock, so that parts of one benchmark can run side by side."""
 
     def __init__(self, name: str, folder: Path = RESULTS) -> None:
-        self.path, self._context = folder / f"{name}.json", context()
+        self.path, self._context = folder / f"{name}.json", {"command": command(), **context()}
 
     def _read(self) -> tuple[list[dict[str, Any]], dict[str, dict[str, Any]]]:
         stored = json.loads(self.path.read_bytes()) if self.path.exists() else {}

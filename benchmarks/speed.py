@@ -106,11 +106,12 @@ def time_agent(
         runners["d3rlpy"] = d3rlpy_update(agent, paper, source.dataset.id)
     left, right = torch.randn(2, 2048, 2048, device=device)
     product = torch.empty_like(left)
-    runners["matrix_product"] = lambda: torch.mm(left, right, out=product)
+    runners["default_product"] = multiply = partial(torch.mm, left, right, out=product)
+    runners["our_product"] = acceleration.matrix_products("float32", device)(multiply)
     found: dict[str, Any] = race(runners, seconds)
-    peak = found.pop("matrix_product")["per_second"] * 2 * 2048**3
-    share = counter.get_total_flops() * found["tuned_float32"]["per_second"] / peak
-    return found | {"matrix_product_gflops": peak / 1e9, "float32_share_of_product_rate": share}
+    rates = {k: found.pop(f"{k}_product")["per_second"] * 2 * 2048**3 for k in ("default", "our")}
+    rates["update"] = counter.get_total_flops() * found["tuned_float32"]["per_second"]
+    return found | {"float32_gflops": {key: rate / 1e9 for key, rate in rates.items()}}
 
 
 def _stepper(env: gymnasium.Env) -> Work:

@@ -1,4 +1,4 @@
-"""Write every table of figures in the docs, and the plot, from the result files.
+"""Write every table of figures in the docs, and the plots, from the result files.
 
     python -m benchmarks.tables
 
@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from benchmarks import reward_tables
-from benchmarks.experiments import summary
+from benchmarks.experiments import evidence, summary
 from benchmarks.experiments.__main__ import Args, plan
 from benchmarks.records import ROOT, Row, markdown, read_entries
 
@@ -38,17 +38,6 @@ def hopper() -> Iterator[Row]:
     yield "IQL", _scores("policies", "demo/iql"), f"{slowest:.0f}"
     yield "CQL", _scores("policies", "cql/"), f"{entries['cql/0']['seconds']:.0f}"
     yield "IQL with every label reversed", _scores("policies", "reversed/"), ""
-
-
-def controls() -> Iterator[Row]:
-    yield "IQL on hopper-medium-expert, seed 0", "Score"
-    for key, title in (
-        ("demo/iql/0", "Default"),
-        ("controls/cloning", "Without the critics (`--inverse-temperature 0`): weighted cloning"),
-        ("controls/unweighted", "Without the weighting (`--no-episode-weighting`)"),
-        ("controls/constant", "Without the labels (`--control constant`)"),
-    ):
-        yield title, _scores("policies", key)
 
 
 def steering() -> Iterator[Row]:
@@ -93,19 +82,23 @@ def updates() -> Iterator[Row]:
     yield "Update", "Path", "A second", "Times d3rlpy", "Warm-up (s)"
     paths = {
         "d3rlpy": "d3rlpy 2.8.0, float32", "eager_float32": "eager, float32",
-        "tuned_float32": "compiled, float32", "tuned": "compiled, bfloat16 products",
-        "fast_preset": "`fast` preset (smaller, eager, bfloat16 products)",
+        "tuned_float32": "compiled, float32", "tuned": "compiled, bfloat16",
+        "fast_preset": "`fast` preset (smaller, eager, bfloat16)",
     }  # fmt: skip
     for agent in ("iql", "cql"):
         found = entries[agent]
         for path in (path for path in paths if path in found):
             rate, warm_up = found[path]["per_second"], found[path]["warm_up_seconds"]
-            note = ""
-            if path == "tuned_float32":
-                share, peak = found["float32_share_of_product_rate"], found["matrix_product_gflops"]
-                note = f": {share:.0%} of the matrix-product rate of {peak:.0f} GFLOP/s"
             ratio = rate / found["d3rlpy"]["per_second"]
-            yield agent.upper(), paths[path] + note, f"{rate:.1f}", f"{ratio:.2f}", f"{warm_up:.1f}"
+            yield agent.upper(), paths[path], f"{rate:.1f}", f"{ratio:.2f}", f"{warm_up:.1f}"
+
+
+def arithmetic() -> Iterator[Row]:
+    yield "Compiled, float32", "GFLOP/s", "Share of `torch.mm`'s rate", "Share of oneDNN's rate"
+    for agent in ("iql", "cql"):
+        rates = read_entries("speed-cpu")[agent]["float32_gflops"]
+        shares = (f"{rates['update'] / rates[k]:.0%} of {rates[k]:.0f}" for k in ("default", "our"))
+        yield agent.upper(), f"{rates['update']:.0f}", *shares
 
 
 def paper_cost() -> Iterator[Row]:
@@ -153,7 +146,8 @@ def scale() -> Iterator[Row]:
 
 
 _TABLES: list[Callable[[], Iterator[Row]]] = [
-    bundled, hopper, controls, steering, door, model_based, horizon, updates, paper_cost, envs, waits, scale,
+    bundled, hopper, steering, door, model_based, horizon, updates, arithmetic, paper_cost, envs,
+    waits, scale, evidence.overview, evidence.variants, evidence.tasks, evidence.model_errors,
     reward_tables.targets, reward_tables.active, reward_tables.curves, reward_tables.refinement,
     reward_tables.headline,
 ]  # fmt: skip
@@ -171,3 +165,4 @@ if __name__ == "__main__":
     for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         path.write_text(filled(path.read_text(encoding="utf-8")), encoding="utf-8")
     reward_tables.plot(ROOT / "docs/images/accuracy.png")
+    evidence.plot(ROOT / "docs/images/scores.png")

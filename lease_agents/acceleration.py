@@ -10,7 +10,6 @@ from torch import Tensor
 from torch._dynamo.exc import BackendCompilerFailed
 
 from lease_envs import LeaseError, LeaseWarning
-from lease_envs.models.training import hidden_type
 
 Update = Callable[[], dict[str, Tensor]]
 """One training step over fixed buffers. It returns its metrics."""
@@ -31,10 +30,16 @@ def choose_device(name: str | None) -> torch.device:
 
 @contextmanager
 def matrix_products(precision: str, device: torch.device) -> Iterator[None]:
-    """Under `auto`, multiply in TF32 on CUDA and in bfloat16 on CPUs that have it. Sums and
-    tensors stay in float32, since bfloat16 cannot tell a value of 100 from 100.4."""
-    level = "medium" if hidden_type(precision, device) == torch.bfloat16 else "highest"
-    level = "high" if precision == "auto" and device.type == "cuda" else level
+    """Choose how float32 matrices are multiplied: under `auto` on CUDA, in TF32.
+
+    On a CPU with AVX-512 BF16, "medium" moves products from MKL to oneDNN, which is faster on AMD.
+    oneDNN rounds them only where it has AMX, so elsewhere they stay exact.
+    """
+    if device.type == "cuda":
+        level = "high" if precision == "auto" else "highest"
+    else:
+        cpu = torch.cpu.get_capabilities()
+        level = "medium" if cpu.get("avx512_bf16") and not cpu.get("amx_tile") else "highest"
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision(level)
     try:

@@ -21,7 +21,7 @@ from lease_agents import acceleration, flags
 from lease_agents.data import Batch, TrainingData, open_source
 from lease_agents.run import Run, make_refiner
 from lease_envs.console import plain_errors
-from lease_envs.models.training import keep_freed_memory
+from lease_envs.models.training import hidden_type, keep_freed_memory
 
 AGENT = "cql"
 
@@ -43,6 +43,8 @@ class Args:
 
     refine: bool = False
     """Start from the pretrained reward and refine it once, as in Algorithm 1. Paper: on."""
+    refinement: Literal["lease", "fresh", "surf"] | None = None
+    """Which generated pairs refinement selects. By default as the build did."""
     horizon: int | None = None
     """Steps in refinement's rollouts (H). By default Table II's."""
     min_confidence: float | None = None
@@ -108,7 +110,7 @@ class Args:
     device: str | None = None
     """By default CUDA where present, else the CPU."""
     precision: Literal["auto", "float32"] = "auto"
-    """Of matrix products. Auto takes TF32 on CUDA, and bfloat16 on CPUs that have it."""
+    """Auto takes TF32 products on CUDA, and bfloat16 hidden layers on CPUs that have it."""
     compile: Literal["auto", "on", "off"] = "auto"
     """Auto uses torch.compile on CUDA, and on the CPU for 50,000 steps or more."""
     capture: bool = True
@@ -140,6 +142,7 @@ class Networks(nn.Module):
     def __init__(self, members: int, inputs: int, outputs: int, args: Args) -> None:
         super().__init__()
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        self.cpu_type = hidden_type(args.precision, torch.device("cpu"))
         sizes = [inputs, *[args.hidden_units] * args.hidden_layers, outputs]
         for fan_in, fan_out in pairwise(sizes):
             bound = fan_in**-0.5
@@ -148,12 +151,16 @@ class Networks(nn.Module):
 
     def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
         """[N, inputs] to [members, N, outputs]. If `frozen`, only `x` gets a gradient."""
-        x = x.expand(len(self.weights[0]), -1, -1)
-        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            if frozen:
-                weight, bias = weight.detach(), bias.detach()
-            x = torch.bmm(x.relu_() if layer else x, weight).add_(bias)
-        return x
+        layers = zip(self.weights, self.biases, strict=True)
+        *hidden, last = [(w.detach(), b.detach()) if frozen else (w, b) for w, b in layers]
+        x = x.to(self.cpu_type if x.is_cpu else x.dtype).expand(len(self.weights[0]), -1, -1)
+        for weight, bias in hidden:
+            x = torch.bmm(x, weight.to(x.dtype)).add_(bias.to(x.dtype)).relu_()
+        weight, bias = last
+        # Outputs stay in float32, since bfloat16 cannot tell a value of 100 from 100.4.
+        if weight.shape[-1] == 1:  # Faster than a product with one column.
+            return (x * weight.mT).sum(-1, keepdim=True) + bias
+        return torch.bmm(x.float(), weight).add_(bias)
 
 
 class Agent(nn.Module):

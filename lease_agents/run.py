@@ -30,7 +30,7 @@ EVALUATION_SEED = 1_000_000
 def make_refiner(agent: str, args: Any, source: Source) -> Refiner | None:
     if not args.refine:
         return None
-    names = ("horizon", "min_confidence", "max_uncertainty")
+    names = ("refinement", "horizon", "min_confidence", "max_uncertainty")
     overrides = {name: value for name in names if (value := getattr(args, name)) is not None}
     return Refiner(
         source.require_build("--refine").name, args.steps, agent=agent, seed=args.seed, **overrides

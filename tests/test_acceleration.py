@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lease_agents import iql
+from lease_agents import acceleration, iql
 from lease_agents.data import TrainingData, open_source
 from tests.test_agents import SMALL, both, train, weights
 
@@ -41,6 +41,13 @@ def test_an_update_compiles_as_one_graph_and_agrees_with_eager(agent):
     tuned = updates(agent, compile="on")
     assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
     torch.testing.assert_close(tuned, updates(agent), rtol=1e-3, atol=1e-4)
+
+
+def test_float32_products_are_not_rounded():
+    left, right = torch.randn(2, 2, 256, 256, generator=torch.Generator().manual_seed(0))
+    with acceleration.matrix_products("float32", left.device):
+        product = torch.bmm(left, right)
+    torch.testing.assert_close(product.double(), left.double() @ right.double(), rtol=0, atol=2e-4)
 
 
 @both

@@ -91,6 +91,14 @@ def test_refining_changes_nothing_until_the_update(builds, agent):
         assert torch.equal(weights(plain), weights(refining)) == same
 
 
+def test_a_run_can_choose_another_selection_than_its_builds():
+    lease_envs.build("plain", toy.logs(), **toy.TINY | {"refinement": "fewer"})
+    options = {"refine": True, "min_confidence": 1.0}  # No pair is this confident.
+    assert train(iql, "plain", **options)["refinement"] is None
+    record = train(iql, "plain", **options, refinement="fresh")["refinement"]
+    assert record["pairs_kept"] == record["pairs_made"] - record["pairs_dropped"] > 0
+
+
 def test_a_refined_reward_is_saved_as_a_build(builds):
     result = train(iql, "toy-paper", refine=True, save_build="tuned")
     record = read_build("tuned").manifest["results"]["refinement"]
@@ -120,7 +128,7 @@ def test_a_script_run_logs_saves_and_prints_the_score_last(builds, agent):
 @both
 def test_a_policy_reloaded_in_a_new_process_acts_as_the_network_did(builds, agent):
     folder, states = train(agent, precision="float32")["folder"], [[1000.5, 999], [1002, 1001]]
-    networks = agent.Agent(2, 2, agent.Args(**SMALL))
+    networks = agent.Agent(2, 2, agent.Args(**SMALL, precision="float32"))
     networks.load_state_dict(torch.load(f"{folder}/checkpoint.pt")["parts"]["networks"])
     data = TrainingData(open_source("LEASE-toy", None), None, torch.device("cpu"))
     outputs = networks.actor(data.standardise(np.array(states)))[0, :, :2].tanh().detach()

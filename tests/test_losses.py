@@ -10,6 +10,7 @@ from lease_agents import cql, iql
 from lease_agents.data import Batch
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+PLAIN = {"hidden_layers": 1, "hidden_units": 2, "discount": 0.5, "precision": "float32"}
 BATCH = Batch(
     observations=tensor([[1.0], [2.0]]),
     actions=tensor([[0.5], [-0.5]]),
@@ -32,9 +33,7 @@ def make_linear(networks, *members):
 
 
 def test_iql_losses():
-    args = iql.Args(
-        hidden_layers=1, hidden_units=2, discount=0.5, expectile=0.7, inverse_temperature=3
-    )
+    args = iql.Args(**PLAIN, expectile=0.7, inverse_temperature=3)
     agent = iql.Agent(1, 1, args)
     make_linear(agent.critics, [1.0, 2.0], [2.0, 0.0])  # Q = (2, 1) and (2, 4)
     make_linear(agent.targets, [2.0, 4.0], [3.0, 0.0])  # the lower target = (3, 2)
@@ -58,9 +57,7 @@ def test_iql_losses():
 
 
 def test_cql_losses():
-    args = cql.Args(
-        hidden_layers=1, hidden_units=2, discount=0.5, sampled_actions=1, cloning_weight=2
-    )
+    args = cql.Args(**PLAIN, sampled_actions=1, cloning_weight=2)
     agent = cql.Agent(1, 1, args)
     make_linear(agent.critics, [1.0, 2.0], [2.0, 0.0])
     make_linear(agent.targets, [1.0, 1.0], [3.0, 0.0])

@@ -11,7 +11,7 @@ from benchmarks.rewards import CROWD
 from lease_agents import cql, iql
 from lease_agents.checkpoints import CHECKPOINT_FILE
 from lease_envs.files import fingerprint
-from lease_envs.store.build import read_build
+from lease_envs.store.build import Build, read_build
 from lease_envs.store.folders import build_names
 from lease_envs.store.writing import remove_build
 from lease_envs.tasks import TASKS
@@ -61,19 +61,34 @@ class Job:
         return recipe
 
 
+def _build(job: Job, variant: str) -> Build:
+    """The two recipes that most variants use are built once and kept. Others are the job's own."""
+    recipe = job.recipe(variant)
+    shared = recipe in (job.recipe("default"), job.recipe("lease"))
+    name = f"experiment-{job.task}-{fingerprint(str(recipe))[:8]}" if shared else job.name
+    return lease_envs.build(name, **recipe)
+
+
+def _logged_score(built: Build) -> float | None:
+    """Of the data's mean episode."""
+    if built.task is None or (rewards := built.true_rewards) is None:
+        return None
+    return built.task.robot.score(rewards.sum(dtype=float) / built.manifest["data"]["episodes"])
+
+
 def run_job(job: Job, runs: Path) -> dict[str, Any]:
     """Train, going on from a checkpoint in `runs` if there is one, and return the result."""
     # One lasting build holds the dynamics. Its lock makes other workers wait instead of training
     # them too, and each variant's own build then finds them in the store.
-    anchor = job.recipe("default")
-    lease_envs.build(f"experiment-{job.task}-{fingerprint(str(anchor))[:8]}", **anchor)
-    built = lease_envs.build(job.name, **job.recipe(job.variant))
+    anchor = _build(job, "default")
+    reuses = job.recipe(job.variant) == job.recipe("default")
+    built = anchor if reuses else _build(job, job.variant)
     flags = job.agent_settings | VARIANTS[job.variant].agent
     refined, folder, agent = f"{job.name}-refined", runs / job.name, AGENTS[job.agent]
     flags["resume" if (folder / CHECKPOINT_FILE).exists() else "run_folder"] = folder
     flags["save_build"] = refined if flags["refine"] else None
-    args = replace(agent.PRESETS[job.preset], env_id=f"LEASE-{job.name}", seed=job.seed, **flags)
-    result = agent.train(args)
+    flags |= {"env_id": f"LEASE-{built.name}", "seed": job.seed}
+    result = agent.train(replace(agent.PRESETS[job.preset], **flags))
     learned = (read_build(refined) if flags["refine"] else built).manifest["results"]
     held_out = learned.get("held_out", {})
     return {
@@ -87,9 +102,11 @@ def run_job(job: Job, runs: Path) -> dict[str, Any]:
         "evaluations": result["evaluations"],
         "figures": {
             "score": result["score"],
+            "logged_score": _logged_score(built),
             "model_error": learned["dynamics"]["held_out_error"],
             "pretrained_accuracy": held_out.get("accuracy", {}).get("pretrained"),
             "accuracy": held_out.get("accuracy", {}).get("selected"),
+            "pseudo_label_accuracy": held_out.get("pseudo_label_accuracy"),
         },
     }
 

@@ -13,6 +13,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from benchmarks.experiments.jobs import Job, clean_up, run_job
+from benchmarks.records import command
 from lease_envs.files import write_atomically
 
 Work = Callable[[Job, Path], dict[str, Any]]
@@ -70,7 +71,8 @@ def run_all(
                 failed.append(job)
                 print(f"{job.name} failed: {error!r}", file=sys.stderr)
                 continue
-            write_atomically(output / f"{job.name}.json", json.dumps(future.result()).encode())
+            result = {"command": command(), **future.result()}
+            write_atomically(output / f"{job.name}.json", json.dumps(result).encode())
             clean_up(job)
             print(f"{job.name} finished ({done} of {len(running)})", flush=True)
     return failed

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
-from benchmarks.experiments.variants import VARIANTS
 from lease_envs.tasks import TASKS
 
 Cell = tuple[str, str, str]
 """A task, an agent and a variant."""
+
+MAIN = ("hopper-medium-expert", "halfcheetah-medium-expert")
+LOCOMOTION = tuple(name for name, task in TASKS.items() if task.bundled_policies)
+ADROIT = ("pen-expert", "door-expert", "hammer-expert", "door-human")
 
 
 def published() -> list[dict[str, str]]:
@@ -24,10 +27,10 @@ def paper_cells() -> Iterator[Cell]:
 
 def evidence_cells() -> Iterator[Cell]:
     """The comparisons with controls, the most telling first."""
-    main = ("hopper-medium-expert", "halfcheetah-medium-expert")
-    others = [name for name, task in TASKS.items() if task.bundled_policies and name not in main]
-    others += ["pen-expert", "door-expert", "hammer-expert", "door-human"]
-    most = [name for name in VARIANTS if not name.startswith(("horizon", "weak"))]
-    yield from product(main, ["iql"], most)
+    first = ["default", "lease", "lease-weighted", "true-reward", "constant-reward"]
+    rest = ["default-unweighted", "cloning-weighted", "cloning", "random-reward", "fewer", "fresh"]
+    rest += ["surf", "20-labels", "2000-labels"]
+    others = [task for task in (*LOCOMOTION, *ADROIT) if task not in MAIN]
+    yield from ((task, "iql", variant) for variant in first + rest for task in MAIN)
     yield from product(others, ["iql"], ["lease", "default", "true-reward"])
-    yield from product(main, ["cql"], ["lease", "default"])
+    yield from product(MAIN, ["cql"], ["lease", "default"])

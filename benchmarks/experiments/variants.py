@@ -13,8 +13,10 @@ class Variant:
 
 def _paper(refinement: str = "lease", agent: dict[str, Any] | None = None, **build: Any) -> Variant:
     """The paper's reward, refined during training unless it is FEWER, without episode weighting."""
-    flags = {"refine": refinement != "fewer", "episode_weighting": False, **(agent or {})}
-    return Variant({"model": "paper", "refinement": refinement, **build}, flags)
+    flags: dict[str, Any] = {"refine": refinement != "fewer", "episode_weighting": False}
+    flags |= {"refinement": refinement} if flags["refine"] else {}
+    # The run starts from the pretrained reward, so refining in the build would be wasted.
+    return Variant({"model": "paper", "refinement": "fewer", **build}, flags | (agent or {}))
 
 
 def _ours(agents: tuple[str, ...] = ("cql", "iql"), **agent: Any) -> Variant:
