@@ -86,19 +86,25 @@ def data(_: dict[str, str]) -> Jobs:
     return ((task, partial(logged, task)) for task in SPEED_COLUMN)
 
 
+def make_hopper(store: dict[str, str]) -> float:
+    return timed_python(
+        "-c", f"import gymnasium as g; g.make('lease_envs:LEASE-{HOPPER}')", env=store
+    )
+
+
+def train_hopper(agent: str, seed: int, store: dict[str, str]) -> dict[str, Any]:
+    make_hopper(store)  # So that a resumed benchmark does not time the build as training.
+    return train(agent, HOPPER, seed, store)
+
+
 def demo(new_store: dict[str, str]) -> Jobs:
-    make = partial(
-        timed_python, "-c", f"import gymnasium as g; g.make('lease_envs:LEASE-{HOPPER}')"
-    )
-    yield (
-        "make",
-        lambda: {"first_seconds": make(env=new_store), "later_seconds": make(env=new_store)},
-    )
-    yield from ((f"iql/{seed}", partial(train, "iql", HOPPER, seed, new_store)) for seed in SEEDS)
+    make = partial(make_hopper, new_store)
+    yield "make", lambda: {"first_seconds": make(), "later_seconds": make()}
+    yield from ((f"iql/{seed}", partial(train_hopper, "iql", seed, new_store)) for seed in SEEDS)
 
 
 def cql(new_store: dict[str, str]) -> Jobs:
-    yield "0", partial(train, "cql", HOPPER, 0, new_store)
+    yield "0", partial(train_hopper, "cql", 0, new_store)
 
 
 def build_and_train(name: str, agent: str = "iql", seed: int = 0, **recipe: Any) -> dict[str, Any]:

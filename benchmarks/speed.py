@@ -172,7 +172,7 @@ def main(
     parts: tuple[Part, ...] = ("iql", "cql", "envs", "rewards", "imports"),
     device: str = "cpu",
     build: str = "hopper-medium-expert",
-    seconds: float = 4,
+    seconds: float = 8,
     output: Path = RESULTS,
 ) -> None:
     """Time each part for `seconds` a runner, on a hopper `build`."""
