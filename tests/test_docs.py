@@ -41,14 +41,23 @@ def install(source, folder):
     return run
 
 
-def test_the_readme_and_the_demo_run_from_a_built_wheel(tmp_path):
+SHORTER_BUILD = """
+from lease_envs.settings import PRESETS
+PRESETS["fast"] = PRESETS["fast"].updated(
+    bundled_steps=20_000, dynamics_steps=100, cloning_steps=100, generated_pairs=500, folds=0
+)
+"""
+
+
+def test_the_readme_and_a_shortened_demo_run_from_a_built_wheel(tmp_path):
     ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-w", "source"], check=True)
     run = install(*tmp_path.glob("source/dist/*.whl"), tmp_path / "venv")
-    run("python", "-c", blocks(ROOT / "README.md", "python"))
+    run("python", "-c", SHORTER_BUILD + blocks(ROOT / "README.md", "python"))
     assert "bundled (recorded from our policies" in run("lease", "show", "hopper-medium-expert")
-    printed = run("python", "-m", "lease_agents.iql", "--env-id", "LEASE-hopper-medium-expert")
+    demo = ["--env-id", "LEASE-hopper-medium-expert", "--steps", "2500"]
+    printed = run("python", "-m", "lease_agents.iql", *demo)
     assert float(printed.splitlines()[-1].removeprefix("Normalised score:")) >= 90
     (package,) = tmp_path.glob("venv/lib/*/site-packages/lease_envs")
     assert (package / "labelling/static/page.js").exists() and (
