@@ -16,7 +16,8 @@ from benchmarks.records import ROOT, Row, markdown, read_entries
 
 def _scores(file: str, prefix: str) -> str:
     entries = read_entries(file)
-    return ", ".join(f"{v['score']:.1f}" for k, v in entries.items() if k.startswith(prefix))
+    scores = (f"{v['score']:.1f}" for k, v in entries.items() if k.startswith(prefix))
+    return ", ".join(scores) or "not run"
 
 
 def bundled() -> Iterator[Row]:

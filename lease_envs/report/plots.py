@@ -109,5 +109,6 @@ def learning_curves(runs: Sequence[tuple[str, list[dict[str, float]]]]) -> Figur
         for _, found in runs
     ]
     axes.set(xlabel="Updates", ylabel="Normalised score" if key == "score" else "Return", xlim=0)
+    axes.axhline(0, color=GREY, linewidth=0.8)  # Without it, a flat curve's noise fills the plot.
     figure.legend(lines, [title for title, _ in runs], loc="outside upper center")
     return figure

@@ -50,8 +50,8 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
         yield "Cross-validation", f"accuracy {score['accuracy']:.2f}, {interval}{verdict}"
     if correlations := results.get("true_reward_correlation"):
         yield "True reward", f"correlation {_stages(correlations)}"
-    inputs = [f"{row['input']} {row['share']:.0%}" for row in results["main_inputs"][:5]]
-    yield "Main inputs", ", ".join(inputs)
+    inputs = [row for row in results["main_inputs"][:5] if row["share"] > 0.005]
+    yield "Main inputs", ", ".join(f"{row['input']} {row['share']:.0%}" for row in inputs) or "none"
 
 
 def describe_suspect(row: dict[str, Any]) -> str:
