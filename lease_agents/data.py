@@ -20,6 +20,7 @@ from lease_envs.export.minari_dataset import (
 from lease_envs.files import fingerprint, require_known_format
 from lease_envs.models.arrays import moments
 from lease_envs.policy import Policy
+from lease_envs.rewards.reward import scale_and_offset
 from lease_envs.store.build import Build, find_build, open_build
 from lease_envs.store.folders import dataset_id, name_of_env
 from lease_envs.tasks import TASKS, Task
@@ -101,7 +102,9 @@ def control_rewards(control: str, source: Source, seed: int) -> np.ndarray:
     build = source.require_build("--control true")
     if (rewards := build.true_rewards) is None:
         raise LeaseError(f"The data of {build.name} had no rewards. Choose another --control.")
-    return rewards[build.data.complete]
+    # The agents' settings suit the learned reward's scale; on another, the control would lose.
+    scale, offset = scale_and_offset(rewards, source.provenance["settings"]["reward_transform"])
+    return rewards[build.data.complete] * scale + offset
 
 
 def episode_weights(rewards: np.ndarray, starts: np.ndarray, temperature: float) -> np.ndarray:

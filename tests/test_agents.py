@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import lease_envs
 from lease_agents import cql, flags, iql
-from lease_agents.data import TrainingData, episode_weights, open_source
+from lease_agents.data import TrainingData, control_rewards, episode_weights, open_source
 from lease_envs import LeaseError, load_policy
 from lease_envs.store.build import read_build
 from tests import toy
@@ -162,6 +162,13 @@ def test_control_runs_ignore_the_labels_and_say_so(builds, capsys):
         assert (f"control run on the {control} reward" in capsys.readouterr().out) == bool(control)
         found.append(tuple(first.tolist()))
     assert len(set(found)) == 4
+
+
+def test_the_true_reward_control_is_on_the_learned_rewards_scale(builds):
+    rewards = control_rewards("true", open_source("LEASE-hop", None), seed=0)
+    assert np.quantile(rewards, [0.01, 0.99]) == pytest.approx([0.5, 1.5], abs=0.01)
+    built = read_build("hop")
+    assert np.corrcoef(rewards, built.true_rewards[built.data.complete])[0, 1] > 0.9999
 
 
 def test_a_learned_env_is_never_used_for_scores(builds):

@@ -67,13 +67,18 @@ class Reward:
 
     def transformed(self, data: Transitions, transform: str | None) -> Self:
         """Comparisons of equally long segments fix neither scale nor offset, so this does."""
-        if transform == "raw":
-            return replace(self, scale=1.0, offset=0.0)
         rows = data.spread_rows(10_000)
         raw = Reward(self.model)(data.observations[rows], data.actions[rows])
-        low, high = np.quantile(raw, [0.01, 0.99]).tolist()
-        low, high = (low, high) if high > low else (float(raw.min()), float(raw.max()))
-        scale = 1 / (high - low) if high > low else 1.0
-        # The margin keeps the sign on rare steps too, such as a robot's first ones from standing.
-        offset = -0.5 - scale * high if transform == "negative" else 0.5 - scale * low
+        scale, offset = scale_and_offset(raw, transform)
         return replace(self, scale=scale, offset=offset)
+
+
+def scale_and_offset(raw: np.ndarray, transform: str | None) -> tuple[float, float]:
+    """What `transform` does to a reward that has these values on the data."""
+    if transform == "raw":
+        return 1.0, 0.0
+    low, high = np.quantile(raw, [0.01, 0.99]).tolist()
+    low, high = (low, high) if high > low else (float(raw.min()), float(raw.max()))
+    scale = 1 / (high - low) if high > low else 1.0
+    # The margin keeps the sign on rare steps too, such as a robot's first ones from standing.
+    return scale, -0.5 - scale * high if transform == "negative" else 0.5 - scale * low
