@@ -34,9 +34,15 @@ def measure(folder: str) -> dict[str, float]:
     (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
     querier = Querier(built.data, 50, rng := np.random.default_rng(0))
     start = time.perf_counter()
-    querier.propose(querier.learn(built.preferences, rng), set(), rng)
-    query = time.perf_counter() - start
-    return {"seconds": seconds, "peak_gb": int(peak) * 1024 / 1e9, "query_seconds": query}
+    learned = querier.learn(built.preferences, rng)
+    refitted = time.perf_counter()
+    querier.propose(learned, set(), rng)
+    return {
+        "seconds": seconds,
+        "peak_gb": int(peak) * 1024 / 1e9,
+        "refit_seconds": refitted - start,
+        "choice_seconds": time.perf_counter() - refitted,
+    }
 
 
 def main(
