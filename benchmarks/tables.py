@@ -135,20 +135,43 @@ def waits() -> Iterator[Row]:
     )
 
 
+def xeon() -> Iterator[Row]:
+    speed, runs = read_entries("xeon/speed-cpu"), read_entries("xeon/policies")
+
+    def times(part: str, ours: str, peer: str, cores: int = 1) -> str:
+        return f"{speed[part][ours]['per_second'] / speed[part][peer]['per_second'] / cores:.2f}"
+
+    rates, fits = speed["cql"]["float32_gflops"], speed["rewards"]
+    slowest = max(runs[f"demo/iql/{seed}"]["seconds"] for seed in range(3))
+    yield "On the Xeon", "Measured"
+    yield "IQL, compiled: times d3rlpy", times("iql", "tuned_float32", "d3rlpy")
+    yield "CQL, compiled: times d3rlpy", times("cql", "tuned_float32", "d3rlpy")
+    yield "CQL, compiled: share of `torch.mm`'s rate", f"{rates['update'] / rates['default']:.0%}"
+    yield "CQL, `fast` preset: times d3rlpy", times("cql", "fast_preset", "d3rlpy")
+    yield "One `ModelEnv`: times MuJoCo", times("envs", "single", "mujoco")
+    batched = times("envs", "batch_float32", "mujoco", speed["envs"]["cores"])
+    yield "1,024 batched: times MuJoCo on as many cores", batched
+    yield "The default reward's fit: times the paper's", f"{fits['paper'] / fits['bayesian']:.1f}"
+    yield "The demo's build (s)", f"{runs['demo/make']['first_seconds']:.0f}"
+    yield "The demo's IQL (s); scores", f"{slowest:.0f}; {_scores('xeon/policies', 'demo/iql')}"
+    yield "CQL (s); score", f"{runs['cql/0']['seconds']:.0f}; {_scores('xeon/policies', 'cql/')}"
+
+
 def scale() -> Iterator[Row]:
-    yield "Steps", "Load, build and export (s)", "Peak memory (GB)", "Refit and choose a pair (s)"
+    yield "Steps", "Load, build, export (s)", "Peak memory (GB)", "Refit (s)", "Choose a pair (s)"
     for steps, found in read_entries("scale").items():
         yield (
             f"{int(steps):,}",
             f"{found['seconds']:.0f}",
             f"{found['peak_gb']:.2f}",
-            f"{found['query_seconds']:.2f}",
+            f"{found['refit_seconds']:.2f}",
+            f"{found['choice_seconds']:.2f}",
         )
 
 
 _TABLES: list[Callable[[], Iterator[Row]]] = [
     bundled, hopper, steering, door, model_based, horizon, updates, arithmetic, paper_cost, envs,
-    waits, scale, evidence.overview, evidence.variants, evidence.tasks, evidence.model_errors,
+    waits, xeon, scale, evidence.overview, evidence.variants, evidence.tasks, evidence.model_errors,
     reward_tables.targets, reward_tables.active, reward_tables.curves, reward_tables.refinement,
     reward_tables.headline,
 ]  # fmt: skip
