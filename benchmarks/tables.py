@@ -20,6 +20,11 @@ def _scores(file: str, prefix: str) -> str:
     return ", ".join(scores) or "not run"
 
 
+def _demo_seconds(file: str) -> float:
+    """Of the slowest seed's IQL run."""
+    return max(read_entries(file)[f"demo/iql/{seed}"]["seconds"] for seed in range(3))
+
+
 def bundled() -> Iterator[Row]:
     yield "Robot", "Medium score", "Expert score", "Medium speed (m/s)", "Expert speed (m/s)"
     for key, found in read_entries("policies").items():
@@ -33,10 +38,9 @@ def bundled() -> Iterator[Row]:
 def hopper() -> Iterator[Row]:
     entries = read_entries("policies")
     first, later = entries["demo/make"]["first_seconds"], entries["demo/make"]["later_seconds"]
-    slowest = max(entries[f"demo/iql/{seed}"]["seconds"] for seed in range(3))
     yield "hopper-medium-expert, bundled data", "Score for each seed", "Seconds on 2 cores"
     yield "First `gymnasium.make` (the build), then a later one", "", f"{first:.0f}, {later:.1f}"
-    yield "IQL", _scores("policies", "demo/iql"), f"{slowest:.0f}"
+    yield "IQL", _scores("policies", "demo/iql"), f"{_demo_seconds('policies'):.0f}"
     yield "CQL", _scores("policies", "cql/"), f"{entries['cql/0']['seconds']:.0f}"
     yield "IQL with every label reversed", _scores("policies", "reversed/"), ""
 
@@ -142,7 +146,7 @@ def xeon() -> Iterator[Row]:
         return f"{speed[part][ours]['per_second'] / speed[part][peer]['per_second'] / cores:.2f}"
 
     rates, fits = speed["cql"]["float32_gflops"], speed["rewards"]
-    slowest = max(runs[f"demo/iql/{seed}"]["seconds"] for seed in range(3))
+    slowest = _demo_seconds("xeon/policies")
     yield "On the Xeon", "Measured"
     yield "IQL, compiled: times d3rlpy", times("iql", "tuned_float32", "d3rlpy")
     yield "CQL, compiled: times d3rlpy", times("cql", "tuned_float32", "d3rlpy")
