@@ -15,11 +15,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 import lease_envs
 from benchmarks.records import RESULTS, Results
 from benchmarks.train_bundled_policies import snapshot
+from lease_envs.apps.report.plots import errors_by_horizon
+from lease_envs.builds.loading import open_build
+from lease_envs.data.transitions import Act
 from lease_envs.integrations.sb3 import ModelVecEnv
-from lease_envs.report.horizon import errors_by_horizon
-from lease_envs.simulators.episodes import Act, episode_returns
-from lease_envs.store.build import open_build
-from lease_envs.tasks import TASKS
+from lease_envs.tasks.simulation import episode_returns
+from lease_envs.tasks.table import TASKS
 
 TASK = "hopper-medium-expert"
 

@@ -14,8 +14,8 @@ from playwright.sync_api import Page, sync_playwright
 
 import lease_envs
 from benchmarks.records import ROOT
-from lease_envs.labelling.launch import prepare
-from lease_envs.report.page import write_report
+from lease_envs.apps.labelling.launch import prepare
+from lease_envs.apps.report.page import write_report
 
 IMAGES = ROOT / "docs" / "images"
 TASK, SPEED = "hopper-medium-expert", 5

@@ -26,10 +26,11 @@ import tyro
 import lease_envs
 from benchmarks.records import RESULTS, SHARED, Results
 from benchmarks.rewards import CROWD, SPEED_COLUMN
-from lease_envs.data.bundled import load_bundled
-from lease_envs.labelling.launch import prepare
-from lease_envs.store.build import Build, open_build
-from lease_envs.tasks import TASKS
+from lease_envs.apps.labelling.launch import prepare
+from lease_envs.builds.build import Build
+from lease_envs.builds.loading import open_build
+from lease_envs.tasks.bundled import load_bundled
+from lease_envs.tasks.table import TASKS
 
 HOPPER, CHEETAH = "hopper-medium-expert", "halfcheetah-medium-expert"
 SEEDS = (0, 1, 2)

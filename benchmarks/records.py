@@ -13,8 +13,7 @@ from typing import Any
 
 import torch
 
-from lease_envs.files import write_atomically
-from lease_envs.store.folders import locked
+from lease_envs.base.files import locked, write_atomically
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"

@@ -20,19 +20,19 @@ import tyro
 
 import lease_envs
 from benchmarks.records import RESULTS, SHARED, Results
-from lease_envs.building.recipe import load_data
-from lease_envs.building.reward_stage import cloned_rollouts
+from lease_envs.builds.loading import open_build
+from lease_envs.builds.recipe import load_data
 from lease_envs.data.transitions import Transitions
-from lease_envs.preferences.active import active_preferences
-from lease_envs.preferences.pairs import Preferences, SegmentPairs
-from lease_envs.preferences.teacher import scripted_preferences
-from lease_envs.refinement.update import update_reward
-from lease_envs.rewards.fitting import pretrain
-from lease_envs.rewards.metrics import accuracy, correlation, log_loss
-from lease_envs.rewards.reward import MODELS
-from lease_envs.settings import Settings
-from lease_envs.store.build import open_build
-from lease_envs.tasks import TASKS
+from lease_envs.feedback.pairs import Preferences, SegmentPairs
+from lease_envs.feedback.teacher import scripted_preferences
+from lease_envs.learning.active import active_preferences
+from lease_envs.learning.algorithm import cloned_rollouts
+from lease_envs.learning.refinement import update_reward
+from lease_envs.learning.rewards.fitting import pretrain
+from lease_envs.learning.rewards.reward import MODELS
+from lease_envs.learning.rewards.trust import accuracy, correlation, log_loss
+from lease_envs.learning.settings import Settings
+from lease_envs.tasks.table import TASKS
 
 SPEED_COLUMN = {
     "hopper-medium-expert": 5,

@@ -20,9 +20,9 @@ import tyro
 
 import lease_envs
 from benchmarks.records import RESULTS, Results
-from lease_envs.data.bundled import load_bundled
-from lease_envs.preferences.active import Querier
-from lease_envs.tasks import TASKS
+from lease_envs.learning.active import Querier
+from lease_envs.tasks.bundled import load_bundled
+from lease_envs.tasks.table import TASKS
 
 
 def measure(folder: str) -> dict[str, float]:

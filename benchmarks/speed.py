@@ -27,7 +27,7 @@ import lease_envs
 from benchmarks.records import RESULTS, Results
 from lease_agents import acceleration, cql, iql
 from lease_agents.data import TrainingData, open_source
-from lease_envs.store.build import open_build
+from lease_envs.builds.loading import open_build
 
 Work = Callable[[], Any]
 Part = Literal["iql", "cql", "envs", "rewards", "imports"]

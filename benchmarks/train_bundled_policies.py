@@ -20,11 +20,10 @@ from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from lease_envs.data.bundled import ACTION_NOISE, POLICIES
-from lease_envs.policy import Policy, load_policy
-from lease_envs.simulators import make_simulator
-from lease_envs.simulators.episodes import episode_returns, with_noise
-from lease_envs.tasks import get_task
+from lease_envs.learning.policy import Policy, load_policy
+from lease_envs.tasks.bundled import ACTION_NOISE, POLICIES
+from lease_envs.tasks.simulation import episode_returns, make_simulator, with_noise
+from lease_envs.tasks.table import get_task
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from lease_agents import acceleration, flags
 from lease_agents.data import Batch, TrainingData, open_source
 from lease_agents.run import Run, make_refiner
-from lease_envs.console import plain_errors
-from lease_envs.models.training import hidden_type, keep_freed_memory
+from lease_envs.base.errors import plain_errors
+from lease_envs.learning.training import hidden_type, keep_freed_memory
 
 AGENT = "cql"
 

@@ -10,20 +10,16 @@ import torch
 from torch import Tensor
 
 from lease_envs import LeaseError, load_dataset
+from lease_envs.base.arrays import moments
+from lease_envs.base.files import fingerprint, require_known_format
+from lease_envs.builds.build import Build, find_build
+from lease_envs.builds.export import DATASET_FORMAT, PROVENANCE_KEY, dataset_exists, export_dataset
+from lease_envs.builds.loading import open_build
+from lease_envs.builds.names import dataset_id, name_of_env
 from lease_envs.data.minari_source import open_id
-from lease_envs.export.minari_dataset import (
-    DATASET_FORMAT,
-    PROVENANCE_KEY,
-    dataset_exists,
-    export_dataset,
-)
-from lease_envs.files import fingerprint, require_known_format
-from lease_envs.models.arrays import moments
-from lease_envs.policy import Policy
-from lease_envs.rewards.reward import scale_and_offset
-from lease_envs.store.build import Build, find_build, open_build
-from lease_envs.store.folders import dataset_id, name_of_env
-from lease_envs.tasks import TASKS, Task
+from lease_envs.learning.policy import Policy
+from lease_envs.learning.rewards.reward import scale_and_offset
+from lease_envs.tasks.table import TASKS, Task
 
 
 class Batch(NamedTuple):

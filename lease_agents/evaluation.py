@@ -9,9 +9,9 @@ from gymnasium.wrappers import TimeLimit, TransformObservation
 
 from lease_agents.data import Source
 from lease_envs import LeaseError, LeaseWarning
-from lease_envs.data.observations import flatten
-from lease_envs.policy import Policy
-from lease_envs.simulators.episodes import episode_returns
+from lease_envs.data.transitions import flatten
+from lease_envs.learning.policy import Policy
+from lease_envs.tasks.simulation import episode_returns
 
 _CANNOT_MAKE = (LeaseError, gymnasium.error.Error, ImportError, AttributeError, TypeError)
 

@@ -9,7 +9,7 @@ import tyro
 
 from lease_agents.checkpoints import read_checkpoint
 from lease_envs import LeaseError
-from lease_envs.options import check_fields, flag
+from lease_envs.base.options import check_fields, flag
 
 Args = TypeVar("Args", bound=Any)
 

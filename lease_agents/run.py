@@ -19,9 +19,9 @@ from lease_agents.checkpoints import new_run_folder, read_checkpoint, write_chec
 from lease_agents.data import Source, TrainingData, control_rewards
 from lease_agents.evaluation import make_evaluator
 from lease_envs import LeaseError, Refiner
-from lease_envs.building.pipeline import check_name_is_free
-from lease_envs.files import write_atomically
-from lease_envs.policy import POLICY_FILE
+from lease_envs.base.files import write_atomically
+from lease_envs.builds.pipeline import check_name_is_free
+from lease_envs.learning.policy import POLICY_FILE
 
 RESULT_FILE = "result.json"
 EVALUATION_SEED = 1_000_000

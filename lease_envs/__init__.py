@@ -7,20 +7,20 @@ torch: each public name is loaded when it is first used.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lease_envs import registration
-from lease_envs.errors import LeaseError, LeaseWarning
+from lease_envs.base.errors import LeaseError, LeaseWarning
+from lease_envs.builds import names
 
 if TYPE_CHECKING:
-    from lease_envs.building.pipeline import build
+    from lease_envs.builds.pipeline import build
+    from lease_envs.builds.refiner import Refiner
     from lease_envs.data.loading import load_dataset
     from lease_envs.envs.learned_reward import LearnedReward
     from lease_envs.envs.model_env import ModelEnv
     from lease_envs.envs.vector_env import ModelVectorEnv
-    from lease_envs.policy import load_policy
-    from lease_envs.preferences.loading import load_preferences
-    from lease_envs.refinement.refiner import Refiner
-    from lease_envs.rewards.fitting import fit_reward
-    from lease_envs.simulators import make_simulator
+    from lease_envs.feedback.loading import load_preferences
+    from lease_envs.learning.policy import load_policy
+    from lease_envs.learning.rewards.fitting import fit_reward
+    from lease_envs.tasks.simulation import make_simulator
 
 __all__ = [
     "LearnedReward",
@@ -41,13 +41,13 @@ _MODULES = {
     "LearnedReward": "envs.learned_reward",
     "ModelEnv": "envs.model_env",
     "ModelVectorEnv": "envs.vector_env",
-    "Refiner": "refinement.refiner",
-    "build": "building.pipeline",
-    "fit_reward": "rewards.fitting",
+    "Refiner": "builds.refiner",
+    "build": "builds.pipeline",
+    "fit_reward": "learning.rewards.fitting",
     "load_dataset": "data.loading",
-    "load_policy": "policy",
-    "load_preferences": "preferences.loading",
-    "make_simulator": "simulators",
+    "load_policy": "learning.policy",
+    "load_preferences": "feedback.loading",
+    "make_simulator": "tasks.simulation",
 }
 
 
@@ -61,4 +61,4 @@ def __dir__() -> list[str]:
     return __all__
 
 
-registration.register_all()
+names.register_all()

@@ -10,9 +10,8 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
-from lease_envs.console import plain_errors
-from lease_envs.errors import LeaseError
-from lease_envs.settings import PRESETS, Settings
+from lease_envs.base.errors import LeaseError, plain_errors
+from lease_envs.learning.settings import PRESETS, Settings
 
 Name = Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="NAME")]
 
@@ -40,8 +39,8 @@ class Build:
     settings: Annotated[Settings, tyro.conf.arg(name="")] = field(default_factory=Settings)
 
     def run(self) -> None:
-        from lease_envs.building.pipeline import build
-        from lease_envs.store.summary import describe
+        from lease_envs.builds.pipeline import build
+        from lease_envs.builds.summary import describe
 
         built = build(
             self.name, self.dataset, self.labels, self.task, source=self.source,
@@ -78,7 +77,7 @@ class Label:
     """Seeds the choice of pairs. By default each start draws afresh."""
 
     def run(self) -> None:
-        from lease_envs.labelling.launch import prepare
+        from lease_envs.apps.labelling.launch import prepare
 
         page = prepare(
             self.name, task=self.task, source=self.source, dataset=self.dataset, labels=self.labels,
@@ -106,7 +105,7 @@ class Report:
     """Values to plot in the clips, with titles: "observation[5]=Speed"."""
 
     def run(self) -> None:
-        from lease_envs.report.page import write_report
+        from lease_envs.apps.report.page import write_report
 
         path = self.output or Path(f"{self.name}-report.html")
         write_report(self.name, path, self.runs, self.channels)
@@ -120,9 +119,9 @@ class Export:
     name: Name
 
     def run(self) -> None:
-        from lease_envs.export.minari_dataset import export_dataset
-        from lease_envs.store.build import read_build
-        from lease_envs.store.folders import dataset_id
+        from lease_envs.builds.build import read_build
+        from lease_envs.builds.export import export_dataset
+        from lease_envs.builds.names import dataset_id
 
         build = read_build(self.name)
         folder = export_dataset(build, again=True)
@@ -134,7 +133,7 @@ class List:
     """List the builds and the tasks."""
 
     def run(self) -> None:
-        from lease_envs.store.summary import listing
+        from lease_envs.builds.summary import listing
 
         print(listing())
 
@@ -146,8 +145,8 @@ class Show:
     name: Name
 
     def run(self) -> None:
-        from lease_envs.store.build import read_build
-        from lease_envs.store.summary import describe
+        from lease_envs.builds.build import read_build
+        from lease_envs.builds.summary import describe
 
         print(describe(read_build(self.name)))
 
@@ -159,7 +158,7 @@ class Remove:
     name: Name
 
     def run(self) -> None:
-        from lease_envs.store.writing import remove_build
+        from lease_envs.builds.store import remove_build
 
         remove_build(self.name)
         print(f"Removed {self.name}.")

@@ -12,6 +12,7 @@ from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
 import lease_envs
+from lease_envs.builds import names
 from tests import toy
 
 ROOT = Path(__file__).parents[1]
@@ -81,7 +82,7 @@ def _prebuilt(tmp_path_factory, offline):
 def builds(_prebuilt, tmp_path):
     """Copies of three tiny builds: `toy` (with a cliff), `toy-paper` (without) and `hop`."""
     shutil.copytree(_prebuilt, tmp_path, dirs_exist_ok=True)
-    lease_envs.registration.register_all()
+    names.register_all()
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ import lease_envs
 from lease_agents import cql, flags, iql
 from lease_agents.data import TrainingData, control_rewards, episode_weights, open_source
 from lease_envs import LeaseError, load_policy
-from lease_envs.store.build import read_build
+from lease_envs.builds.build import read_build
 from tests import toy
 from tests.conftest import ROOT
 

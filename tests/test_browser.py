@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from lease_envs import cli
-from lease_envs.store.build import read_build
+from lease_envs.builds.build import read_build
 from tests import toy
 from tests.test_agents import iql, train
 

@@ -12,10 +12,10 @@ import pytest
 
 from lease_agents.data import open_source
 from lease_envs import LeaseError, ModelEnv, build, cli
-from lease_envs.building import pipeline, world_stage
-from lease_envs.settings import PRESETS
-from lease_envs.store.build import read_build
-from lease_envs.store.folders import build_names
+from lease_envs.builds import pipeline
+from lease_envs.builds.build import read_build
+from lease_envs.builds.names import build_names
+from lease_envs.learning.settings import PRESETS
 from tests import toy
 
 TINY_FLAGS = toy.flags(toy.TINY)
@@ -72,7 +72,7 @@ def test_replace_keeps_the_dynamics_and_stale_datasets_are_errors(
     old, stale = read_build("toy"), minari.load_dataset("lease/toy-v0")
     weights, exported = old.dynamics.weights[1], tmp_path / "minari/lease/toy-v0"
     shutil.copytree(exported, tmp_path / "stale")
-    monkeypatch.setattr(world_stage, "fit_dynamics", lambda *_: pytest.fail("dynamics retrained"))
+    monkeypatch.setattr(pipeline, "fit_dynamics", lambda *_: pytest.fail("dynamics retrained"))
     new = build("toy", toy.logs(cliff=toy.CLIFF), replace=True, seed=1, **toy.TINY)
     np.testing.assert_array_equal(new.dynamics.weights[1], weights)
     with pytest.raises(LeaseError, match="fingerprints differ"):
@@ -90,7 +90,7 @@ def test_a_failed_replacement_loses_nothing(builds, monkeypatch):
         raise OSError("No space left on device")
 
     before = read_build("toy").fingerprint
-    monkeypatch.setattr("lease_envs.store.writing.save_file", full_disk)
+    monkeypatch.setattr("lease_envs.builds.store.save_file", full_disk)
     with pytest.raises(OSError, match="No space"):
         build("toy", toy.logs(), replace=True, **toy.TINY)
     assert ModelEnv("toy", fingerprint=before).reset()[0].shape == (2,)

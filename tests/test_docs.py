@@ -42,7 +42,7 @@ def install(source, folder):
 
 
 SHORTER_BUILD = """
-from lease_envs.settings import PRESETS
+from lease_envs.learning.settings import PRESETS
 PRESETS["fast"] = PRESETS["fast"].updated(
     bundled_steps=20_000, dynamics_steps=100, cloning_steps=100, generated_pairs=500, folds=0
 )
@@ -60,8 +60,8 @@ def test_the_readme_and_a_shortened_demo_run_from_a_built_wheel(tmp_path):
     printed = run("python", "-m", "lease_agents.iql", *demo)
     assert float(printed.splitlines()[-1].removeprefix("Normalised score:")) >= 90
     (package,) = tmp_path.glob("venv/lib/*/site-packages/lease_envs")
-    assert (package / "labelling/static/page.js").exists() and (
-        package / "report/template.html"
+    assert (package / "apps/labelling/static/page.js").exists() and (
+        package / "apps/report/template.html"
     ).exists()
 
 

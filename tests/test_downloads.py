@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 from lease_envs import LeaseError, build
-from lease_envs.data import downloads
-from lease_envs.data.bundled import load_bundled
-from lease_envs.tasks import TASKS
+from lease_envs.tasks import downloads
+from lease_envs.tasks.bundled import load_bundled
+from lease_envs.tasks.table import TASKS
 from tests import toy
 from tests.conftest import serving
 

@@ -5,10 +5,9 @@ import pytest
 from gymnasium.wrappers import RecordVideo
 
 from lease_envs import LeaseError, ModelEnv, load_dataset
-from lease_envs.drawing.clips import robot_frames
-from lease_envs.drawing.robots import Stage
-from lease_envs.drawing.shapes import HEIGHT, WIDTH, paint
-from lease_envs.tasks import TASKS
+from lease_envs.tasks.clips import robot_frames
+from lease_envs.tasks.pictures import HEIGHT, WIDTH, Stage, paint
+from lease_envs.tasks.table import TASKS
 
 
 def robot_pixels(image):

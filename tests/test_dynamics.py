@@ -4,12 +4,11 @@ import torch
 from numpy.random import default_rng
 
 from lease_envs import load_dataset
-from lease_envs.models.dynamics import dynamics_loss
-from lease_envs.models.dynamics_training import fit_dynamics, split_rows
-from lease_envs.models.termination_training import fit_termination
-from lease_envs.models.training import to_tensors
-from lease_envs.settings import PRESETS, Settings
-from lease_envs.store.build import read_build
+from lease_envs.builds.build import read_build
+from lease_envs.learning.dynamics import dynamics_loss
+from lease_envs.learning.dynamics_training import fit_dynamics, fit_termination, split_rows
+from lease_envs.learning.settings import PRESETS, Settings
+from lease_envs.learning.training import to_tensors
 from tests import toy
 
 

@@ -10,8 +10,8 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from lease_envs import LearnedReward, LeaseError, ModelEnv, ModelVectorEnv, make_simulator
-from lease_envs.store.build import read_build
-from lease_envs.tasks import hopper_fell
+from lease_envs.builds.build import read_build
+from lease_envs.tasks.table import hopper_fell
 from tests import toy
 
 pytestmark = pytest.mark.usefixtures("builds")

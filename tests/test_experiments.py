@@ -16,8 +16,8 @@ from benchmarks.experiments.__main__ import Args, main, plan
 from benchmarks.experiments.jobs import AGENTS, Job
 from benchmarks.experiments.runner import run_all
 from benchmarks.experiments.variants import VARIANTS
-from lease_envs.settings import preset_settings
-from lease_envs.store.folders import build_names
+from lease_envs.builds.names import build_names
+from lease_envs.learning.settings import preset_settings
 from tests import toy
 
 JOBS = [Job("hopper-medium", "iql", "default", seed) for seed in range(3)]

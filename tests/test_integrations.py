@@ -9,10 +9,10 @@ import pytest
 from stable_baselines3 import PPO, SAC
 
 from lease_envs import LearnedReward, LeaseError, Refiner, make_simulator
+from lease_envs.builds.build import read_build
 from lease_envs.integrations.d3rlpy import to_d3rlpy
 from lease_envs.integrations.sb3 import ModelVecEnv, RefineCallback
 from lease_envs.integrations.torchrl import to_torchrl
-from lease_envs.store.build import read_build
 from tests import toy
 from tests.conftest import ROOT
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from lease_envs import LeaseError, load_dataset, load_preferences
-from lease_envs.labelling.launch import prepare
+from lease_envs.apps.labelling.launch import prepare
 from tests import toy
 
 ARRAYS = toy.logs()
@@ -108,7 +108,7 @@ def test_an_answer_that_cannot_be_saved_is_an_error(start, monkeypatch):
         raise OSError("No space left on device")
 
     client = start().app.test_client()
-    monkeypatch.setattr("lease_envs.labelling.label_file.write_atomically", full)
+    monkeypatch.setattr("lease_envs.feedback.label_file.write_atomically", full)
     assert answer(client, client.get("/api/pair").json["pair"], "tie") == {
         "error": "No space left on device"
     }

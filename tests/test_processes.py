@@ -8,7 +8,7 @@ import minari
 import pytest
 
 from lease_envs import ModelEnv, build
-from lease_envs.store.folders import build_names
+from lease_envs.builds.names import build_names
 from tests import toy
 
 KILLED = """
@@ -39,9 +39,9 @@ def kill_after(function, call, name):
 @pytest.mark.parametrize(
     ("function", "call", "finished"),
     [
-        ("lease_envs.building.pipeline.obtain_dynamics", 1, False),
-        ("lease_envs.store.writing.save_file", 3, False),
-        ("lease_envs.export.minari_dataset.EpisodeBuffer", 20, True),
+        ("lease_envs.builds.pipeline.obtain_dynamics", 1, False),
+        ("lease_envs.builds.store.save_file", 3, False),
+        ("lease_envs.builds.export.EpisodeBuffer", 20, True),
     ],
 )
 def test_a_killed_build_leaves_nothing_half_done_and_blocks_nothing(
@@ -63,8 +63,8 @@ def test_a_replacement_killed_between_its_renames_gives_the_old_build_back(build
 
 RACER = """
 import gymnasium, minari
-from lease_envs.building import pipeline
-from lease_envs.settings import PRESETS
+from lease_envs.builds import pipeline
+from lease_envs.learning.settings import PRESETS
 from tests import toy
 
 PRESETS["fast"] = PRESETS["fast"].updated(bundled_steps=2000, **toy.TINY)

@@ -4,10 +4,9 @@ import torch
 from numpy.random import default_rng
 
 from lease_envs import LeaseError, LeaseWarning, Refiner, build
-from lease_envs.refinement.rollouts import generate_pairs
-from lease_envs.refinement.selection import judge, select
-from lease_envs.store.build import read_build
-from lease_envs.tasks import Selection
+from lease_envs.builds.build import read_build
+from lease_envs.learning.refinement import generate_pairs, judge, select
+from lease_envs.tasks.table import Selection
 from tests import toy
 
 

@@ -13,6 +13,7 @@ import pytest
 import lease_envs
 from lease_agents import cql, iql
 from lease_envs import cli
+from lease_envs.builds import names
 
 ARCHIVE = Path(__file__).with_name("fixtures") / "format-1.tar.xz"
 each_build = pytest.mark.parametrize("name", ["old-toy", "old-hop"])
@@ -23,7 +24,7 @@ each_agent = pytest.mark.parametrize("agent", [iql, cql], ids=["iql", "cql"])
 def released(tmp_path):
     with tarfile.open(ARCHIVE) as archive:
         archive.extractall(tmp_path, filter="data")
-    lease_envs.registration.register_all()
+    names.register_all()
     return json.loads(Path("expected.json").read_text())
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from lease_envs import LeaseError, build
-from lease_envs.report import plots
-from lease_envs.report.horizon import errors_by_horizon
-from lease_envs.report.page import extreme_clips, write_report
-from lease_envs.store.build import read_build
+from lease_envs.apps.report import plots
+from lease_envs.apps.report.page import extreme_clips, write_report
+from lease_envs.apps.report.plots import errors_by_horizon
+from lease_envs.builds.build import read_build
 from tests import toy
 
 

@@ -6,13 +6,17 @@ import torch
 from numpy.random import default_rng
 
 from lease_envs import LeaseError, LeaseWarning, build, fit_reward, load_dataset, load_preferences
-from lease_envs.models.training import to_tensors
-from lease_envs.preferences.pairs import SegmentPairs
-from lease_envs.preferences.teacher import scripted_preferences
-from lease_envs.rewards import metrics, posterior
-from lease_envs.rewards.network import NetworkModel
-from lease_envs.rewards.network_training import preference_logits, preference_loss, refit_loss
-from lease_envs.rewards.reward import Reward
+from lease_envs.feedback.pairs import SegmentPairs
+from lease_envs.feedback.teacher import scripted_preferences
+from lease_envs.learning.rewards import posterior, trust
+from lease_envs.learning.rewards.models import NetworkModel
+from lease_envs.learning.rewards.network_training import (
+    preference_logits,
+    preference_loss,
+    refit_loss,
+)
+from lease_envs.learning.rewards.reward import Reward
+from lease_envs.learning.training import to_tensors
 from tests import toy
 from tests.conftest import DOOR_CROWD
 
@@ -24,7 +28,7 @@ def labels(count=100, seed=0, **options):
 
 
 def accuracy(reward, test, data=DATA):
-    return metrics.accuracy(reward.probabilities(test.segments(data)), test.labels)
+    return trust.accuracy(reward.probabilities(test.segments(data)), test.labels)
 
 
 # Two members, whose rewards are tanh(x) and tanh(-x).
@@ -139,10 +143,10 @@ def test_only_ties_are_refused_and_mostly_ties_stay_finite(model):
 
 def test_metrics_match_hand_computed_values():
     probabilities, answers = np.array([0.8, 0.4, 0.9]), np.array([1, 1, 0.5])
-    assert metrics.accuracy(probabilities, answers) == 0.5
+    assert trust.accuracy(probabilities, answers) == 0.5
     expected = -(np.log(0.8) + np.log(0.4) + np.log(0.09) / 2) / 3
-    assert metrics.log_loss(probabilities, answers) == pytest.approx(expected)
-    assert metrics.wilson_interval(0.8, 100) == pytest.approx((0.7112, 0.8666), abs=1e-4)
+    assert trust.log_loss(probabilities, answers) == pytest.approx(expected)
+    assert trust.wilson_interval(0.8, 100) == pytest.approx((0.7112, 0.8666), abs=1e-4)
 
 
 def test_a_build_finds_planted_mistakes_and_the_input_that_matters():

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from lease_envs import LeaseError, load_policy, make_simulator
-from lease_envs.data.bundled import ACTION_NOISE, POLICIES
-from lease_envs.simulators.episodes import episode_returns, with_noise
-from lease_envs.tasks import TASKS, hopper_fell
+from lease_envs.tasks.bundled import ACTION_NOISE, POLICIES
+from lease_envs.tasks.simulation import episode_returns, with_noise
+from lease_envs.tasks.table import TASKS, hopper_fell
 
 
 @pytest.mark.parametrize(("robot", "rows"), [("hopper", 761), ("halfcheetah", 2000)])

@@ -8,8 +8,8 @@ from stable_baselines3.common.env_checker import check_env as check_sb3_env
 
 from lease_agents import cql, iql
 from lease_envs import build, cli
-from lease_envs.store.build import read_build
-from lease_envs.tasks import TASKS
+from lease_envs.builds.build import read_build
+from lease_envs.tasks.table import TASKS
 from tests import toy
 from tests.conftest import DOOR_CROWD
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from numpy.random import default_rng
 
 from lease_envs import LeaseError, fit_reward, load_dataset
-from lease_envs.preferences.active import active_preferences, information_gain
-from lease_envs.preferences.teacher import random_starts, scripted_preferences
+from lease_envs.feedback.teacher import random_starts, scripted_preferences
+from lease_envs.learning.active import active_preferences, information_gain
 from tests import toy
 
 ARRAYS = toy.logs()

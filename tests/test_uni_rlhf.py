@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from lease_envs import LeaseError, load_dataset, load_preferences
-from lease_envs.preferences.uni_rlhf import indexed_rows
+from lease_envs.feedback.uni_rlhf import indexed_rows
 from tests.conftest import DOOR_CROWD
 
 

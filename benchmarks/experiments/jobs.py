@@ -10,11 +10,11 @@ from benchmarks.records import SHARED, context
 from benchmarks.rewards import CROWD
 from lease_agents import cql, iql
 from lease_agents.checkpoints import CHECKPOINT_FILE
-from lease_envs.files import fingerprint
-from lease_envs.store.build import Build, read_build
-from lease_envs.store.folders import build_names
-from lease_envs.store.writing import remove_build
-from lease_envs.tasks import TASKS
+from lease_envs.base.files import fingerprint
+from lease_envs.builds.build import Build, read_build
+from lease_envs.builds.names import build_names
+from lease_envs.builds.store import remove_build
+from lease_envs.tasks.table import TASKS
 
 AGENTS: dict[str, Any] = {"cql": cql, "iql": iql}
 

@@ -12,15 +12,15 @@ from typing import Any
 import h5py
 import numpy as np
 
+from lease_envs.base.arrays import chunks
+from lease_envs.base.errors import LeaseError, LeaseWarning
 from lease_envs.data.transitions import (
     Transitions,
     action_bounds,
     check_size,
-    chunks,
     discrete_actions,
     observation_size,
 )
-from lease_envs.errors import LeaseError, LeaseWarning
 
 STEP_KEYS = ("observations", "actions", "next_observations", "rewards", "terminals", "timeouts")
 KEYS = (*STEP_KEYS, "action_low", "action_high")

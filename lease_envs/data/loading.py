@@ -5,11 +5,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 from minari import MinariDataset
 
+from lease_envs.base.errors import LeaseError
 from lease_envs.data import d4rl_layout, minari_source
 from lease_envs.data.transitions import Transitions, check_finite
-from lease_envs.errors import LeaseError
 
 DatasetLike: TypeAlias = str | PathLike[str] | Mapping[str, Any] | MinariDataset | Transitions
 
@@ -48,3 +49,12 @@ def _read(dataset: DatasetLike) -> Transitions:
         f"There is no file or folder {path}, and it is not a Minari id either (an id ends in a "
         "version, as in D4RL/door/human-v2). Check the spelling."
     )
+
+
+def load_with_rewards(dataset: DatasetLike) -> tuple[Transitions, np.ndarray]:
+    data = load_dataset(dataset)
+    if data.rewards is None:
+        raise LeaseError(
+            "The dataset has no rewards. Run `lease build NAME` on it, then pass lease/NAME-v0."
+        )
+    return data, data.rewards

@@ -11,15 +11,15 @@ from gymnasium import spaces
 from minari.dataset.minari_dataset import DATASET_ID_RE
 from minari.storage import get_dataset_path
 
-from lease_envs.data.observations import flatten
+from lease_envs.base.errors import LeaseError
 from lease_envs.data.transitions import (
     Transitions,
     action_bounds,
     check_size,
     discrete_actions,
+    flatten,
     observation_size,
 )
-from lease_envs.errors import LeaseError
 
 _UNREADABLE = (OSError, ValueError, KeyError, AssertionError, ImportError)
 

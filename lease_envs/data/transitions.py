@@ -1,15 +1,17 @@
 """Logged steps in memory, and the limits on them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from lease_envs.errors import LeaseError
-from lease_envs.files import fingerprint
+from lease_envs.base.arrays import chunks, column_range
+from lease_envs.base.errors import LeaseError
+from lease_envs.base.files import fingerprint
 
 MAX_STEPS = 20_000_000
 MAX_OBSERVATION_SIZE = 512
@@ -86,21 +88,6 @@ class Transitions:
         return fingerprint(*(getattr(self, name) for name in STORED_FIELDS))
 
 
-def chunks(length: int, size: int = 8192) -> Iterator[slice]:
-    """Slices that cover `length` rows, so that work on them needs little extra memory."""
-    return (slice(start, min(start + size, length)) for start in range(0, length, size))
-
-
-def column_range(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The least and the greatest of each column of [N, D]."""
-    # NumPy reduces narrow rows slowly, so 64 rows at a time are first laid side by side.
-    whole, width = len(values) // 64 * 64, values.shape[1]
-    wide = values[:whole].reshape(-1, 64 * width)
-    low, high = wide.min(0, initial=np.inf), wide.max(0, initial=-np.inf)
-    low, high = (np.vstack([side.reshape(64, width), values[whole:]]) for side in (low, high))
-    return low.min(axis=0), high.max(axis=0)
-
-
 def check_size(steps: int, observation_size: int, action_size: int) -> None:
     """Refuse from shapes alone, before any value is read."""
     if steps == 0 or observation_size == 0 or action_size == 0:
@@ -158,3 +145,14 @@ def action_bounds(
     # An action that never varied still needs a range to be scaled by.
     margin = np.where(low == high, 1e-3 * (1 + np.abs(actions[0])), 0)
     return (low - margin).astype(np.float32), (high + margin).astype(np.float32)
+
+
+def flatten(observations: Any, leading: tuple[int, ...] = ()) -> np.ndarray:
+    """An array or a dict of them to float32 [*leading, O]: keys sorted, each part row by row."""
+    if isinstance(observations, Mapping):
+        parts = [flatten(observations[key], leading) for key in sorted(observations)]
+        return np.concatenate(parts, axis=-1)
+    return np.asarray(observations, np.float32).reshape(*leading, -1)
+
+
+Act = Callable[[np.ndarray], np.ndarray]

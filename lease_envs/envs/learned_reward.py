@@ -7,10 +7,10 @@ import numpy as np
 from gymnasium.spaces import flatdim
 from gymnasium.utils import RecordConstructorArgs
 
-from lease_envs.data.observations import flatten
-from lease_envs.errors import LeaseError
-from lease_envs.rewards.reward import Reward
-from lease_envs.store.build import open_build
+from lease_envs.base.errors import LeaseError
+from lease_envs.builds.loading import open_build
+from lease_envs.data.transitions import flatten
+from lease_envs.learning.rewards.reward import Reward
 
 
 class LearnedReward(gymnasium.Wrapper, RecordConstructorArgs):

@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 import numpy as np
 
-from lease_envs.envs.source import build_for_env, check_actions, uncertainties
-from lease_envs.errors import LeaseError
-from lease_envs.rewards.reward import Reward
+from lease_envs.base.arrays import Array
+from lease_envs.base.errors import LeaseError
+from lease_envs.builds.build import Build
+from lease_envs.builds.loading import open_build
+from lease_envs.learning.rewards.reward import Reward
+from lease_envs.learning.world import Outcome
 
 if TYPE_CHECKING:
-    from lease_envs.drawing.robots import Stage
+    from lease_envs.tasks.pictures import Stage
 
 
 class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
@@ -55,9 +58,9 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
             fps = round(1 / build.task.robot.seconds_per_step)
             self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
             if render_mode == "rgb_array":
-                from lease_envs.drawing import robots  # Only drawing needs MuJoCo.
+                from lease_envs.tasks import pictures  # Only drawing needs MuJoCo.
 
-                self.render_mode, self._stage = render_mode, robots.Stage(build.task)
+                self.render_mode, self._stage = render_mode, pictures.Stage(build.task)
 
     def set_reward(self, reward: Reward) -> None:
         """Pay `reward`, such as a `Refiner`'s, from now on."""
@@ -102,3 +105,26 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         truncated = self.spec is None and self._steps >= self._limit
         terminated = outcome.terminations.item()
         return outcome.observations[0].copy(), outcome.rewards.item(), terminated, truncated, info
+
+
+def build_for_env(name: str, fingerprint: str | None, uncertainty_penalty: float) -> Build:
+    if not 0 <= uncertainty_penalty <= 1e6:
+        raise LeaseError(
+            f"uncertainty_penalty is {uncertainty_penalty}. Pass a number from 0 to 1e6."
+        )
+    return open_build(name, fingerprint)
+
+
+def check_actions(actions: Array, shape: tuple[int, ...]) -> None:
+    if tuple(actions.shape) != shape:
+        raise LeaseError(f"The action has shape {tuple(actions.shape)}. Pass shape {shape}.")
+    # Looking at a tensor's values would make the host wait for the GPU.
+    if isinstance(actions, np.ndarray) and not np.isfinite(actions).all():
+        raise LeaseError("The action holds NaN or infinity. Check the policy that made it.")
+
+
+def uncertainties(outcome: Outcome) -> dict[str, Any]:
+    return {
+        "dynamics_uncertainty": outcome.dynamics_uncertainty,
+        "reward_uncertainty": outcome.reward_uncertainty,
+    }

@@ -8,10 +8,10 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from lease_envs.envs.source import build_for_env, check_actions, uncertainties
-from lease_envs.errors import LeaseError
-from lease_envs.models.training import hidden_type, to_tensors, with_hidden_type
-from lease_envs.rewards.reward import Reward
+from lease_envs.base.errors import LeaseError
+from lease_envs.envs.model_env import build_for_env, check_actions, uncertainties
+from lease_envs.learning.rewards.reward import Reward
+from lease_envs.learning.training import hidden_type, to_tensors, with_hidden_type
 
 TensorStep = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]
 

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from lease_envs.data.loading import DatasetLike
-from lease_envs.errors import LeaseError
-from lease_envs.integrations.rewarded import load_with_rewards
+from lease_envs.base.errors import LeaseError
+from lease_envs.data.loading import DatasetLike, load_with_rewards
 
 try:
     from d3rlpy.constants import ActionSpace

@@ -6,9 +6,9 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from lease_envs.base.errors import LeaseError
+from lease_envs.builds.refiner import Refiner
 from lease_envs.envs.vector_env import ModelVectorEnv
-from lease_envs.errors import LeaseError
-from lease_envs.refinement.refiner import Refiner
 
 try:
     from stable_baselines3.common.callbacks import BaseCallback

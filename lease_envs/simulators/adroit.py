@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lease_envs.errors import LeaseError
-from lease_envs.tasks import pen_dropped
+from lease_envs.base.errors import LeaseError
+from lease_envs.tasks.table import pen_dropped
 
 try:
     # Its import prints a notice about the reward sign that this module restores.

@@ -1,0 +1,1 @@
+"""The command line, the labelling page and the report. They parse and show."""

@@ -1,0 +1,1 @@
+"""Errors, atomic files, validation and array helpers. Nothing here knows of RL."""

@@ -1,0 +1,104 @@
+"""Rules that every stored file follows: it appears whole, and it states its format."""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from platformdirs import user_data_path
+
+from lease_envs.base.errors import LeaseError
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old content or the new, even if this process is killed."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with draft.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def _aside(folder: Path, role: str) -> Path:
+    # Both our listing and Minari's skip folders whose names start with a dot.
+    return folder.with_name(f".{folder.name}.{role}")
+
+
+def recover_folder(folder: Path) -> None:
+    """Undo what a killed `draft_folder` left. The caller holds the folder's lock."""
+    old = _aside(folder, "old")
+    if old.exists() and not folder.exists():
+        old.rename(folder)
+    for leftover in (old, _aside(folder, "draft")):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+@contextmanager
+def draft_folder(folder: Path) -> Iterator[Path]:
+    """An empty folder that takes `folder`'s place if the block ends well. Needs the lock."""
+    recover_folder(folder)
+    draft = _aside(folder, "draft")
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        if folder.exists():
+            folder.rename(_aside(folder, "old"))
+        draft.rename(folder)
+    finally:
+        recover_folder(folder)
+
+
+def remove_folder(folder: Path) -> None:
+    """Delete without ever leaving half a folder under its name. Needs the lock."""
+    recover_folder(folder)
+    folder.rename(_aside(folder, "draft"))
+    recover_folder(folder)
+
+
+def require_known_format(found: int, newest: int, path: Path) -> None:
+    if found > newest:
+        raise LeaseError(
+            f"{path} is in format {found}, from a newer lease-rl; this one reads up to format "
+            f"{newest}. Upgrade lease-rl to open it."
+        )
+
+
+def fingerprint(*parts: object) -> str:
+    """SHA-256 of arrays and JSON values."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            digest.update(f"{part.dtype.str}{part.shape}".encode())
+            digest.update(np.ascontiguousarray(part).data)
+        else:
+            digest.update(json.dumps(part, sort_keys=True).encode())
+    return digest.hexdigest()
+
+
+def home() -> Path:
+    folder = os.environ.get("LEASE_HOME")
+    return Path(folder).expanduser() if folder else user_data_path("lease", appauthor=False)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the right to write `folder`. The system frees it if this process dies."""
+    from filelock import FileLock, Timeout  # Its import would slow every `import lease_envs`.
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        print(f"Waiting for another process to finish {folder.name}.", file=sys.stderr)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,1 @@
+"""From inputs to a stored build and its Minari dataset."""

@@ -1,0 +1,163 @@
+"""A stored build: its folder of JSON and safetensors files, read on demand."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+from safetensors import SafetensorError, safe_open
+
+from lease_envs.base.arrays import Model, from_named_arrays
+from lease_envs.base.errors import LeaseError
+from lease_envs.base.files import locked, recover_folder, require_known_format
+from lease_envs.base.options import check_choice
+from lease_envs.builds.names import MANIFEST, build_folder, build_names
+from lease_envs.data.transitions import STORED_FIELDS, Transitions
+from lease_envs.feedback.pairs import Preferences
+from lease_envs.learning.dynamics import Dynamics, Termination
+from lease_envs.learning.rewards.reward import MODELS, Reward
+from lease_envs.learning.settings import Settings
+from lease_envs.learning.world import World
+from lease_envs.tasks.table import TASKS, Task, get_task, never_ends
+
+BUILD_FORMAT = 1
+MANIFEST_KEYS = {
+    "format", "fingerprint", "inputs_fingerprint", "task", "source", "data", "labels", "settings",
+    "max_episode_steps", "transforms", "results", "files",
+}  # fmt: skip
+
+
+def _damaged(name: str, path: Path, cause: object) -> LeaseError:
+    return LeaseError(
+        f"The build {name} is damaged: cannot read {path} ({cause}). Copy its folder again, or "
+        "repeat its `lease build` command with --replace."
+    )
+
+
+@dataclass(frozen=True)
+class Build:
+    name: str
+    folder: Path
+    manifest: dict[str, Any]
+
+    @property
+    def fingerprint(self) -> str:
+        return self.manifest["fingerprint"]
+
+    @property
+    def max_episode_steps(self) -> int:
+        return self.manifest["max_episode_steps"]
+
+    @property
+    def task(self) -> Task | None:
+        return get_task(self.manifest["task"]) if self.manifest["task"] else None
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**self.manifest["settings"])
+
+    def arrays(self, stem: str) -> dict[str, np.ndarray]:
+        """The arrays of one file, or none if this build has no such file."""
+        if stem not in self.manifest["files"]:
+            return {}
+        path = self.folder / f"{stem}.safetensors"
+        try:
+            with safe_open(path, "numpy") as file:
+                if (file.metadata() or {}).get("build") != self.fingerprint:
+                    raise OSError("it belongs to another build")
+                return file.get_tensors()
+        except (OSError, SafetensorError) as error:
+            raise _damaged(self.name, path, error) from error
+
+    def _record(self, kind: type[Model], stem: str) -> Model:
+        return from_named_arrays(kind, self.arrays(stem))
+
+    def _reward(self, which: str) -> Reward:
+        model = self._record(MODELS[self.settings.model], f"reward_{which}")
+        return Reward(model, **self.manifest["transforms"][which])
+
+    @cached_property
+    def data(self) -> Transitions:
+        """Without the source's rewards: see `true_rewards`."""
+        arrays: dict[str, Any] = self.arrays("transitions")
+        return Transitions(**{name: arrays[name] for name in STORED_FIELDS})
+
+    @property
+    def true_rewards(self) -> np.ndarray | None:
+        """The source's rewards, for evaluation and control runs only."""
+        return self.arrays("true_rewards").get("rewards")
+
+    @property
+    def preferences(self) -> Preferences:
+        return self._record(Preferences, "labels")
+
+    @property
+    def test_preferences(self) -> Preferences:
+        return self._record(Preferences, "test_labels")
+
+    @cached_property
+    def dynamics(self) -> Dynamics:
+        return self._record(Dynamics, "dynamics")
+
+    @cached_property
+    def termination(self) -> Termination | None:
+        learned = "termination" in self.manifest["files"]
+        return self._record(Termination, "termination") if learned else None
+
+    @cached_property
+    def pretrained(self) -> Reward:
+        return self._reward("pretrained")
+
+    @cached_property
+    def reward(self) -> Reward:
+        """The selected reward, which the env and the dataset use."""
+        return self._reward("selected")
+
+    @cached_property
+    def _env(self) -> dict[str, np.ndarray]:
+        return self.arrays("env")
+
+    @property
+    def start_states(self) -> np.ndarray:
+        return self._env["start_states"]
+
+    @property
+    def spaces(self) -> tuple[Box, Box]:
+        """Of observations and of actions."""
+        actions = Box(self._env["action_low"], self._env["action_high"])
+        return Box(self.dynamics.low, self.dynamics.high), actions
+
+    def world(self) -> World:
+        rule = self.task.robot.terminated if self.task else self.termination or never_ends
+        low, high = self._env["action_low"], self._env["action_high"]
+        return World(self.dynamics, self.reward, rule, low, high)
+
+
+def find_build(name: str) -> Build | None:
+    folder = build_folder(name)
+    if not folder.exists() and name in build_names():
+        with locked(folder):
+            recover_folder(folder)
+    if not folder.exists():
+        return None
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        require_known_format(manifest["format"], BUILD_FORMAT, folder)
+        if missing := MANIFEST_KEYS - manifest.keys():
+            raise ValueError(f"it lacks {', '.join(sorted(missing))}")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise _damaged(name, path, error) from error
+    return Build(name, folder, manifest)
+
+
+def read_build(name: str) -> Build:
+    build = find_build(name)
+    if build is None:
+        if name not in TASKS:
+            check_choice("build or task", name, dict.fromkeys([*build_names(), *TASKS]))
+        raise LeaseError(f"{name} has not been built. Run `lease build {name}`.")
+    return build

@@ -1,0 +1,122 @@
+"""Write a build's transitions, under its learned reward, into Minari's store."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import minari
+import numpy as np
+from minari.data_collector import EpisodeBuffer
+from minari.dataset.minari_storage import MinariStorage
+from minari.namespace import NAMESPACE_METADATA_FILENAME
+from minari.storage import get_dataset_path
+
+from lease_envs.base.errors import LeaseError
+from lease_envs.base.files import draft_folder, locked, remove_folder, write_atomically
+from lease_envs.builds.build import Build
+from lease_envs.builds.names import dataset_id, model_spec
+from lease_envs.tasks.simulation import simulator_spec
+
+PROVENANCE_KEY = "lease"
+DATASET_FORMAT = 1
+
+
+def _folder(name: str) -> Path:
+    return get_dataset_path(dataset_id(name))
+
+
+def _metadata(name: str) -> dict[str, Any]:
+    try:
+        return MinariStorage.read_raw_metadata(_folder(name) / "data")
+    except (OSError, ValueError):
+        return {}
+
+
+def is_exported(build: Build) -> bool:
+    """Whether the dataset under the build's name came from this very build."""
+    return _metadata(build.name).get(PROVENANCE_KEY, {}).get("fingerprint") == build.fingerprint
+
+
+def dataset_exists(name: str) -> bool:
+    return _folder(name).exists()
+
+
+def _is_foreign(name: str) -> bool:
+    metadata = _metadata(name)
+    return bool(metadata) and PROVENANCE_KEY not in metadata
+
+
+def check_id_is_free(name: str) -> None:
+    if _is_foreign(name):
+        raise LeaseError(
+            f"The Minari dataset {dataset_id(name)} exists and did not come from a build. Choose "
+            f"another name, or delete it with `minari delete {dataset_id(name)}`."
+        )
+
+
+def _episodes(build: Build) -> Iterator[EpisodeBuffer]:
+    data = build.data
+    rewards, complete = build.reward(data.observations, data.actions), data.complete
+    for start, end in zip(data.episode_starts, data.episode_ends, strict=True):
+        end -= not complete[end - 1]
+        if end > start:
+            terminations, truncations = data.terminations[start:end], np.zeros(end - start, bool)
+            truncations[-1] = not terminations[-1]
+            columns: dict[str, Any] = {
+                "observations": np.vstack(
+                    [data.observations[start:end], data.next_observations[end - 1]]
+                ),
+                "actions": data.actions[start:end],
+                "rewards": rewards[start:end],
+                "terminations": terminations,
+                "truncations": truncations,
+            }
+            yield EpisodeBuffer(**columns)
+
+
+def _describe(build: Build) -> dict[str, Any]:
+    manifest = build.manifest
+    metadata = {
+        "dataset_id": dataset_id(build.name),
+        "minari_version": minari.__version__,
+        "algorithm_name": "LEASE",
+        "description": f"Source: {manifest['source']}. Rewards learned from preferences.",
+        PROVENANCE_KEY: {
+            "format": DATASET_FORMAT,
+            "build": build.name,
+            "transform": manifest["transforms"]["selected"],
+            **{k: manifest[k] for k in ("fingerprint", "task", "source", "data", "labels")},
+            "settings": manifest["settings"],
+        },
+    }
+    if build.task is not None:
+        robot = build.task.robot
+        metadata["eval_env_spec"] = simulator_spec(robot).to_json()
+        metadata |= {"ref_min_score": robot.random_return, "ref_max_score": robot.expert_return}
+    return metadata
+
+
+def export_dataset(build: Build, again: bool = False) -> Path:
+    """Write the dataset aside and rename it into place, unless it is there and not `again`."""
+    folder = _folder(build.name)
+    with locked(folder):
+        if is_exported(build) and not again:
+            return folder
+        check_id_is_free(build.name)
+        namespace = folder.with_name(NAMESPACE_METADATA_FILENAME)
+        if not namespace.exists():
+            description = {"description": "Datasets relabelled by lease-rl"}
+            write_atomically(namespace, json.dumps(description).encode())
+        spec = model_spec(build.name, build.max_episode_steps, fingerprint=build.fingerprint)
+        with draft_folder(folder) as draft:
+            storage = MinariStorage.new(draft / "data", *build.spaces, spec, "hdf5")
+            storage.update_metadata(_describe(build))
+            storage.update_episodes(_episodes(build))
+    return folder
+
+
+def remove_dataset(name: str) -> None:
+    if dataset_exists(name) and not _is_foreign(name):
+        with locked(_folder(name)):
+            remove_folder(_folder(name))

@@ -1,0 +1,119 @@
+"""Algorithm 1's loop, for any agent: rollouts from its current policy, then one new reward."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from lease_envs.base.arrays import from_named_arrays, named_arrays
+from lease_envs.base.errors import LeaseError
+from lease_envs.base.options import check_choice
+from lease_envs.builds.loading import open_build
+from lease_envs.builds.pipeline import save_refined
+from lease_envs.data.transitions import Act
+from lease_envs.learning.refinement import generate_pairs, unlabelled, update_reward
+from lease_envs.learning.rewards.reward import Reward
+
+ROUNDS = 10
+"""The generated pairs are gathered in this many equal rounds."""
+
+
+class Refiner:
+    """Refines the reward of the build `name` while an agent trains for `total_steps` steps.
+
+    Start the agent on `rewards()` and call `step` after each update. Rollouts are gathered over
+    the first `gather_share` of training, and then the reward is refitted, once. The refiner draws
+    from its own random streams and leaves torch's as it found them.
+
+    Args:
+        agent: Whose column of Table II applies, where the build did not override it.
+        settings: Any of `build`'s refinement settings, such as `horizon`.
+
+    Attributes:
+        reward: The current reward, a function of observations and actions.
+        record: None until the update; then the pairs made, dropped and kept.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        total_steps: int,
+        *,
+        agent: str = "iql",
+        seed: int = 0,
+        gather_share: float = 0.25,
+        **settings: Any,
+    ) -> None:
+        check_choice("agent", agent, ("cql", "iql"))
+        if total_steps < 1 or not 0 < gather_share <= 1:
+            raise LeaseError("Pass total_steps of 1 or more, and a gather_share within (0, 1].")
+        self._build = build = open_build(name)
+        if build.task is not None:
+            built, iql = asdict(build.settings), asdict(build.task.iql)
+            column = asdict(getattr(build.task, agent))
+            settings = {key: column[key] for key in column if built[key] == iql[key]} | settings
+        self.settings = build.settings.updated(seed=seed, **settings)
+        self.reward: Reward = build.pretrained
+        self.record: dict[str, Any] | None = None
+        self.update_step = max(1, round(gather_share * total_steps))
+        self._rounds: list[np.ndarray] = []
+
+    def rewards(self) -> np.ndarray:
+        """The current reward of each step of the build's Minari dataset, in its order."""
+        data = self._build.data
+        return self.reward(data.observations, data.actions)[data.complete]
+
+    def step(self, step: int, policy: Act) -> np.ndarray | None:
+        """Do what is due after `step` updates. Returns the new `rewards()` once, else None.
+
+        `policy` maps raw observations [N, O] to sampled raw actions [N, A].
+        """
+        if self.record is not None or self.settings.refinement == "fewer":
+            return None
+        rounds = min(ROUNDS, self.settings.generated_pairs)
+        while len(self._rounds) < min(rounds, step * rounds // self.update_step):
+            self._gather(policy)
+        if len(self._rounds) < rounds:
+            return None
+        build, generated = self._build, unlabelled(*np.concatenate(self._rounds, axis=1))
+        labelled = build.preferences.segments(build.data)
+        update = update_reward(self.reward, build.data, labelled, generated, self.settings)
+        update.warn_if_empty()
+        self.reward, self.record, self._rounds = update.reward, update.record, []
+        return self.rewards()
+
+    def _gather(self, policy: Act) -> None:
+        done, settings, build = len(self._rounds), self.settings, self._build
+        rng = settings.stream(f"rollouts {done}")
+        count = len(range(done, settings.generated_pairs, ROUNDS))
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count())), torch.no_grad():
+            torch.manual_seed(rng.integers(2**63))
+            horizon = settings.selection.horizon
+            pairs = generate_pairs(build.world(), build.data, policy, count, horizon, rng)
+        self._rounds.append(np.stack([pairs.first, pairs.second]))
+
+    def save(self, name: str, replace: bool = False) -> None:
+        """Store the refined reward as a new build, with the same data and dynamics."""
+        if self.record is None:
+            raise LeaseError(
+                f"There is no refined reward to save before step {self.update_step}, nor from a "
+                "build with --refinement fewer."
+            )
+        save_refined(name, self._build, self.reward, self.settings, self.record, replace)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values only, so `torch.load(weights_only=True)` reads it back."""
+        return {
+            "rounds": [torch.from_numpy(pairs) for pairs in self._rounds],
+            "record": self.record,
+            "model": {key: torch.tensor(array) for key, array in named_arrays(self.reward.model)},
+            "transform": (self.reward.scale, self.reward.offset),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rounds, self.record = [pairs.numpy() for pairs in state["rounds"]], state["record"]
+        arrays = {key: tensor.numpy() for key, tensor in state["model"].items()}
+        self.reward = Reward(
+            from_named_arrays(type(self.reward.model), arrays), *state["transform"]
+        )

@@ -1,0 +1,100 @@
+"""Builds in words, for the command line."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lease_envs.base.errors import LeaseError
+from lease_envs.base.files import home
+from lease_envs.builds.build import Build, read_build
+from lease_envs.builds.export import is_exported
+from lease_envs.builds.names import build_names, dataset_id, env_id
+from lease_envs.tasks.table import TASKS
+
+
+def _stages(values: dict[str, float | None]) -> str:
+    words = {"pretrained": "before refinement", "refined": "after"}
+    found = [f"{values[k]:.3f} {word}" for k, word in words.items() if values.get(k) is not None]
+    return ", ".join(found) or "not defined"
+
+
+def _refinement(record: dict[str, Any], method: str) -> str:
+    why = ": cross-validation found the refit worse" * record.get("rejected_by_cross_validation", 0)
+    return (
+        f"{method}: {record['pairs_made']:,} pairs made, {record['pairs_dropped']:,} dropped, "
+        f"{record['pairs_kept']:,} kept; using the {record['selected']} reward{why}"
+    )
+
+
+def facts(build: Build) -> Iterator[tuple[str, str]]:
+    """What the build is made from and what it learned, as headings and sentences."""
+    manifest, settings = build.manifest, build.settings
+    data, labels, results = manifest["data"], manifest["labels"], manifest["results"]
+    dynamics, transform = results["dynamics"], manifest["transforms"]["selected"]
+    yield "Task", manifest["task"] or "none, so no simulator and no normalised score"
+    yield "Source", f"{manifest['source']} ({data['origin']})"
+    yield "Data", f"{data['steps']:,} steps in {data['episodes']:,} episodes"
+    yield "Labels", f"{labels['count']:,} with {labels['ties']} ties ({labels['origin']})"
+    errors = f"{dynamics['held_out_error']:.4g} (for no change: {dynamics['no_change_error']:.4g})"
+    yield "Model error", f"on held-out steps {errors}"
+    if (ending := results["termination"])["rule"] == "learned":
+        found, false = ending["ends_found"], ending["false_ends_per_step"]
+        yield "Termination", f"learned; finds {found:.0%} of logged ends, {false:.2%} false a step"
+    formula = f"{transform['scale']:.4g} x output {transform['offset']:+.4g}"
+    yield "Reward", f"{settings.model} model; transform {settings.reward_transform}: {formula}"
+    yield "Refinement", _refinement(results["refinement"], settings.refinement)
+    if held_out := results.get("held_out"):
+        yield "Held-out accuracy", f"{_stages(held_out['accuracy'])} ({labels['held_out']:,} pairs)"
+    if score := results["cross_validation"].get("pretrained"):
+        low, high = score["interval"]
+        verdict = "" if score["better_than_chance"] else ": no better than chance"
+        interval = f"95% interval {low:.2f} to {high:.2f}"
+        yield "Cross-validation", f"accuracy {score['accuracy']:.2f}, {interval}{verdict}"
+    if correlations := results.get("true_reward_correlation"):
+        yield "True reward", f"correlation {_stages(correlations)}"
+    inputs = [row for row in results["main_inputs"][:5] if row["share"] > 0.005]
+    yield "Main inputs", ", ".join(f"{row['input']} {row['share']:.0%}" for row in inputs) or "none"
+
+
+def describe_suspect(row: dict[str, Any]) -> str:
+    first, second = (
+        f"episode {row[f'{side}_episode']} step {row[f'{side}_start']}"
+        for side in ("first", "second")
+    )
+    return (
+        f"label {row['index'] + 1} ({first} against {second}) says {row['preferred']}; "
+        f"the others give that {row['probability']:.0%}"
+    )
+
+
+def describe(build: Build) -> str:
+    suspects = build.manifest["results"].get("suspected_mistakes", [])
+    missing = "" if is_exported(build) else f" (missing or stale: run `lease export {build.name}`)"
+    rows = [
+        ("Env", env_id(build.name)),
+        ("Dataset", dataset_id(build.name) + missing),
+        ("Folder", str(build.folder)),
+        *facts(build),
+        *(("Likely mistake", describe_suspect(row)) for row in suspects),
+    ]
+    return "\n".join(f"{heading:<18} {text}" for heading, text in rows)
+
+
+def listing() -> str:
+    """One line for each build, and for each task that has none."""
+    built, rows = build_names(), [("NAME", "TASK", "SOURCE", "LABELS", "REWARD", "STATE")]
+    for name in built:
+        try:
+            build = read_build(name)
+        except LeaseError:
+            rows.append((name, "-", "-", "-", "-", f"unreadable: see `lease show {name}`"))
+            continue
+        manifest = build.manifest
+        state = "built" if is_exported(build) else "built, needs `lease export`"
+        count, model = str(manifest["labels"]["count"]), manifest["settings"]["model"]
+        rows.append((name, manifest["task"] or "-", manifest["source"], count, model, state))
+    for name, task in TASKS.items():
+        if name not in built:
+            rows.append((name, name, task.default_source, "-", "-", "not built"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([*lines, "", f"Builds are kept in {home() / 'builds'}."])

@@ -1,1 +1,0 @@
-"""A build as a relabelled Minari dataset."""

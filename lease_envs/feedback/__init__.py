@@ -1,0 +1,1 @@
+"""Comparisons between segments: their files, and scripted teachers."""

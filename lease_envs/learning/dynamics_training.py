@@ -1,0 +1,159 @@
+"""Fitting the transition ensemble (line 2 of Algorithm 1) and the termination rule."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from lease_envs.base.arrays import chunks, column_range, moments, new_layers
+from lease_envs.base.errors import LeaseError
+from lease_envs.data.transitions import Transitions
+from lease_envs.learning.dynamics import Dynamics, Termination, dynamics_loss
+from lease_envs.learning.settings import Settings
+from lease_envs.learning.training import (
+    hidden_type,
+    minimise,
+    to_numpy,
+    to_tensors,
+    with_hidden_type,
+)
+
+HELD_OUT_SHARE = 0.1
+MAX_HELD_OUT_ROWS = 4096
+PATIENCE = 5
+"""Training stops when no member's held-out error has fallen by 1% in this many checks."""
+RANGE_MARGIN = 2.0
+"""How far a predicted state may leave the data's range, in widths of that range."""
+
+
+def split_rows(data: Transitions, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Training and held-out rows whose successors are known, from different episodes."""
+    known = np.add.reduceat(data.has_next, data.episode_starts, dtype=np.int64)
+    usable = np.flatnonzero(known)
+    if known.sum() < 2:
+        raise LeaseError(
+            "The data has fewer than two steps with a known next observation. Log longer "
+            "episodes, or add 'next_observations'."
+        )
+    if len(usable) == 1:  # No episode can be spared, so its last steps are held out.
+        rows = np.flatnonzero(data.has_next)
+        cut = len(rows) - max(1, round(HELD_OUT_SHARE * len(rows)))
+        return rows[:cut], rows[cut:]
+    chosen = rng.choice(usable, max(1, round(HELD_OUT_SHARE * len(usable))), replace=False)
+    held_out = np.repeat(np.isin(np.arange(len(known)), chosen), data.episode_lengths)
+    return np.flatnonzero(~held_out & data.has_next), np.flatnonzero(held_out & data.has_next)
+
+
+def _untrained(
+    data: Transitions, rows: np.ndarray, settings: Settings, rng: np.random.Generator
+) -> Dynamics:
+    inputs, changes = data.inputs(rows), data.next_observations[rows] - data.observations[rows]
+    hidden = [settings.dynamics_width] * settings.dynamics_depth
+    sizes = [inputs.shape[1], *hidden, 2 * changes.shape[1]]
+    extremes = np.vstack([column_range(data.observations), column_range(data.next_observations)])
+    low, high = column_range(extremes)
+    margin = np.where(low < high, RANGE_MARGIN * (high - low), 1e-3 * (1 + np.abs(high)))
+    change_mean, change_std = moments(changes)
+    # A value that never changes must not drift by the noise of a unit deviation.
+    change_std = np.where(np.ptp(changes, axis=0) > 0, change_std, 1e-4 * margin)
+    return Dynamics(
+        *new_layers(settings.dynamics_members, sizes, rng), *moments(inputs),
+        change_mean, change_std, low - margin, high + margin,
+    )  # fmt: skip
+
+
+def fit_dynamics(
+    data: Transitions, settings: Settings, rng: np.random.Generator
+) -> tuple[Dynamics, dict[str, Any]]:
+    """The elites, and a record of their errors on held-out episodes."""
+    train, held_out = split_rows(data, rng)
+    held_out = rng.choice(held_out, min(len(held_out), MAX_HELD_OUT_ROWS), replace=False)
+    start = _untrained(data, data.spread_rows(200_000), settings, rng)
+    model, best = to_tensors(start), to_tensors(start)
+
+    dtype = hidden_type(settings.dynamics_precision, torch.device("cpu"))
+
+    def batch(rows: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        change = data.next_observations[rows] - data.observations[rows]
+        target = (change - start.change_mean) / start.change_std
+        return torch.from_numpy(data.inputs(rows)), torch.from_numpy(target)
+
+    def loss() -> torch.Tensor:
+        inputs, target = batch(rng.choice(train, (model.size, settings.dynamics_batch_size)))
+        return dynamics_loss(*with_hidden_type(model, dtype).gaussian(inputs), target)
+
+    test_inputs, test_target = batch(held_out)
+    best_errors, last_gain = torch.full((model.size,), torch.inf), 0
+    interval = int(np.clip(len(train) // settings.dynamics_batch_size, 100, 5000))
+
+    @torch.no_grad()
+    def keep_best(step: int) -> bool:
+        nonlocal last_gain
+        if step % interval and step < settings.dynamics_steps:
+            return False
+        errors = (model.gaussian(test_inputs)[0] - test_target).square().mean((1, 2))
+        last_gain = step if (errors < 0.99 * best_errors).any() else last_gain
+        better = errors < best_errors
+        kept = [best_errors, *best.weights, *best.biases]
+        for old, new in zip(kept, [errors, *model.weights, *model.biases], strict=True):
+            old[better] = new[better]
+        return step - last_gain >= PATIENCE * interval
+
+    steps = minimise(
+        loss, model, settings.dynamics_steps, settings.dynamics_learning_rate,
+        "Transition model", settings.dynamics_decay, keep_best,
+    )  # fmt: skip
+    elites = best_errors.argsort()[: settings.dynamics_elites]
+    if not best_errors[elites].isfinite().all():
+        raise LeaseError("The transition model diverged. Lower --dynamics-learning-rate.")
+    dynamics = to_numpy(best).subset(elites.numpy())
+    miss = (dynamics.gaussian(test_inputs.numpy())[0] - test_target.numpy()) * start.change_std
+    still = data.next_observations[held_out] - data.observations[held_out]
+    return dynamics, {
+        "steps": steps,
+        "held_out_rows": len(held_out),
+        "held_out_error": float(np.square(miss, dtype=float).sum(axis=-1).mean()),
+        "no_change_error": float(np.square(still, dtype=float).sum(axis=-1).mean()),
+        "elites": elites.tolist(),
+    }
+
+
+STEPS = 2000
+NEAR_END = 5
+"""Steps this close to an end are drawn as often as the ends: they show where the border lies."""
+
+
+def fit_termination(
+    data: Transitions, dynamics: Dynamics, rng: np.random.Generator
+) -> tuple[Termination | None, dict[str, Any]]:
+    """None if no logged episode terminates. The record scores the rule on its training data."""
+    ends = np.flatnonzero(data.terminations)
+    others = np.flatnonzero(~data.terminations & data.has_next)
+    if not len(ends) or not len(others):
+        return None, {"rule": "none"}
+    finals = data.next_observations[ends]
+    for part in chunks(len(ends)):  # Where the log omits the final state, predict it.
+        rows = ends[part]
+        change = dynamics.gaussian(data.inputs(rows))[0].mean(0)
+        predicted = dynamics.advance(data.observations[rows], change)
+        finals[part] = np.where(data.has_next[rows, None], finals[part], predicted)
+    near = np.intersect1d(ends[:, None] - np.arange(1, NEAR_END + 1), others)
+    near = near if len(near) else others
+    scalers = moments(data.observations[data.spread_rows(200_000)])
+    model = to_tensors(Termination(*new_layers(1, [finals.shape[1], 64, 64, 1], rng), *scalers))
+    targets = (torch.arange(384) < 64).float()
+
+    def loss() -> torch.Tensor:
+        rows = np.concatenate([rng.choice(near, 64), rng.choice(others, 256)])
+        states = np.concatenate([rng.choice(finals, 64), data.next_observations[rows]])
+        return binary_cross_entropy_with_logits(model.logits(torch.from_numpy(states)), targets)
+
+    minimise(loss, model, STEPS, 3e-3, "Termination rule", decay=True)
+    rule = to_numpy(model)
+    sample = data.next_observations[rng.choice(others, 50_000)]
+    return rule, {
+        "rule": "learned",
+        "ends_found": float(rule(finals[:50_000]).mean()),
+        "false_ends_per_step": float(rule(sample).mean()),
+    }

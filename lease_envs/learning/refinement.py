@@ -1,0 +1,130 @@
+"""Lines 6 to 11 of Algorithm 1: roll out pairs, pseudo-label them, select, and refit once."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lease_envs.base.errors import LeaseError, LeaseWarning
+from lease_envs.data.transitions import Act, Transitions
+from lease_envs.feedback.pairs import TIE, SegmentPairs
+from lease_envs.learning.rewards.fitting import refit
+from lease_envs.learning.rewards.reward import Reward
+from lease_envs.learning.settings import Settings
+from lease_envs.learning.world import World
+from lease_envs.tasks.table import Selection
+
+
+def generate_pairs(
+    world: World, data: Transitions, act: Act, count: int, horizon: int, rng: np.random.Generator
+) -> SegmentPairs:
+    """Roll out `count` pairs from random logged states; return those that ran their full length.
+
+    A pair is dropped if either rollout terminates or leaves the model's bounds.
+    """
+    states = data.observations[rng.integers(len(data), size=2 * count)]
+    sound = np.ones(2 * count, dtype=bool)
+    steps = []
+    for _ in range(horizon):
+        actions = np.asarray(act(states.copy()), np.float32)
+        if actions.shape != (expected := (len(states), data.actions.shape[1])):
+            raise LeaseError(
+                f"The policy returned shape {actions.shape} for a batch of observations. "
+                f"It must return one action for each, shape {expected}."
+            )
+        steps.append(inputs := world.inputs(states, actions))
+        successors = world.imagine(inputs, rng)
+        states = world.bound(successors)
+        sound &= np.isfinite(actions).all(axis=1) & (states == successors).all(axis=1)
+        sound &= ~world.terminated(states)
+    kept = sound.reshape(2, count).all(axis=0)
+    first, second = np.stack(steps, axis=1).reshape(2, count, horizon, inputs.shape[1])[:, kept]
+    return unlabelled(first, second)
+
+
+def unlabelled(first: np.ndarray, second: np.ndarray) -> SegmentPairs:
+    count, horizon = first.shape[:2]
+    return SegmentPairs(first, second, np.full(count, horizon), np.full(count, TIE, np.float32))
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """What the pretrained ensemble says of P generated pairs."""
+
+    labels: np.ndarray
+    confidence: np.ndarray
+    uncertainty: np.ndarray
+
+    def tests(self, limits: Selection) -> tuple[np.ndarray, np.ndarray]:
+        """The two factors of Eq. 8: which pairs are confident, and which are certain."""
+        return self.confidence > limits.min_confidence, self.uncertainty < limits.max_uncertainty
+
+
+def judge(probabilities: np.ndarray) -> Verdicts:
+    """Eq. 5 and 7, from each member's probability [M, P] that the second segment is better."""
+    mean = probabilities.mean(axis=0)
+    labels = (mean > 0.5).astype(np.float32)
+    return Verdicts(labels, np.maximum(mean, 1 - mean), probabilities.std(axis=0, ddof=1))
+
+
+def select(verdicts: Verdicts, limits: Selection, refinement: str) -> np.ndarray:
+    """Eq. 8 under `lease`. `surf` leaves out the test of uncertainty, and `fresh` both tests."""
+    confident, certain = verdicts.tests(limits)
+    return {
+        "lease": confident & certain,
+        "surf": confident,
+        "fresh": np.ones_like(confident),
+        "fewer": np.zeros_like(confident),
+    }[refinement]
+
+
+@dataclass(frozen=True)
+class Update:
+    reward: Reward
+    verdicts: Verdicts
+    kept: np.ndarray
+    """Which generated pairs were selected."""
+    record: dict[str, Any]
+
+    def warn_if_empty(self) -> None:
+        if not self.kept.any():
+            warnings.warn(
+                f"None of the {self.record['pairs_made']} generated pairs was selected "
+                f"({self.record['pairs_dropped']} ended early), so the pretrained reward stays. "
+                "To keep more, lower --min-confidence or raise --max-uncertainty.",
+                LeaseWarning,
+                stacklevel=2,
+            )
+
+
+def judge_and_select(
+    reward: Reward, pairs: SegmentPairs, settings: Settings
+) -> tuple[Verdicts, np.ndarray]:
+    verdicts = judge(reward.member_probabilities(pairs) if len(pairs) else np.empty((2, 0)))
+    return verdicts, select(verdicts, settings.selection, settings.refinement)
+
+
+def update_reward(
+    pretrained: Reward,
+    data: Transitions,
+    labelled: SegmentPairs,
+    generated: SegmentPairs,
+    settings: Settings,
+) -> Update:
+    """Pseudo-label `generated` with the frozen pretrained reward, select, and refit once."""
+    verdicts, kept = judge_and_select(pretrained, generated, settings)
+    reward = pretrained
+    if kept.any():
+        selected = replace(generated, labels=verdicts.labels)[kept]
+        reward = refit(pretrained, data, labelled, selected, settings)
+    confident, certain = verdicts.tests(settings.selection)
+    record = {
+        "pairs_made": settings.generated_pairs,
+        "pairs_dropped": settings.generated_pairs - len(generated),
+        "pairs_kept": int(kept.sum()),
+        "failed_confidence": int((~confident).sum()),
+        "failed_uncertainty": int((~certain).sum()),
+        "failed_uncertainty_alone": int((confident & ~certain).sum()),
+    }
+    return Update(reward, verdicts, kept, record)

@@ -1,0 +1,71 @@
+"""Fit either reward model to labelled pairs."""
+
+from typing import Any
+
+import numpy as np
+
+from lease_envs.base.errors import LeaseError
+from lease_envs.data.transitions import Transitions
+from lease_envs.feedback.pairs import TIE, Preferences, SegmentPairs
+from lease_envs.learning.rewards import bayesian_training
+from lease_envs.learning.rewards.models import NetworkModel
+from lease_envs.learning.rewards.reward import Reward, RewardModel
+from lease_envs.learning.settings import Settings
+
+
+def fit_reward(
+    data: Transitions,
+    preferences: Preferences,
+    seed: int = 0,
+    model: str = "bayesian",
+    **settings: Any,
+) -> Reward:
+    """Learn a reward from comparisons alone, without refinement.
+
+    The result maps raw `observations` [N, O] and `actions` [N, A] to rewards [N]. `model="paper"`
+    gives the paper's ensemble of networks. `settings` are those of `build`.
+    """
+    resolved = Settings().updated(seed=seed, model=model, **settings).for_task(None)
+    return pretrain(data, preferences.segments(data), resolved)
+
+
+def check_labels(labels: np.ndarray) -> None:
+    if not len(labels):
+        raise LeaseError("There are no labels to learn from. Answer some pairs first or second.")
+    if (labels == TIE).all():
+        raise LeaseError(
+            f"All {len(labels)} labels are ties, which say nothing about what is better. "
+            "Answer some pairs first or second."
+        )
+
+
+def pretrain(data: Transitions, pairs: SegmentPairs, settings: Settings) -> Reward:
+    """Line 3 of Algorithm 1."""
+    check_labels(pairs.labels)
+    rng = settings.stream("reward")
+    model: RewardModel
+    if settings.model == "paper":
+        from lease_envs.learning.rewards import network_training  # Only this model needs torch.
+
+        model = network_training.pretrain(data, pairs, settings, rng)
+    else:
+        model = bayesian_training.pretrain(data, pairs, rng)
+    return Reward(model).transformed(data, settings.reward_transform)
+
+
+def refit(
+    pretrained: Reward,
+    data: Transitions,
+    labelled: SegmentPairs,
+    selected: SegmentPairs,
+    settings: Settings,
+) -> Reward:
+    """Line 11 of Algorithm 1."""
+    rng, model = settings.stream("refit"), pretrained.model
+    if isinstance(model, NetworkModel):
+        from lease_envs.learning.rewards import network_training
+
+        model = network_training.refit(model, labelled, selected, settings, rng)
+    else:
+        model = bayesian_training.refit(model, data, labelled, selected, rng)
+    return Reward(model).transformed(data, settings.reward_transform)

@@ -1,0 +1,79 @@
+"""What the torch training loops share."""
+
+import ctypes
+import math
+import platform
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from tqdm import trange
+
+from lease_envs.base.arrays import Model, map_arrays
+from lease_envs.base.options import check_choice
+
+
+def to_tensors(model: Model, device: str | torch.device = "cpu") -> Model:
+    return map_arrays(model, lambda array: torch.tensor(array, device=device))
+
+
+def keep_freed_memory() -> None:
+    """Ask glibc to keep up to 512 MB of freed memory. Left alone, it hands every update's
+    activations back to the kernel and faults them in again, which costs a third of the time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**29)
+        mallopt(mmap_threshold, 2**25)
+
+
+def hidden_type(precision: str, device: torch.device) -> torch.dtype:
+    """The type for products between hidden layers. Inputs and outputs stay in float32."""
+    check_choice("precision", precision, ("auto", "float32", "bfloat16"))
+    if precision == "auto":  # On a CPU that lacks it, bfloat16 is slower than float32.
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        precision = "bfloat16" if native else "float32"
+    return getattr(torch, precision)
+
+
+def with_hidden_type(network: Model, dtype: torch.dtype) -> Model:
+    """The same network, with its layers between hidden units in `dtype`. Gradients pass."""
+
+    def cast(layers: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [layers[0], *(layer.to(dtype) for layer in layers[1:-1]), layers[-1]]
+
+    return replace(network, weights=cast(network.weights), biases=cast(network.biases))
+
+
+def to_numpy(model: Model) -> Model:
+    return map_arrays(model, lambda tensor: tensor.detach().numpy().copy())
+
+
+def minimise(
+    loss: Callable[[], torch.Tensor],
+    network: Any,
+    steps: int,
+    learning_rate: float,
+    title: str,
+    decay: bool = False,
+    done: Callable[[int], bool] = lambda step: False,
+) -> int:
+    """Adam on a network's weights and biases, until `done(steps so far)`. Returns that count.
+
+    With `decay`, the rate falls to 0 along a cosine.
+    """
+    keep_freed_memory()
+    parameters = [tensor.requires_grad_() for tensor in (*network.weights, *network.biases)]
+    optimiser = torch.optim.Adam(parameters, learning_rate, fused=True)
+    # A caller may be inside torch.no_grad(), as when an agent's evaluation makes the first env.
+    with trange(steps, desc=title, unit="step", mininterval=1) as progress, torch.enable_grad():
+        for step in progress:
+            if decay:
+                share = (1 + math.cos(math.pi * step / steps)) / 2
+                optimiser.param_groups[0]["lr"] = learning_rate * share
+            optimiser.zero_grad()
+            loss().backward()
+            optimiser.step()
+            if done(step + 1):
+                return step + 1
+    return steps

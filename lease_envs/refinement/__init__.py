@@ -1,1 +1,0 @@
-"""Lines 5 to 12 of Algorithm 1: roll out, pseudo-label, select, refit."""

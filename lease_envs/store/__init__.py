@@ -1,1 +1,0 @@
-"""Where builds are kept, and in what form."""

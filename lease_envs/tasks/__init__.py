@@ -1,0 +1,1 @@
+"""The table of tasks, their data, and pictures of their robots."""

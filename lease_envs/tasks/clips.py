@@ -1,0 +1,92 @@
+"""Segments of a dataset as something to look at."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+from PIL import Image
+
+from lease_envs.base.errors import LeaseError
+from lease_envs.data.transitions import Transitions
+from lease_envs.tasks.pictures import VIEWS, Shape, Stage
+from lease_envs.tasks.table import Task
+
+Draw = Callable[[np.ndarray], np.ndarray]
+"""One observation [O] to an RGB image [height, width, 3] of bytes."""
+Frames = Callable[[slice], list[list[Shape]]]
+
+
+def robot_frames(data: Transitions, task: Task | None) -> Frames | None:
+    """What draws the robot in some rows of `data`, if the data holds enough to do so."""
+    if task is None:
+        return None
+    placed = VIEWS[task.robot.name].placed
+    if placed is None:
+        stage = Stage(task)
+
+        def run(rows: slice) -> list[list[Shape]]:
+            observations = data.observations[rows]
+            distances = stage.advance(observations).cumsum().tolist()
+            return [*map(stage.runner, observations, distances)]
+
+        return run
+    states = _logged_states(data.file, ("qpos", placed[0]), len(data))
+    if states is None:
+        return None
+    hand = Stage(task).hand
+    return lambda rows: [*map(hand, states[0][rows], states[1][rows])]
+
+
+def _logged_states(path: Path | None, keys: Sequence[str], steps: int) -> list[np.ndarray] | None:
+    """The simulator's states, as D4RL's HDF5 files keep them."""
+    if path is None or not h5py.is_hdf5(path):
+        return None
+    with h5py.File(path, "r") as file:
+        found = [file.get(f"infos/{key}") for key in keys]
+        whole = all(isinstance(array, h5py.Dataset) and len(array) == steps for array in found)
+        return [array[()] for array in found] if whole else None
+
+
+def draw_image(draw: Draw, observation: np.ndarray) -> Image.Image:
+    try:
+        frame = np.asarray(draw(observation.copy()))
+    except Exception as error:  # The user's function can raise anything.
+        raise LeaseError(f"The --draw function failed on an observation: {error!r}.") from error
+    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
+        raise LeaseError(
+            f"The --draw function returned {frame.dtype} of shape {frame.shape}. It must return "
+            "uint8 of shape (height, width, 3)."
+        )
+    return Image.fromarray(frame)
+
+
+@dataclass(frozen=True)
+class Channel:
+    """One input of the reward: a column of observations and actions side by side."""
+
+    key: str
+    title: str
+    shown: bool
+
+
+def channels(data: Transitions, chosen: Sequence[str]) -> list[Channel]:
+    """Every channel. `chosen` picks and names some, as `observation[5]=Forward speed`."""
+    keys = [f"observation[{i}]" for i in range(data.observations.shape[1])]
+    keys += [f"action[{i}]" for i in range(data.actions.shape[1])]
+    titles = {}
+    for text in chosen:
+        key, _, title = text.partition("=")
+        # Shells take brackets for patterns, so observation5 and plain 5 are accepted too.
+        match = re.fullmatch(r"(observation|action)?s?\[?([0-9]+)\]?", key.strip().lower())
+        key = f"{match[1] or 'observation'}[{int(match[2])}]" if match else key
+        if key not in keys:
+            raise LeaseError(
+                f"There is no channel {key!r}. Write observation[N]=Title with N up to "
+                f"{data.observations.shape[1] - 1}, or action[N]=Title with N up to "
+                f"{data.actions.shape[1] - 1}."
+            )
+        titles[key] = title.strip() or key
+    return [Channel(key, titles.get(key, key), key in titles) for key in keys]
