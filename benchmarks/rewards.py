@@ -20,8 +20,8 @@ import tyro
 
 import lease_envs
 from benchmarks.records import RESULTS, SHARED, Results
+from lease_envs.builds.inputs import load_data
 from lease_envs.builds.loading import open_build
-from lease_envs.builds.recipe import load_data
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import Preferences, SegmentPairs
 from lease_envs.feedback.teacher import scripted_preferences

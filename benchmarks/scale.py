@@ -20,7 +20,7 @@ import tyro
 
 import lease_envs
 from benchmarks.records import RESULTS, Results
-from lease_envs.learning.active import Querier
+from lease_envs.learning.active import ActiveSampler
 from lease_envs.tasks.bundled import load_bundled
 from lease_envs.tasks.table import TASKS
 
@@ -32,11 +32,11 @@ def measure(folder: str) -> dict[str, float]:
     built = lease_envs.build("large", f"{folder}/logs.hdf5", dynamics_steps=100, cloning_steps=100)
     seconds = time.perf_counter() - start
     (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    querier = Querier(built.data, 50, rng := np.random.default_rng(0))
+    sampler = ActiveSampler(built.data, 50, rng := np.random.default_rng(0))
     start = time.perf_counter()
-    learned = querier.learn(built.preferences, rng)
+    learned = sampler.learn(built.preferences, rng)
     refitted = time.perf_counter()
-    querier.propose(learned, set(), rng)
+    sampler.propose(learned, set(), rng)
     return {
         "seconds": seconds,
         "peak_gb": int(peak) * 1024 / 1e9,

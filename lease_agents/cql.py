@@ -136,7 +136,7 @@ PRESETS = {
 }
 
 
-class Networks(nn.Module):
+class EnsembleMLP(nn.Module):
     """`members` ReLU networks of one shape, stacked so that each layer is one matrix product."""
 
     def __init__(self, members: int, inputs: int, outputs: int, args: Args) -> None:
@@ -168,9 +168,9 @@ class Agent(nn.Module):
 
     def __init__(self, observations: int, actions: int, args: Args) -> None:
         super().__init__()
-        self.critics = Networks(2, observations + actions, 1, args)
+        self.critics = EnsembleMLP(2, observations + actions, 1, args)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
-        self.actor = Networks(1, observations, 2 * actions, args)
+        self.actor = EnsembleMLP(1, observations, 2 * actions, args)
         self.log_entropy_weight = nn.Parameter(torch.zeros(()))
 
     def gaussian(self, observations: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ from lease_envs.builds.build import Build, find_build
 from lease_envs.builds.export import DATASET_FORMAT, PROVENANCE_KEY, dataset_exists, export_dataset
 from lease_envs.builds.loading import open_build
 from lease_envs.builds.names import dataset_id, name_of_env
-from lease_envs.data.minari_source import open_id
+from lease_envs.data.minari_reader import open_id
 from lease_envs.learning.policy import Policy
 from lease_envs.learning.rewards.reward import scale_and_offset
 from lease_envs.tasks.table import TASKS, Task

@@ -232,7 +232,9 @@ def test_a_run_resumes_only_as_itself(builds):
 
 def test_the_two_files_stay_alike_where_the_algorithms_agree():
     assert inspect.getsource(iql.bellman_loss) == inspect.getsource(cql.bellman_loss)
-    assert inspect.getsource(iql.Networks.__init__) == inspect.getsource(cql.Networks.__init__)
+    assert inspect.getsource(iql.EnsembleMLP.__init__) == inspect.getsource(
+        cql.EnsembleMLP.__init__
+    )
     lines = inspect.getsource(iql.train).splitlines()
     assert [line for line in lines if "expectile" not in line] == inspect.getsource(
         cql.train

@@ -6,7 +6,7 @@ from gymnasium.wrappers import RecordVideo
 
 from lease_envs import LeaseError, ModelEnv, load_dataset
 from lease_envs.tasks.clips import robot_frames
-from lease_envs.tasks.pictures import HEIGHT, WIDTH, Stage, paint
+from lease_envs.tasks.pictures import HEIGHT, WIDTH, Renderer, paint
 from lease_envs.tasks.table import TASKS
 
 
@@ -15,9 +15,9 @@ def robot_pixels(image):
 
 
 def test_a_hopper_is_drawn_at_its_height():
-    stage = Stage(TASKS["hopper-medium"])
+    renderer = Renderer(TASKS["hopper-medium"])
     for height in (1.25, 1.5):
-        top = robot_pixels(stage.picture(height * np.eye(11)[0], 0))[:, 0].min()
+        top = robot_pixels(renderer.picture(height * np.eye(11)[0], 0))[:, 0].min()
         # The torso reaches 0.25 m above its centre; 2.3 m fill the picture, around 0.85 m.
         assert top == pytest.approx(HEIGHT / 2 - (height + 0.25 - 0.85) * HEIGHT / 2.3, abs=2)
 

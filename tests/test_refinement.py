@@ -5,22 +5,22 @@ from numpy.random import default_rng
 
 from lease_envs import LeaseError, LeaseWarning, Refiner, build
 from lease_envs.builds.build import read_build
-from lease_envs.learning.refinement import generate_pairs, judge, select
+from lease_envs.learning.refinement import generate_pairs, pseudo_label, select
 from lease_envs.tasks.table import Selection
 from tests import toy
 
 
 def test_pseudo_labels_and_selection_match_hand_computed_values():
-    verdicts = judge(
+    pseudo = pseudo_label(
         np.array([[0.9, 0.0, 0.6, 0.99], [0.9, 0.1, 0.6, 0.99], [0.9, 0.2, 0.6, 0.01]])
     )
-    assert verdicts.labels.tolist() == [1, 0, 1, 1]
-    np.testing.assert_allclose(verdicts.confidence, [0.9, 0.9, 0.6, 1.99 / 3])
-    np.testing.assert_allclose(verdicts.uncertainty, [0, 0.1, 0, 0.98 / 3**0.5], atol=1e-12)
+    assert pseudo.labels.tolist() == [1, 0, 1, 1]
+    np.testing.assert_allclose(pseudo.confidence, [0.9, 0.9, 0.6, 1.99 / 3])
+    np.testing.assert_allclose(pseudo.uncertainty, [0, 0.1, 0, 0.98 / 3**0.5], atol=1e-12)
     limits = Selection(10, 0.85, 0.09)
-    assert select(verdicts, limits, "lease").tolist() == [1, 0, 0, 0]
-    assert select(verdicts, limits, "surf").tolist() == [1, 1, 0, 0]
-    assert select(verdicts, limits, "fresh").tolist() == [1, 1, 1, 1]
+    assert select(pseudo, limits, "lease").tolist() == [1, 0, 0, 0]
+    assert select(pseudo, limits, "surf").tolist() == [1, 1, 0, 0]
+    assert select(pseudo, limits, "fresh").tolist() == [1, 1, 1, 1]
 
 
 def constant(*action):

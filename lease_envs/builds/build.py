@@ -20,7 +20,7 @@ from lease_envs.feedback.pairs import Preferences
 from lease_envs.learning.dynamics import Dynamics, Termination
 from lease_envs.learning.rewards.reward import MODELS, Reward
 from lease_envs.learning.settings import Settings
-from lease_envs.learning.world import World
+from lease_envs.learning.world import WorldModel
 from lease_envs.tasks.table import TASKS, Task, get_task, never_ends
 
 BUILD_FORMAT = 1
@@ -130,10 +130,10 @@ class Build:
         actions = Box(self._env["action_low"], self._env["action_high"])
         return Box(self.dynamics.low, self.dynamics.high), actions
 
-    def world(self) -> World:
+    def world(self) -> WorldModel:
         rule = self.task.robot.terminated if self.task else self.termination or never_ends
         low, high = self._env["action_low"], self._env["action_high"]
-        return World(self.dynamics, self.reward, rule, low, high)
+        return WorldModel(self.dynamics, self.reward, rule, low, high)
 
 
 def find_build(name: str) -> Build | None:

@@ -14,8 +14,8 @@ from lease_envs.base.options import flag
 from lease_envs.builds import names
 from lease_envs.builds.build import Build, find_build, read_build
 from lease_envs.builds.export import check_id_is_free, export_dataset
+from lease_envs.builds.inputs import BuildInputs, LabelsLike, choose_task_and_source, resolve
 from lease_envs.builds.names import build_folder, build_names
-from lease_envs.builds.recipe import LabelsLike, Recipe, choose_task_and_source, resolve
 from lease_envs.builds.store import Files, write_build
 from lease_envs.data.loading import DatasetLike
 from lease_envs.data.transitions import STORED_FIELDS
@@ -26,7 +26,7 @@ from lease_envs.learning.dynamics_training import fit_dynamics, fit_termination
 from lease_envs.learning.rewards.fitting import pretrain
 from lease_envs.learning.rewards.reward import Reward
 from lease_envs.learning.settings import PRESETS, Settings, preset_settings
-from lease_envs.learning.world import World
+from lease_envs.learning.world import WorldModel
 from lease_envs.tasks.table import TASKS, never_ends
 
 
@@ -77,23 +77,23 @@ def build(
         recover_folder(folder)
         check_id_is_free(name)
         built = None if replace else find_build(name)
-        recipe = resolve(found_task, source, dataset, labels, teacher, chosen)
+        inputs = resolve(found_task, source, dataset, labels, teacher, chosen)
         if built is None:
-            built = write_build(name, *_learn(name, recipe))
-        elif built.manifest["inputs_fingerprint"] != recipe.fingerprint:
+            built = write_build(name, *_learn(name, inputs))
+        elif built.manifest["inputs_fingerprint"] != inputs.fingerprint:
             raise LeaseError(
-                f"The build {name} exists with other inputs ({_differences(built, recipe)}). "
+                f"The build {name} exists with other inputs ({_differences(built, inputs)}). "
                 "Pass --replace to overwrite it, or choose another name."
             )
-        del recipe  # The export reads the stored transitions; one copy in memory is enough.
+        del inputs  # The export reads the stored transitions; one copy in memory is enough.
         built.world()  # A damaged build must not pass as reused.
         names.register(name, built.max_episode_steps)
         export_dataset(built)
     return Build(name, folder, built.manifest)
 
 
-def _differences(built: Build, recipe: Recipe) -> str:
-    old, new = built.manifest, recipe.manifest()
+def _differences(built: Build, inputs: BuildInputs) -> str:
+    old, new = built.manifest, inputs.manifest()
     parts = [k for k in ("data", "labels") if old[k]["fingerprint"] != new[k]["fingerprint"]]
     parts += ["--task"] * (old["task"] != new["task"])
     parts += [flag(k) for k, value in new["settings"].items() if old["settings"].get(k) != value]
@@ -104,30 +104,30 @@ def _transform(reward: Reward) -> dict[str, float]:
     return {"scale": reward.scale, "offset": reward.offset}
 
 
-def _learn(name: str, recipe: Recipe) -> tuple[dict[str, Any], Files]:
+def _learn(name: str, inputs: BuildInputs) -> tuple[dict[str, Any], Files]:
     """Algorithm 1 with a cloned policy. Returns the manifest and the files of the build."""
-    data, settings = recipe.data, recipe.settings
-    pretrained = pretrain(data, recipe.train.segments(data), settings)
-    dynamics, dynamics_record = obtain_dynamics(name, recipe)
-    termination, termination_record = obtain_termination(recipe, dynamics)
-    rule = recipe.task.robot.terminated if recipe.task else termination or never_ends
-    world = World(dynamics, pretrained, rule, data.action_low, data.action_high)
+    data, settings = inputs.data, inputs.settings
+    pretrained = pretrain(data, inputs.train.segments(data), settings)
+    dynamics, dynamics_record = obtain_dynamics(name, inputs)
+    termination, termination_record = obtain_termination(inputs, dynamics)
+    rule = inputs.task.robot.terminated if inputs.task else termination or never_ends
+    world = WorldModel(dynamics, pretrained, rule, data.action_low, data.action_high)
     generated = None if settings.refinement == "fewer" else cloned_rollouts(world, data, settings)
-    refined = refine(pretrained, data, recipe.train, generated, settings)
+    refined = refine(pretrained, data, inputs.train, generated, settings)
 
     stored = {"pretrained": pretrained, "selected": refined.selected}
     measured = stored | ({"refined": refined.update.reward} if refined.update else {})
     results = {"dynamics": dynamics_record, "termination": termination_record, **refined.results}
-    manifest = recipe.manifest() | {
+    manifest = inputs.manifest() | {
         "transforms": {which: _transform(reward) for which, reward in stored.items()},
-        "results": results | measure(measured, data, recipe.test, settings),
+        "results": results | measure(measured, data, inputs.test, settings),
     }
     records = {
-        "labels": recipe.train,
-        "test_labels": recipe.test,
+        "labels": inputs.train,
+        "test_labels": inputs.test,
         "dynamics": dynamics,
         "termination": termination,
-        "verdicts": refined.update.verdicts if refined.update else None,
+        "verdicts": refined.update.pseudo if refined.update else None,
         **{f"reward_{which}": reward.model for which, reward in stored.items()},
     }
     files = {stem: dict(named_arrays(item)) for stem, item in records.items() if item is not None}
@@ -185,28 +185,28 @@ def save_refined(
     return built
 
 
-def obtain_dynamics(name: str, recipe: Recipe) -> tuple[Dynamics, dict[str, Any]]:
+def obtain_dynamics(name: str, inputs: BuildInputs) -> tuple[Dynamics, dict[str, Any]]:
     """Train the dynamics, unless the store holds them.
 
     The build being replaced passes on its own if the data and their settings are unchanged.
     Another build does if the seed is the same too, when training would only repeat it.
     """
-    settings = recipe.settings
+    settings = inputs.settings
     own = {key: value for key, value in asdict(settings).items() if key.startswith("dynamics_")}
-    key = fingerprint(recipe.data.fingerprint, own)
+    key = fingerprint(inputs.data.fingerprint, own)
     for other in sorted(build_names(), key=lambda other: other != name):
         with contextlib.suppress(LeaseError):  # An unreadable build has nothing to pass on.
             build = read_build(other)
             record = build.manifest["results"]["dynamics"]
             if record["key"] == key and (other == name or record["seed"] == settings.seed):
                 return build.dynamics, record
-    dynamics, record = fit_dynamics(recipe.data, settings, settings.stream("dynamics"))
+    dynamics, record = fit_dynamics(inputs.data, settings, settings.stream("dynamics"))
     return dynamics, record | {"key": key, "seed": settings.seed}
 
 
 def obtain_termination(
-    recipe: Recipe, dynamics: Dynamics
+    inputs: BuildInputs, dynamics: Dynamics
 ) -> tuple[Termination | None, dict[str, Any]]:
-    if recipe.task is not None:
+    if inputs.task is not None:
         return None, {"rule": "task"}
-    return fit_termination(recipe.data, dynamics, recipe.settings.stream("termination"))
+    return fit_termination(inputs.data, dynamics, inputs.settings.stream("termination"))

@@ -9,7 +9,7 @@ import numpy as np
 from minari import MinariDataset
 
 from lease_envs.base.errors import LeaseError
-from lease_envs.data import d4rl_layout, minari_source
+from lease_envs.data import d4rl_layout, minari_reader
 from lease_envs.data.transitions import Transitions, check_finite
 
 DatasetLike: TypeAlias = str | PathLike[str] | Mapping[str, Any] | MinariDataset | Transitions
@@ -30,7 +30,7 @@ def _read(dataset: DatasetLike) -> Transitions:
     if isinstance(dataset, Transitions):
         return dataset
     if isinstance(dataset, MinariDataset):
-        return minari_source.read_dataset(dataset)
+        return minari_reader.read_dataset(dataset)
     if isinstance(dataset, Mapping):
         return d4rl_layout.read_mapping(dataset)
     if not isinstance(dataset, str | PathLike):
@@ -42,9 +42,9 @@ def _read(dataset: DatasetLike) -> Transitions:
     if path.is_file():
         return d4rl_layout.read_file(path)
     if path.is_dir():
-        return minari_source.read_dataset(minari_source.open_folder(path))
-    if isinstance(dataset, str) and minari_source.is_minari_id(dataset):
-        return minari_source.read_dataset(minari_source.open_id(dataset))
+        return minari_reader.read_dataset(minari_reader.open_folder(path))
+    if isinstance(dataset, str) and minari_reader.is_minari_id(dataset):
+        return minari_reader.read_dataset(minari_reader.open_id(dataset))
     raise LeaseError(
         f"There is no file or folder {path}, and it is not a Minari id either (an id ends in a "
         "version, as in D4RL/door/human-v2). Check the spelling."

@@ -14,7 +14,7 @@ from lease_envs.learning.rewards.reward import Reward
 from lease_envs.learning.world import Outcome
 
 if TYPE_CHECKING:
-    from lease_envs.tasks.pictures import Stage
+    from lease_envs.tasks.pictures import Renderer
 
 
 class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
@@ -52,7 +52,7 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         self._limit = build.max_episode_steps
         self._state: np.ndarray | None = None
         self._steps, self._distance = 0, 0.0
-        self._stage: Stage | None = None
+        self._renderer: Renderer | None = None
         self.metadata = {"render_modes": []}
         if build.task is not None and build.task.robot.observes_pose:
             fps = round(1 / build.task.robot.seconds_per_step)
@@ -60,7 +60,7 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
             if render_mode == "rgb_array":
                 from lease_envs.tasks import pictures  # Only drawing needs MuJoCo.
 
-                self.render_mode, self._stage = render_mode, pictures.Stage(build.task)
+                self.render_mode, self._renderer = render_mode, pictures.Renderer(build.task)
 
     def set_reward(self, reward: Reward) -> None:
         """Pay `reward`, such as a `Refiner`'s, from now on."""
@@ -75,12 +75,12 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         return self._state[0].copy(), {}
 
     def render(self) -> Any:
-        if self._stage is None or self._state is None:
+        if self._renderer is None or self._state is None:
             raise LeaseError(
                 "Only hopper, walker2d and halfcheetah builds can be drawn. Make the env with "
                 "render_mode='rgb_array', and call reset() first."
             )
-        return self._stage.picture(self._state[0], self._distance)
+        return self._renderer.picture(self._state[0], self._distance)
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if self._state is None:
@@ -96,8 +96,8 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
             uncertainty = world.dynamics.uncertainty(*world.dynamics.gaussian(inputs))
         outcome = world.outcome(inputs, successor, uncertainty, self.uncertainty_penalty)
         self._state, self._steps = outcome.observations, self._steps + 1
-        if self._stage is not None:
-            self._distance += self._stage.advance(self._state).item()
+        if self._renderer is not None:
+            self._distance += self._renderer.advance(self._state).item()
         info = {}
         if self.report_uncertainty:
             info = {key: value.item() for key, value in uncertainties(outcome).items()}

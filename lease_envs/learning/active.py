@@ -28,8 +28,8 @@ def information_gain(probabilities: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Belief:
-    """What the answers so far say of the segments in a querier's pool."""
+class PoolPosterior:
+    """What the answers so far say of the segments in a sampler's pool."""
 
     returns: np.ndarray
     """[S, pool]: under each posterior sample."""
@@ -41,7 +41,7 @@ class Belief:
         return self.mistake_rate + (1 - 2 * self.mistake_rate) * clear
 
 
-class Querier:
+class ActiveSampler:
     """Proposes pairs of segments of `length` steps. A proposal's cost does not grow with the data,
     because the segments come from a pool that is drawn once."""
 
@@ -52,30 +52,30 @@ class Querier:
         pool = data.inputs(self._starts[:, None] + np.arange(length))
         self._sums = self._basis.sums(pool, np.ones(pool.shape[:2], bool))
 
-    def learn(self, preferences: Preferences, rng: np.random.Generator) -> Belief | None:
+    def learn(self, preferences: Preferences, rng: np.random.Generator) -> PoolPosterior | None:
         """None while there are too few answers to choose by."""
         if len(preferences) < RANDOM_FIRST:
             return None
         differences = self._basis.differences(preferences.segments(self._data))
         length = float(preferences.lengths.mean())
         weights, mistakes = self._basis.posterior(differences, preferences.labels, length, rng)
-        return Belief(rng.choice(weights, SAMPLES, replace=False) @ self._sums.T, mistakes)
+        return PoolPosterior(rng.choice(weights, SAMPLES, replace=False) @ self._sums.T, mistakes)
 
     def propose(
-        self, belief: Belief | None, asked: set[frozenset[int]], rng: np.random.Generator
+        self, posterior: PoolPosterior | None, asked: set[frozenset[int]], rng: np.random.Generator
     ) -> np.ndarray | None:
         """The first rows [2], in random order, of the most informative pair that is not in `asked`;
-        of a random one without a `belief`. None if there seems to be none left."""
+        of a random one without a `posterior`. None if there seems to be none left."""
         pairs = rng.integers(len(self._starts), size=(CANDIDATE_PAIRS, 2))
         pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-        if belief is not None:
-            pairs = pairs[np.argsort(-information_gain(belief.answers(*pairs.T)))]
+        if posterior is not None:
+            pairs = pairs[np.argsort(-information_gain(posterior.answers(*pairs.T)))]
         fresh = (pair for pair in self._starts[pairs] if frozenset(pair.tolist()) not in asked)
         return next(fresh, None)
 
-    def probability(self, belief: Belief, starts: np.ndarray) -> float:
+    def probability(self, posterior: PoolPosterior, starts: np.ndarray) -> float:
         """That the answer to a proposed pair will be "second"."""
-        return float(belief.answers(*np.searchsorted(self._starts, starts)).mean())
+        return float(posterior.answers(*np.searchsorted(self._starts, starts)).mean())
 
 
 def active_preferences(
@@ -88,15 +88,15 @@ def active_preferences(
 ) -> Preferences:
     """As `scripted_preferences`, but each pair is chosen in the light of the answers so far."""
     check_label_count(count, length)
-    querier, wrong = Querier(data, length, rng), draw_mistakes(count, mistake_rate, rng)
+    sampler, wrong = ActiveSampler(data, length, rng), draw_mistakes(count, mistake_rate, rng)
     starts, labels = np.zeros((2, count), np.int64), np.zeros(count)
     asked: set[frozenset[int]] = set()
-    known, belief = 0, None
+    known, posterior = 0, None
     for index in tqdm(range(count), "Active queries", unit="pair", mininterval=1):
         if index > 1.04 * known:  # Past 25 labels, one more changes little: refit ever more rarely.
             given = Preferences.from_starts(starts[0], starts[1], length, labels)[:index]
-            known, belief = index, querier.learn(given, rng)
-        pair = querier.propose(belief, asked, rng)
+            known, posterior = index, sampler.learn(given, rng)
+        pair = sampler.propose(posterior, asked, rng)
         starts[:, index] = random_starts(data, 2, length, rng) if pair is None else pair
         asked.add(frozenset(starts[:, index].tolist()))
         labels[index] = answer(data, starts[:, [index]], length, teacher, wrong[[index]]).item()

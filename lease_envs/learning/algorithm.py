@@ -11,13 +11,13 @@ from lease_envs.base.errors import LeaseWarning
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import Preferences, SegmentPairs
 from lease_envs.learning.cloning import clone_behaviour
-from lease_envs.learning.refinement import Update, generate_pairs, judge_and_select, update_reward
+from lease_envs.learning.refinement import Update, generate_pairs, label_and_select, update_reward
 from lease_envs.learning.rewards import trust
 from lease_envs.learning.rewards.fitting import pretrain
 from lease_envs.learning.rewards.reward import Reward
 from lease_envs.learning.rewards.trust import accuracy, correlation, log_loss
 from lease_envs.learning.settings import Settings
-from lease_envs.learning.world import World
+from lease_envs.learning.world import WorldModel
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Refined:
     results: dict[str, Any]
 
 
-def cloned_rollouts(world: World, data: Transitions, settings: Settings) -> SegmentPairs:
+def cloned_rollouts(world: WorldModel, data: Transitions, settings: Settings) -> SegmentPairs:
     rng = settings.stream("rollouts")
     policy, horizon = clone_behaviour(data, settings.cloning_steps, rng), settings.selection.horizon
     return generate_pairs(world, data, policy, settings.generated_pairs, horizon, rng)
@@ -104,7 +104,7 @@ def measure(
     if len(test):
         pairs = test.segments(data)
         probabilities = {which: reward.probabilities(pairs) for which, reward in rewards.items()}
-        _, kept = judge_and_select(rewards["pretrained"], pairs, settings)
+        _, kept = label_and_select(rewards["pretrained"], pairs, settings)
         results["held_out"] = {
             "accuracy": {k: accuracy(p, test.labels) for k, p in probabilities.items()},
             "log_loss": {k: log_loss(p, test.labels) for k, p in probabilities.items()},

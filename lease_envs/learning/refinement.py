@@ -12,12 +12,17 @@ from lease_envs.feedback.pairs import TIE, SegmentPairs
 from lease_envs.learning.rewards.fitting import refit
 from lease_envs.learning.rewards.reward import Reward
 from lease_envs.learning.settings import Settings
-from lease_envs.learning.world import World
+from lease_envs.learning.world import WorldModel
 from lease_envs.tasks.table import Selection
 
 
 def generate_pairs(
-    world: World, data: Transitions, act: Act, count: int, horizon: int, rng: np.random.Generator
+    world: WorldModel,
+    data: Transitions,
+    act: Act,
+    count: int,
+    horizon: int,
+    rng: np.random.Generator,
 ) -> SegmentPairs:
     """Roll out `count` pairs from random logged states; return those that ran their full length.
 
@@ -49,7 +54,7 @@ def unlabelled(first: np.ndarray, second: np.ndarray) -> SegmentPairs:
 
 
 @dataclass(frozen=True)
-class Verdicts:
+class PseudoLabels:
     """What the pretrained ensemble says of P generated pairs."""
 
     labels: np.ndarray
@@ -61,16 +66,16 @@ class Verdicts:
         return self.confidence > limits.min_confidence, self.uncertainty < limits.max_uncertainty
 
 
-def judge(probabilities: np.ndarray) -> Verdicts:
+def pseudo_label(probabilities: np.ndarray) -> PseudoLabels:
     """Eq. 5 and 7, from each member's probability [M, P] that the second segment is better."""
     mean = probabilities.mean(axis=0)
     labels = (mean > 0.5).astype(np.float32)
-    return Verdicts(labels, np.maximum(mean, 1 - mean), probabilities.std(axis=0, ddof=1))
+    return PseudoLabels(labels, np.maximum(mean, 1 - mean), probabilities.std(axis=0, ddof=1))
 
 
-def select(verdicts: Verdicts, limits: Selection, refinement: str) -> np.ndarray:
+def select(pseudo: PseudoLabels, limits: Selection, refinement: str) -> np.ndarray:
     """Eq. 8 under `lease`. `surf` leaves out the test of uncertainty, and `fresh` both tests."""
-    confident, certain = verdicts.tests(limits)
+    confident, certain = pseudo.tests(limits)
     return {
         "lease": confident & certain,
         "surf": confident,
@@ -82,7 +87,7 @@ def select(verdicts: Verdicts, limits: Selection, refinement: str) -> np.ndarray
 @dataclass(frozen=True)
 class Update:
     reward: Reward
-    verdicts: Verdicts
+    pseudo: PseudoLabels
     kept: np.ndarray
     """Which generated pairs were selected."""
     record: dict[str, Any]
@@ -98,11 +103,11 @@ class Update:
             )
 
 
-def judge_and_select(
+def label_and_select(
     reward: Reward, pairs: SegmentPairs, settings: Settings
-) -> tuple[Verdicts, np.ndarray]:
-    verdicts = judge(reward.member_probabilities(pairs) if len(pairs) else np.empty((2, 0)))
-    return verdicts, select(verdicts, settings.selection, settings.refinement)
+) -> tuple[PseudoLabels, np.ndarray]:
+    pseudo = pseudo_label(reward.member_probabilities(pairs) if len(pairs) else np.empty((2, 0)))
+    return pseudo, select(pseudo, settings.selection, settings.refinement)
 
 
 def update_reward(
@@ -113,12 +118,12 @@ def update_reward(
     settings: Settings,
 ) -> Update:
     """Pseudo-label `generated` with the frozen pretrained reward, select, and refit once."""
-    verdicts, kept = judge_and_select(pretrained, generated, settings)
+    pseudo, kept = label_and_select(pretrained, generated, settings)
     reward = pretrained
     if kept.any():
-        selected = replace(generated, labels=verdicts.labels)[kept]
+        selected = replace(generated, labels=pseudo.labels)[kept]
         reward = refit(pretrained, data, labelled, selected, settings)
-    confident, certain = verdicts.tests(settings.selection)
+    confident, certain = pseudo.tests(settings.selection)
     record = {
         "pairs_made": settings.generated_pairs,
         "pairs_dropped": settings.generated_pairs - len(generated),
@@ -127,4 +132,4 @@ def update_reward(
         "failed_uncertainty": int((~certain).sum()),
         "failed_uncertainty_alone": int((confident & ~certain).sum()),
     }
-    return Update(reward, verdicts, kept, record)
+    return Update(reward, pseudo, kept, record)

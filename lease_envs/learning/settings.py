@@ -75,7 +75,7 @@ class Settings:
     """Steps of behaviour cloning for the policy that drives a build's rollouts."""
 
     dynamics_members: int = 7
-    """Networks in the transition ensemble. Paper."""
+    """EnsembleMLP in the transition ensemble. Paper."""
     dynamics_elites: int = 5
     """The best of them, which are kept. Paper."""
     dynamics_depth: int = 4

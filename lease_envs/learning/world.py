@@ -23,7 +23,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class World:
+class WorldModel:
     dynamics: Dynamics
     reward: Reward
     terminated: Callable[[Array], Array]

@@ -11,7 +11,7 @@ from PIL import Image
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.transitions import Transitions
-from lease_envs.tasks.pictures import VIEWS, Shape, Stage
+from lease_envs.tasks.pictures import VIEWS, Renderer, Shape
 from lease_envs.tasks.table import Task
 
 Draw = Callable[[np.ndarray], np.ndarray]
@@ -25,18 +25,18 @@ def robot_frames(data: Transitions, task: Task | None) -> Frames | None:
         return None
     placed = VIEWS[task.robot.name].placed
     if placed is None:
-        stage = Stage(task)
+        renderer = Renderer(task)
 
         def run(rows: slice) -> list[list[Shape]]:
             observations = data.observations[rows]
-            distances = stage.advance(observations).cumsum().tolist()
-            return [*map(stage.runner, observations, distances)]
+            distances = renderer.advance(observations).cumsum().tolist()
+            return [*map(renderer.runner, observations, distances)]
 
         return run
     states = _logged_states(data.file, ("qpos", placed[0]), len(data))
     if states is None:
         return None
-    hand = Stage(task).hand
+    hand = Renderer(task).hand
     return lambda rows: [*map(hand, states[0][rows], states[1][rows])]
 
 

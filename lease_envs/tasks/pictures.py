@@ -77,7 +77,7 @@ def _colour(rgb: tuple[int, int, int], light: float = 1.0) -> str:
     return "#" + bytes(round(value * light) for value in rgb).hex()
 
 
-class Stage:
+class Renderer:
     """Draws one task's robot. Not for use by two threads at once."""
 
     def __init__(self, task: Task) -> None:

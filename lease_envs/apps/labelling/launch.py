@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from lease_envs.apps.labelling.interview import Interview
+from lease_envs.apps.labelling.collector import LabelCollector
 from lease_envs.apps.labelling.server import create_app
 from lease_envs.base.errors import LeaseError
 from lease_envs.builds.build import find_build
+from lease_envs.builds.inputs import choose_task_and_source, load_data
 from lease_envs.builds.names import build_folder
-from lease_envs.builds.recipe import choose_task_and_source, load_data
 from lease_envs.feedback.label_file import LabelFile
 from lease_envs.feedback.teacher import random_starts
 from lease_envs.learning.settings import Settings
@@ -81,12 +81,12 @@ def prepare(
         draw_image(draw, data.observations[0])
     frames = robot_frames(data, found) if draw is None else None
     path = labels or Path(f"{name}-labels.csv")
-    interview = Interview(data, LabelFile(path, data), segment_length, rng)
+    collector = LabelCollector(data, LabelFile(path, data), segment_length, rng)
 
     words = ["lease", "build", f"my-{name}" if name in TASKS else name]
     words += ["--task", found.name] if found else []
     words += ["--dataset", str(dataset)] if source == "own" else ["--source", str(source)]
     words += ["--bundled-steps", str(steps)] * (steps != Settings().bundled_steps)
     words += ["--labels", str(path)] + ["--replace"] * (taken and name not in TASKS)
-    app = create_app(name, data, interview, listed, frames, draw, host)
+    app = create_app(name, data, collector, listed, frames, draw, host)
     return Page(app, path, shlex.join(words))

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from typing import Any
 from urllib.parse import urlsplit
 
-from lease_envs.apps.labelling.interview import Interview
+from lease_envs.apps.labelling.collector import LabelCollector
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.csv_labels import COLUMNS, Pair, Row, parse_row
@@ -64,7 +64,7 @@ def _image_address(draw: Draw, observation: Any) -> str:
 def create_app(
     name: str,
     data: Transitions,
-    interview: Interview,
+    collector: LabelCollector,
     channels: Sequence[Channel],
     frames: Frames | None = None,
     draw: Draw | None = None,
@@ -85,12 +85,12 @@ def create_app(
         return found
 
     def showing(pair: Pair | None, **more: Any) -> flask.Response:
-        clips = [clip(start, pair.length) for start in interview.first_rows(pair)] if pair else []
+        clips = [clip(start, pair.length) for start in collector.first_rows(pair)] if pair else []
         shown = asdict(pair) if pair else None
-        return flask.jsonify(pair=shown, clips=clips, status=interview.status(), **more)
+        return flask.jsonify(pair=shown, clips=clips, status=collector.status(), **more)
 
     def then_refit(response: flask.Response) -> flask.Response:
-        response.call_on_close(interview.refit)  # Afterwards, so that it cannot slow the reply.
+        response.call_on_close(collector.refit)  # Afterwards, so that it cannot slow the reply.
         return response
 
     def posted_row(**defaults: str) -> Row:
@@ -132,18 +132,18 @@ def create_app(
 
     @app.get("/api/pair")
     def pair() -> flask.Response:
-        return showing(interview.next_pair())
+        return showing(collector.next_pair())
 
     @app.post("/api/answer")
     def answer() -> flask.Response:
         row = posted_row()
-        stored = interview.answer(row.pair, row.preferred)
-        return then_refit(showing(interview.next_pair(), stored=stored))
+        stored = collector.answer(row.pair, row.preferred)
+        return then_refit(showing(collector.next_pair(), stored=stored))
 
     @app.post("/api/undo")
     def undo() -> flask.Response:
         pair = posted_row(preferred="skip").pair
-        removed = interview.undo(pair)
+        removed = collector.undo(pair)
         return then_refit(showing(pair, removed=removed))
 
     return app

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from lease_envs.builds.build import Build
 from lease_envs.learning.dynamics_training import split_rows
-from lease_envs.learning.refinement import Verdicts, select
+from lease_envs.learning.refinement import PseudoLabels, select
 
 BLUE, ORANGE, GREY = "#2b62b0", "#d6801f", "#9aa5b4"
 STYLE: dict[Any, Any] = {
@@ -57,11 +57,11 @@ def selection(build: Build) -> Figure | None:
     arrays = build.arrays("verdicts")
     if not arrays or not len(arrays["labels"]):
         return None
-    verdicts, limits = Verdicts(**arrays), build.settings.selection
-    kept = select(verdicts, limits, build.settings.refinement)
+    pseudo, limits = PseudoLabels(**arrays), build.settings.selection
+    kept = select(pseudo, limits, build.settings.refinement)
     figure, axes = _figure()
     for mask, colour, word in ((~kept, GREY, "Rejected"), (kept, BLUE, "Selected")):
-        points = verdicts.confidence[mask], verdicts.uncertainty[mask]
+        points = pseudo.confidence[mask], pseudo.uncertainty[mask]
         axes.scatter(*points, 5, colour, alpha=0.5, linewidths=0, label=f"{word}: {mask.sum():,}")
     axes.axvline(limits.min_confidence, color=ORANGE, linewidth=1, label="Thresholds")
     axes.axhline(limits.max_uncertainty, color=ORANGE, linewidth=1)

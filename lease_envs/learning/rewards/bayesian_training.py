@@ -96,9 +96,9 @@ class Basis:
         self, weights: np.ndarray, mistakes: float, differences: np.ndarray
     ) -> BayesianModel:
         # Clear labels bound sharpness only from below. At one common sharpness, the members differ
-        # in what they prefer and not in how loudly, and no loud sample rules the mean.
-        loudness = np.sqrt(np.mean((weights @ differences.T) ** 2, axis=1, keepdims=True)) + 1e-12
-        weights = weights * (np.median(loudness) / loudness) / self.scale
+        # in what they prefer and not in magnitude, and no large sample rules the mean.
+        magnitudes = np.sqrt(np.mean((weights @ differences.T) ** 2, axis=1, keepdims=True)) + 1e-12
+        weights = weights * (np.median(magnitudes) / magnitudes) / self.scale
         mean, members = weights.mean(axis=0), weights[:: -(len(weights) // MEMBERS - 1)][:MEMBERS]
         members = members - members.mean(axis=0) + mean
         return replace(

@@ -11,7 +11,7 @@ import numpy as np
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.csv_labels import Pair, Row, to_preferences
 from lease_envs.feedback.label_file import LabelFile
-from lease_envs.learning.active import Belief, Querier
+from lease_envs.learning.active import ActiveSampler, PoolPosterior
 from lease_envs.learning.rewards.trust import wilson_interval
 
 CHECK_EVERY = 3
@@ -19,7 +19,7 @@ CHECK_EVERY = 3
 RECENT_CHECKS = 20
 
 
-class Interview:
+class LabelCollector:
     """The file is the record: a pair is known by its five numbers, so a restart forgets nothing.
 
     Pairs come from the latest finished fit. The next fit runs aside, while the person watches.
@@ -29,17 +29,17 @@ class Interview:
         self, data: Transitions, file: LabelFile, length: int, rng: np.random.Generator
     ) -> None:
         self._data, self._file, self._length, self._rng = data, file, length, rng
-        self._querier = Querier(data, length, rng)
+        self._sampler = ActiveSampler(data, length, rng)
         self._lock, self._fitter = threading.Lock(), ThreadPoolExecutor(1)
         self._shown: dict[Pair, str] = {}
         """Pairs that went to a page, each with the reward's guess if it was drawn at random."""
-        self._belief: Belief | None = None
+        self._posterior: PoolPosterior | None = None
         self._waiting: Future[None] | None = None
         self._fit()
 
     def _fit(self) -> None:
         preferences = to_preferences(self._file.rows(), self._data)
-        self._belief = self._querier.learn(preferences, np.random.default_rng(len(preferences)))
+        self._posterior = self._sampler.learn(preferences, np.random.default_rng(len(preferences)))
 
     def refit(self) -> Future[None]:
         """Start a fit on the file as it is by then. It replaces one that has not yet begun."""
@@ -56,19 +56,19 @@ class Interview:
     def next_pair(self) -> Pair | None:
         """A pair that is neither answered nor open in another tab; None if there is none."""
         with self._lock:
-            answered, belief = [row.pair for row in self._file.rows()], self._belief
-            at_random = belief is None or len(self._shown) % CHECK_EVERY == CHECK_EVERY - 1
+            answered, posterior = [row.pair for row in self._file.rows()], self._posterior
+            at_random = posterior is None or len(self._shown) % CHECK_EVERY == CHECK_EVERY - 1
             for taken in ([*answered, *self._shown], answered):
                 asked = {frozenset(self.first_rows(pair)) for pair in taken}
-                starts = self._querier.propose(None if at_random else belief, asked, self._rng)
+                starts = self._sampler.propose(None if at_random else posterior, asked, self._rng)
                 if starts is not None:
                     break
             else:
                 return None
             pair = Pair(*self._data.locate(starts[0]), *self._data.locate(starts[1]), self._length)
             self._shown[pair] = ""
-            if at_random and belief is not None:
-                second_wins = self._querier.probability(belief, starts) > 0.5
+            if at_random and posterior is not None:
+                second_wins = self._sampler.probability(posterior, starts) > 0.5
                 self._shown[pair] = "second" if second_wins else "first"
             return pair
 

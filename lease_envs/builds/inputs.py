@@ -28,7 +28,7 @@ LabelsLike = str | PathLike[str] | Preferences
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BuildInputs:
     task: Task | None
     source: str
     data: Transitions
@@ -171,7 +171,7 @@ def resolve(
     labels: LabelsLike | None,
     teacher: Teacher | None,
     settings: Settings,
-) -> Recipe:
+) -> BuildInputs:
     if labels is not None and teacher is not None:
         raise LeaseError("Labels and a teacher both say what is better. Pass only one.")
     settings = settings.for_task(task)
@@ -188,4 +188,4 @@ def resolve(
         num_labels=len(train), test_labels=len(test), max_episode_steps=limit
     )
     origins = {"data": data_origin, "labels": label_origin}
-    return Recipe(task, source, data, train, test, settings, origins)
+    return BuildInputs(task, source, data, train, test, settings, origins)
