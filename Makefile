@@ -21,6 +21,7 @@ check: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # Checks the CUDA path against the eager one, then times it. Fails without a GPU.
 gpu: .venv/.dev

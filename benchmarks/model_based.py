@@ -15,12 +15,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 import lease_envs
 from benchmarks.records import RESULTS, Results
 from benchmarks.train_bundled_policies import snapshot
-from lease_envs.apps.report.plots import errors_by_horizon
-from lease_envs.builds.loading import open_build
+from lease_envs import TASKS, episode_returns
 from lease_envs.data.transitions import Act
 from lease_envs.integrations.sb3 import ModelVecEnv
-from lease_envs.tasks.simulation import episode_returns
-from lease_envs.tasks.table import TASKS
 
 TASK = "hopper-medium-expert"
 
@@ -46,7 +43,8 @@ def train(penalty: float, seed: int, steps: int) -> dict[str, Any]:
 
 def main(steps: int = 500_000, output: Path = RESULTS) -> None:
     results = Results("model-based", output)
-    model, still = errors_by_horizon(build := open_build(TASK))
+    build = lease_envs.build(TASK)
+    model, still = build.world.errors_by_horizon(build.data, build.held_out_rows)
     ahead = {str(t): [model[t - 1], still[t - 1]] for t in (1, 10, 25, 50, 100)}
     results.add("errors", **ahead, held_out=build.manifest["results"]["dynamics"]["held_out_error"])
     for seed in range(3):

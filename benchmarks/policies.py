@@ -26,11 +26,8 @@ import tyro
 import lease_envs
 from benchmarks.records import RESULTS, SHARED, Results
 from benchmarks.rewards import CROWD, SPEED_COLUMN
+from lease_envs import TASKS, Build, load_task_data
 from lease_envs.apps.labelling.launch import prepare
-from lease_envs.builds.build import Build
-from lease_envs.builds.loading import open_build
-from lease_envs.tasks.bundled import load_bundled
-from lease_envs.tasks.table import TASKS
 
 HOPPER, CHEETAH = "hopper-medium-expert", "halfcheetah-medium-expert"
 SEEDS = (0, 1, 2)
@@ -67,7 +64,7 @@ def train(
 
 def logged(task: str) -> dict[str, Any]:
     """The score and forward speed of each policy's recorded episodes."""
-    data, medium = load_bundled(TASKS[task]), load_bundled(TASKS[task.removesuffix("-expert")])
+    data, medium = load_task_data(task), load_task_data(task.removesuffix("-expert"))
     assert data.rewards is not None
     returns, cut = np.add.reduceat(data.rewards, data.episode_starts), len(medium.episode_starts)
     speeds, score = data.observations[:, SPEED_COLUMN[task]], TASKS[task].robot.score
@@ -132,7 +129,7 @@ def steering(_: dict[str, str]) -> Jobs:
 
 def _answer_through_the_page(labels: Path) -> list[float]:
     """Give 50 scripted answers over HTTP, one a second. Returns how long each reply took."""
-    logs, waits = load_bundled(TASKS[CHEETAH]), []
+    logs, waits = load_task_data(CHEETAH), []
     assert logs.rewards is not None
     server = prepare(CHEETAH, labels=labels, seed=0).listen("127.0.0.1", 0)
     threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -163,7 +160,7 @@ def page(_: dict[str, str]) -> Jobs:
         with tempfile.TemporaryDirectory() as folder:
             waits = _answer_through_the_page(labels := Path(folder, "labels.csv"))
             found = build_and_train("page", task=CHEETAH, labels=labels, replace=True)
-        count = open_build("bench-page").manifest["labels"]["count"]
+        count = lease_envs.load_build("bench-page").manifest["labels"]["count"]
         return found | {
             "labels": count,
             "median_wait": statistics.median(waits),

@@ -1,5 +1,6 @@
 """Result files: figures, with what is needed to trace them."""
 
+import hashlib
 import json
 import os
 import platform
@@ -13,7 +14,8 @@ from typing import Any
 
 import torch
 
-from lease_envs.base.files import locked, write_atomically
+from lease_agents import cql, iql
+from lease_envs import PRESETS, locked, write_atomically
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
@@ -33,6 +35,10 @@ def read_entries(name: str) -> dict[str, dict[str, Any]]:
     return json.loads((RESULTS / f"{name}.json").read_bytes())["entries"]
 
 
+def digest(*settings: object) -> str:
+    return hashlib.sha256(repr(settings).encode()).hexdigest()[:8]
+
+
 def command() -> str:
     spec = sys.modules["__main__"].__spec__
     module = spec.name.removesuffix(".__main__") if spec else "?"
@@ -45,6 +51,7 @@ def context() -> dict[str, Any]:
     processor = torch.cpu.get_capabilities()
     return {
         "commit": commit.stdout.strip(),
+        "defaults": digest(PRESETS, iql.PRESETS, cql.PRESETS),
         "hardware": {
             "processor": processor["cpu_name"],
             "bfloat16": processor.get("avx512_bf16", False),
@@ -71,7 +78,10 @@ class Results:
         return stored.get("contexts", []), stored.get("entries", {})
 
     def __contains__(self, key: str) -> bool:
-        return key in self._read()[1]
+        """Whether `key` was measured under today's default settings."""
+        contexts, entries = self._read()
+        made = contexts[entries[key]["context"]] if key in entries else {}
+        return made.get("defaults") == self._context["defaults"]
 
     def add(self, key: str, **figures: Any) -> None:
         exact = json.dumps(figures, default=float)

@@ -20,19 +20,16 @@ import tyro
 
 import lease_envs
 from benchmarks.records import RESULTS, SHARED, Results
+from lease_envs import TASKS, Preferences, Settings, Transitions
 from lease_envs.builds.inputs import load_data
-from lease_envs.builds.loading import open_build
-from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.pairs import Preferences, SegmentPairs
+from lease_envs.feedback.pairs import SegmentPairs
 from lease_envs.feedback.teacher import scripted_preferences
 from lease_envs.learning.active import active_preferences
-from lease_envs.learning.algorithm import cloned_rollouts
-from lease_envs.learning.refinement import update_reward
+from lease_envs.learning.cloning import clone_behaviour
+from lease_envs.learning.refinement import generate_pairs, update_reward
 from lease_envs.learning.rewards.fitting import pretrain
 from lease_envs.learning.rewards.reward import MODELS
 from lease_envs.learning.rewards.trust import accuracy, correlation, log_loss
-from lease_envs.learning.settings import Settings
-from lease_envs.tasks.table import TASKS
 
 SPEED_COLUMN = {
     "hopper-medium-expert": 5,
@@ -73,10 +70,13 @@ def data_of(task: str) -> Transitions:
 def generated_pairs(task: str) -> SegmentPairs:
     """The rollouts of a default build, which all seeds and models share."""
     if task in LOCOMOTION:
-        build = open_build(task)
+        build = lease_envs.build(task)
     else:
         build = lease_envs.build(f"bench-{task}", SHARED / f"recorded/{task}.hdf5", task=task)
-    return cloned_rollouts(build.world(), build.data, build.settings)
+    rng, settings = build.settings.stream("rollouts"), build.settings
+    clone = clone_behaviour(build.data, settings.refining.cloning_steps, rng)
+    count, horizon = settings.refining.generated_pairs, settings.selection.horizon
+    return generate_pairs(build.world, build.data, clone, count, horizon, rng)
 
 
 def labels_for(case: Case, settings: Settings) -> tuple[Transitions, Preferences, Preferences]:

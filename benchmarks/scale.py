@@ -20,9 +20,8 @@ import tyro
 
 import lease_envs
 from benchmarks.records import RESULTS, Results
+from lease_envs import load_task_data
 from lease_envs.learning.active import ActiveSampler
-from lease_envs.tasks.bundled import load_bundled
-from lease_envs.tasks.table import TASKS
 
 
 def measure(folder: str) -> dict[str, float]:
@@ -48,7 +47,7 @@ def measure(folder: str) -> dict[str, float]:
 def main(
     steps: tuple[int, ...] = (200_000, 2_000_000, 6_000_000, 20_000_000), output: Path = RESULTS
 ) -> None:
-    results, data = Results("scale", output), load_bundled(TASKS["halfcheetah-medium-expert"])
+    results, data = Results("scale", output), load_task_data("halfcheetah-medium-expert")
     keys = (
         "observations",
         "actions",

@@ -26,8 +26,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import lease_envs
 from benchmarks.records import RESULTS, Results
 from lease_agents import acceleration, cql, iql
-from lease_agents.data import TrainingData, open_source
-from lease_envs.builds.loading import open_build
+from lease_agents.data import TrainingData
+from lease_envs import load_training_set
 
 Work = Callable[[], Any]
 Part = Literal["iql", "cql", "envs", "rewards", "imports"]
@@ -62,7 +62,8 @@ def race(
 def our_update(agent: ModuleType, args: Any, data: TrainingData) -> Work:
     networks = agent.Agent(data.observation_size, data.action_size, args)
     generator, steps = torch.Generator(data.device), count(1)
-    update, _ = agent.make_update(networks.to(data.device), data, args, generator)
+    (sampler := agent.Sampler(data, args)).set_rewards(data.training_set.rewards())
+    update, _ = agent.make_update(networks.to(data.device), sampler, args, generator)
     return lambda: update(next(steps))
 
 
@@ -90,8 +91,8 @@ def d3rlpy_update(agent: ModuleType, args: Any, dataset: str) -> Work:
 def time_agent(
     agent: ModuleType, name: str, device: torch.device, seconds: float
 ) -> dict[str, Any]:
-    source = open_source(f"LEASE-{name}", None)
-    data, paper = TrainingData(source, None, device), agent.PRESETS["paper"]
+    source = load_training_set(f"LEASE-{name}", None)
+    data, paper = TrainingData(source, device), agent.PRESETS["paper"]
     paper = replace(paper, expectile=0.7) if agent is iql else paper
     settings = {
         "eager_float32": replace(paper, compile="off", precision="float32", capture=False),
@@ -149,7 +150,7 @@ def time_envs(name: str, device: torch.device, seconds: float) -> dict[str, Any]
 
 def time_rewards(name: str, seconds: float) -> dict[str, Any]:
     """Seconds for a fit to the build's own labels."""
-    build = open_build(name)
+    build = lease_envs.load_training_set(f"LEASE-{name}").require_build("this benchmark")
     fit = partial(lease_envs.fit_reward, build.data, build.preferences)
     runners: dict[str, Work] = {model: partial(fit, model=model) for model in ("bayesian", "paper")}
     return {key: 1 / found["per_second"] for key, found in race(runners, seconds, 3, 1).items()}

@@ -20,9 +20,9 @@ from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from lease_envs.learning.policy import Policy, load_policy
+from lease_envs import Policy, episode_returns, load_policy, make_simulator
 from lease_envs.tasks.bundled import ACTION_NOISE, POLICIES
-from lease_envs.tasks.simulation import episode_returns, make_simulator, with_noise
+from lease_envs.tasks.simulation import with_noise
 from lease_envs.tasks.table import get_task
 
 

@@ -1,5 +1,7 @@
 """Ways to run the same update faster: coarser products, compiling, and graph capture."""
 
+import ctypes
+import platform
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -98,3 +100,12 @@ def captured(update: Update, device: torch.device) -> Update:
         return metrics
 
     return call
+
+
+def keep_freed_memory() -> None:
+    """Ask glibc to keep up to 512 MB of freed memory. Left alone, it hands every update's
+    activations back to the kernel and faults them in again, which costs a third of the time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**29)
+        mallopt(mmap_threshold, 2**25)

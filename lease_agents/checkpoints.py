@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from lease_envs import LeaseError
-from lease_envs.base.files import require_known_format, write_atomically
+from lease_envs import LeaseError, require_known_format, write_atomically
 
 CHECKPOINT_FILE = "checkpoint.pt"
 CHECKPOINT_FORMAT = 1

@@ -5,13 +5,9 @@ from dataclasses import dataclass
 
 import gymnasium
 import numpy as np
-from gymnasium.wrappers import TimeLimit, TransformObservation
+from gymnasium.wrappers import TimeLimit
 
-from lease_agents.data import Source
-from lease_envs import LeaseError, LeaseWarning
-from lease_envs.data.transitions import flatten
-from lease_envs.learning.policy import Policy
-from lease_envs.tasks.simulation import episode_returns
+from lease_envs import LeaseError, LeaseWarning, Policy, TrainingSet, episode_returns
 
 _CANNOT_MAKE = (LeaseError, gymnasium.error.Error, ImportError, AttributeError, TypeError)
 
@@ -31,11 +27,13 @@ class Evaluator:
         return {"return": mean, "score": 100 * (mean - low) / (high - low)}
 
 
-def make_evaluator(source: Source, eval_env_id: str | None, episodes: int) -> Evaluator | None:
+def make_evaluator(
+    training_set: TrainingSet, eval_env_id: str | None, episodes: int
+) -> Evaluator | None:
     """In `eval_env_id`, or else the dataset's simulator. A learned env is never one."""
-    dataset, metadata = source.dataset, source.dataset.storage.metadata
+    dataset, metadata = training_set.dataset, training_set.dataset.storage.metadata
     has_simulator = "eval_env_spec" in metadata or (
-        "env_spec" in metadata and not source.provenance
+        "env_spec" in metadata and not training_set.provenance
     )
     if episodes == 0 or not (eval_env_id or has_simulator):
         return None
@@ -44,7 +42,7 @@ def make_evaluator(source: Source, eval_env_id: str | None, episodes: int) -> Ev
         env = gymnasium.make(eval_env_id) if eval_env_id else dataset.recover_environment(True)
         if env.spec is None or env.spec.max_episode_steps is None:
             env = TimeLimit(env, max(len(episode) for episode in dataset))
-        return TransformObservation(env, flatten, None)
+        return env
 
     try:
         envs = [make() for _ in range(episodes)]

@@ -1,44 +1,45 @@
 """An agent's command line: flags over a preset, or over the settings of the run being resumed."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import tyro
 
 from lease_agents.checkpoints import read_checkpoint
-from lease_envs import LeaseError
-from lease_envs.base.options import check_fields, flag
+from lease_envs import LeaseError, validated
 
-Args = TypeVar("Args", bound=Any)
 
+@dataclass(frozen=True, match_args=False)
+class RunArgs(Protocol):
+    """The fields that `Run` reads from an agent's dataclass of settings. iql.py describes them."""
+
+    preset: Literal["fast", "paper"]
+    seed: int
+    steps: int
+    refine: bool
+    save_build: str | None
+    control: Literal["true", "constant", "random"] | None
+    eval_env_id: str | None
+    eval_every: int
+    eval_episodes: int
+    final_evaluations: int
+    log_every: int
+    wandb_project: str | None
+    run_folder: Path | None
+    checkpoint_every: int
+    stop_after: int | None
+    resume: Path | None
+
+
+Args = TypeVar("Args", bound=RunArgs)
 _PER_LAUNCH = ("run_folder", "resume", "stop_after")
-_MAY_CHANGE = (
-    "checkpoint_every",
-    "log_every",
-    "wandb_project",
-    "compile",
-    "capture",
-    "device",
-    "save_build",
-)
-_RANGES = {
-    "seed": (0, 2**32 - 1),
-    "eval_episodes": (0, 1000),
-    "discount": (0, 1),
-    "target_rate": (0, 1),
-    "expectile": (0, 1),
-    "inverse_temperature": (0, 1000),
-    "cql_weight": (0, 1e6),
-    "cloning_weight": (0, 1e6),
-    "min_confidence": (0, 1),
-    "max_uncertainty": (0, 1),
-}
+_MAY_CHANGE = "checkpoint_every log_every wandb_project compile capture device save_build"
 
 
 def parse(agent: str, presets: Mapping[str, Args], arguments: Sequence[str] | None = None) -> Args:
-    kind: Any = type(presets["fast"])
+    kind = type(presets["fast"])
     args = tyro.cli(kind, args=arguments)
     base = presets[args.preset]
     if args.resume is not None:
@@ -46,22 +47,23 @@ def parse(agent: str, presets: Mapping[str, Args], arguments: Sequence[str] | No
     return tyro.cli(kind, args=arguments, default=base)
 
 
-def check(args: Any) -> None:
-    check_fields(args, _RANGES)
+def checked(args: Args) -> Args:
+    """`args` with each value checked against, and converted to, its annotation."""
     if args.control and args.refine:
         raise LeaseError("--control replaces the reward that --refine refines. Add --no-refine.")
     if args.save_build and not args.refine:
         raise LeaseError("--save-build stores a refined reward. Add --refine.")
+    return validated(type(args), asdict(args))
 
 
-def stored_settings(args: Any) -> dict[str, Any]:
+def stored_settings(args: RunArgs) -> dict[str, object]:
     return {key: value for key, value in asdict(args).items() if key not in _PER_LAUNCH}
 
 
-def check_same_run(args: Any, stored: Mapping[str, Any]) -> None:
+def check_same_run(args: RunArgs, stored: Mapping[str, object]) -> None:
     for key, value in stored_settings(args).items():
-        if key not in _MAY_CHANGE and stored.get(key, value) != value:
+        if key not in _MAY_CHANGE.split() and stored.get(key, value) != value:
             raise LeaseError(
-                f"The run was started with {flag(key)} {stored[key]} and cannot go on with "
-                f"{value}. Pass --resume alone, or start a new run."
+                f"The run was started with --{key.replace('_', '-')} {stored[key]} and cannot go "
+                f"on with {value}. Pass --resume alone, or start a new run."
             )

@@ -11,98 +11,110 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
+from annotated_types import Interval
 from torch import Tensor, nn
 
 from lease_agents import acceleration, flags
-from lease_agents.data import Batch, TrainingData, open_source
-from lease_agents.run import Run, make_refiner
-from lease_envs.base.errors import plain_errors
-from lease_envs.learning.training import hidden_type, keep_freed_memory
+from lease_agents.data import Batch, TrainingData
+from lease_agents.run import Run
+from lease_envs import (
+    Count,
+    Positive,
+    Refiner,
+    Seed,
+    Share,
+    Weight,
+    episode_weights,
+    hidden_type,
+    load_training_set,
+    plain_errors,
+)
 
 AGENT = "iql"
+DRAWS = 2**53
 
 
 @dataclass(frozen=True)
 class Args:
-    """Train IQL offline. "Paper" gives the LEASE paper's value, which `--preset paper` sets."""
+    """Train IQL offline. `--preset paper` sets the values of the LEASE paper."""
 
     env_id: str | None = None
     """A LEASE env, to train on its relabelled dataset. A task is built on first use."""
     dataset_id: str | None = None
-    """Or any Minari dataset, with its own rewards."""
+    """Any Minari dataset, to train on its own rewards. Pass it in place of --env-id."""
     preset: Literal["fast", "paper"] = "fast"
     """The settings that other flags override."""
-    seed: int = 0
+    seed: Seed = 0
     """Seeds the networks, the batches and the evaluation episodes."""
-    steps: int = 10_000
-    """Updates. The paper states none; its preset takes a million."""
+    steps: Count = 10_000
+    """How many updates to make. The paper states no number; its preset takes a million."""
 
     refine: bool = False
-    """Start from the pretrained reward and refine it once, as in Algorithm 1. Paper: on."""
+    """Start from the pretrained reward and refine it once, as the paper does (Algorithm 1)."""
     refinement: Literal["lease", "fresh", "surf"] | None = None
     """Which generated pairs refinement selects. By default as the build did."""
-    horizon: int | None = None
-    """Steps in refinement's rollouts (H). By default Table II's."""
-    min_confidence: float | None = None
-    """Refinement's kappa_p. By default Table II's."""
-    max_uncertainty: float | None = None
-    """Refinement's kappa_tau. By default Table II's."""
+    horizon: Count | None = None
+    """How many steps refinement's rollouts have (H). By default the paper's Table II's."""
+    min_confidence: Share | None = None
+    """A generated pair needs a confidence above this (kappa_p). By default Table II's."""
+    max_uncertainty: Share | None = None
+    """A generated pair needs an uncertainty below this (kappa_tau). By default Table II's."""
     save_build: str | None = None
     """Store the refined reward as a build of this name."""
     control: Literal["true", "constant", "random"] | None = None
     """Train on this reward in place of the dataset's, to see what the labels are worth."""
 
     episode_weighting: bool = True
-    """Draw steps from episodes with a high learned return more often. Paper: off."""
-    weighting_temperature: float = 0.1
+    """Draw steps from episodes with a high learned return more often. The paper does not."""
+    weighting_temperature: Positive = 0.1
     """An episode's weight is exp(return / this), with returns scaled to [0, 1]."""
-    batch_size: int = 256
-    """Steps in a batch. Paper."""
-    hidden_layers: int = 2
-    """Of the actor and of each critic. Paper."""
-    hidden_units: int = 256
-    """In each hidden layer. Paper."""
-    actor_learning_rate: float = 1e-3
-    """Paper: 3e-4."""
-    critic_learning_rate: float = 1e-3
-    """Paper: 3e-4."""
+    batch_size: Count = 256
+    """How many logged steps a batch holds, as in the paper."""
+    hidden_layers: Count = 2
+    """How many hidden layers the actor and each critic have, as in the paper."""
+    hidden_units: Count = 256
+    """How many units each hidden layer has, as in the paper."""
+    actor_learning_rate: Positive = 1e-3
+    """Adam's learning rate for the actor. The paper's is 3e-4."""
+    critic_learning_rate: Positive = 1e-3
+    """Adam's learning rate for the critics. The paper's is 3e-4."""
     actor_decay: bool = True
-    """Lower the actor's rate to 0 along a cosine."""
-    discount: float = 0.99
-    """Gamma."""
-    target_rate: float = 0.005
+    """Lower the actor's learning rate to 0 along a cosine."""
+    discount: Share = 0.99
+    """How much a reward counts for each step that it lies ahead (gamma)."""
+    target_rate: Share = 0.005
     """How far the target critics move towards the critics at each step."""
-    expectile: float | None = None
-    """Of the critics' values, which the value network fits. Paper: 0.7, or 0.8 for Adroit."""
-    inverse_temperature: float = 1.0
-    """The actor clones each action with weight exp(this x advantage). Paper: 3."""
+    expectile: Share | None = None
+    """The expectile of Q that V fits. By default the paper's: 0.7, or 0.8 for Adroit."""
+    inverse_temperature: Weight = 1.0
+    """The actor clones each action with weight exp(this x advantage). The paper's is 3."""
 
     eval_env_id: str | None = None
     """A Gymnasium env to evaluate in, in place of the dataset's simulator."""
-    eval_every: int = 5000
+    eval_every: Count = 5000
     """Steps between evaluations. The last step is always evaluated."""
-    eval_episodes: int = 10
+    eval_episodes: Annotated[int, Interval(ge=0, le=1000)] = 10
     """Episodes in an evaluation. 0 turns evaluation off."""
-    final_evaluations: int = 1
-    """The final score is the mean of this many last evaluations. Paper: 5."""
-    log_every: int = 250
+    final_evaluations: Count = 1
+    """The final score is the mean of this many last evaluations. The paper takes 5."""
+    log_every: Count = 250
     """Steps between records in TensorBoard."""
     wandb_project: str | None = None
     """Also log to this Weights & Biases project."""
     run_folder: Path | None = None
-    """For logs, checkpoint, policy and result. By default a new folder under runs/."""
-    checkpoint_every: int = 2500
+    """Where logs, checkpoint, policy and result go. By default a new folder under runs/."""
+    checkpoint_every: Count = 2500
     """Steps between checkpoints."""
-    stop_after: int | None = None
+    stop_after: Count | None = None
     """Save and stop after this step, to resume later."""
     resume: Path | None = None
     """Continue the run in this folder, with its settings."""
     device: str | None = None
-    """By default CUDA where present, else the CPU."""
+    """The torch device to train on. By default CUDA where present, else the CPU."""
     precision: Literal["auto", "float32"] = "auto"
     """Auto takes TF32 products on CUDA, and bfloat16 hidden layers on CPUs that have it."""
     compile: Literal["auto", "on", "off"] = "auto"
@@ -143,7 +155,9 @@ class EnsembleMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """[N, inputs] to [members, N, outputs]."""
         *hidden, last = zip(self.weights, self.biases, strict=True)
-        x = x.to(self.cpu_type if x.is_cpu else x.dtype).expand(len(self.weights[0]), -1, -1)
+        x = x.to(self.cpu_type if x.is_cpu and self.training else x.dtype).expand(
+            len(self.weights[0]), -1, -1
+        )
         for weight, bias in hidden:
             x = torch.bmm(x, weight.to(x.dtype)).add_(bias.to(x.dtype)).relu_()
         weight, bias = last
@@ -214,12 +228,35 @@ def total_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str
     return torch.stack([*losses.values()]).sum(), metrics
 
 
+class Sampler:
+    """Draws logged steps: all alike, or more often from good episodes (Hong et al., 2023)."""
+
+    def __init__(self, data: TrainingData, args: Args) -> None:
+        self.data, self.args = data, args
+        self.cumulative = torch.zeros(len(data.logs), dtype=torch.int64, device=data.device)
+
+    def set_rewards(self, rewards: np.ndarray) -> None:
+        """Copy in new rewards and the weights that follow from them, in place."""
+        logs, weights = self.data.logs, np.ones(len(rewards))
+        if self.args.episode_weighting:
+            weights = episode_weights(rewards, logs.episode_starts, self.args.weighting_temperature)
+            weights = np.repeat(weights, logs.episode_lengths)
+        shares = weights.cumsum()
+        self.cumulative.copy_(torch.from_numpy(np.ceil(shares / shares[-1] * DRAWS)))
+        self.data.steps.rewards.copy_(torch.from_numpy(rewards))
+
+    def batch(self, draws: Tensor) -> Batch:
+        """The steps that whole numbers below `DRAWS` stand for."""
+        rows = torch.searchsorted(self.cumulative, draws, right=True)
+        return Batch(*(column.index_select(0, rows) for column in self.data.steps))
+
+
 def make_update(
-    agent: Agent, data: TrainingData, args: Args, generator: torch.Generator
+    agent: Agent, sampler: Sampler, args: Args, generator: torch.Generator
 ) -> tuple[Callable[[int], dict[str, Tensor]], torch.optim.Optimizer]:
     """The function that makes update number `step`, and its optimiser."""
-    device = data.device
-    keep_freed_memory()
+    device = sampler.data.device
+    acceleration.keep_freed_memory()
     groups: list[dict[str, Any]] = [
         {"params": [*agent.actor.parameters(), agent.log_std]},
         {"params": agent.critics.parameters(), "lr": args.critic_learning_rate},
@@ -229,10 +266,10 @@ def make_update(
     critics: list[Tensor] = [*agent.critics.parameters()]
     targets: list[Tensor] = [*agent.targets.parameters()]
     actor_rate = torch.zeros((), device=device)
-    rows = torch.zeros(args.batch_size, dtype=torch.float64, device=device)
+    draws = torch.zeros(args.batch_size, dtype=torch.int64, device=device)
 
     def losses() -> tuple[Tensor, dict[str, Tensor]]:
-        return total_loss(agent, data.batch(rows), args)
+        return total_loss(agent, sampler.batch(draws), args)
 
     tuned_losses = acceleration.compiled(losses, args.compile, args.steps, device)
 
@@ -253,7 +290,7 @@ def make_update(
         """What differs between steps is written into fixed tensors, outside the captured graph."""
         decay = (1 + math.cos(math.pi * (step - 1) / args.steps)) / 2 if args.actor_decay else 1
         actor_rate.fill_(args.actor_learning_rate * decay)
-        rows.uniform_(generator=generator)
+        draws.random_(DRAWS, generator=generator)
         return tuned_learn()
 
     return update, optimiser
@@ -261,20 +298,25 @@ def make_update(
 
 def train(args: Args) -> dict[str, Any]:
     """Train, evaluate and save. Returns what the run folder's result.json holds."""
-    flags.check(args)
+    args = flags.checked(args)
     device = acceleration.choose_device(args.device)
-    source = open_source(args.env_id, args.dataset_id)
+    training_set = load_training_set(args.env_id, args.dataset_id)
     if args.expectile is None:
-        args = replace(args, expectile=source.task.robot.expectile if source.task else 0.7)
-    refiner = make_refiner(AGENT, args, source)
-    weighting = args.weighting_temperature if args.episode_weighting else None
-    data = TrainingData(source, weighting, device)
+        args = replace(args, expectile=task.robot.expectile if (task := training_set.task) else 0.7)
+    data, refiner = TrainingData(training_set, device), None
+    if args.refine:
+        refiner = Refiner(
+            training_set.require_build("--refine").name, args.steps, agent=AGENT, seed=args.seed,
+            refinement=args.refinement, horizon=args.horizon, min_confidence=args.min_confidence,
+            max_uncertainty=args.max_uncertainty,
+        )  # fmt: skip
 
     torch.manual_seed(args.seed)
     agent = Agent(data.observation_size, data.action_size, args).to(device)
     generator = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
-    update, optimiser = make_update(agent, data, args, generator)
-    run = Run(AGENT, args, source, data, agent, optimiser, generator, refiner)
+    update, optimiser = make_update(agent, sampler := Sampler(data, args), args, generator)
+    run = Run(AGENT, args, data, agent, optimiser, generator, refiner)
+    sampler.set_rewards(run.rewards)
 
     def explore(observations: np.ndarray) -> np.ndarray:
         return data.raw_actions(agent.sample(data.standardise(observations)))
@@ -282,7 +324,7 @@ def train(args: Args) -> dict[str, Any]:
     for step in run.steps():
         metrics = update(step)
         if refiner is not None and (rewards := refiner.step(step, explore)) is not None:
-            data.set_rewards(rewards)
+            sampler.set_rewards(rewards)
         run.after_update(step, metrics)
     return run.finish()
 

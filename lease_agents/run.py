@@ -16,25 +16,17 @@ from tqdm import trange
 
 from lease_agents import flags
 from lease_agents.checkpoints import new_run_folder, read_checkpoint, write_checkpoint
-from lease_agents.data import Source, TrainingData, control_rewards
+from lease_agents.data import TrainingData
 from lease_agents.evaluation import make_evaluator
-from lease_envs import LeaseError, Refiner
-from lease_envs.base.files import write_atomically
-from lease_envs.builds.pipeline import check_name_is_free
-from lease_envs.learning.policy import POLICY_FILE
+from lease_envs import (
+    LeaseError,
+    Policy,
+    Refiner,
+    write_atomically,
+)
 
 RESULT_FILE = "result.json"
 EVALUATION_SEED = 1_000_000
-
-
-def make_refiner(agent: str, args: Any, source: Source) -> Refiner | None:
-    if not args.refine:
-        return None
-    names = ("refinement", "horizon", "min_confidence", "max_uncertainty")
-    overrides = {name: value for name in names if (value := getattr(args, name)) is not None}
-    return Refiner(
-        source.require_build("--refine").name, args.steps, agent=agent, seed=args.seed, **overrides
-    )
 
 
 class Run:
@@ -43,54 +35,56 @@ class Run:
     Args:
         networks: All of the agent's networks. Its `actor` becomes the saved policy.
         generator: The source of all of training's random numbers.
+
+    Attributes:
+        rewards: What to start on: the dataset's, the control's or the refiner's.
     """
 
     def __init__(
         self,
         agent: str,
-        args: Any,
-        source: Source,
+        args: flags.RunArgs,
         data: TrainingData,
         networks: nn.Module,
         optimiser: torch.optim.Optimizer,
         generator: torch.Generator,
         refiner: Refiner | None,
     ) -> None:
-        self.agent, self.args, self.source, self.data = agent, args, source, data
+        self.agent, self.args, self.data = agent, args, data
+        self.training_set = training_set = data.training_set
         self.actor = networks.actor
         self.parts: dict[str, Any] = {"networks": networks, "optimiser": optimiser}
         self.parts |= {"refiner": refiner} if refiner else {}
         self.generator, self.refiner = generator, refiner
-        self.evaluator = make_evaluator(source, args.eval_env_id, args.eval_episodes)
+        self.evaluator = make_evaluator(training_set, args.eval_env_id, args.eval_episodes)
         self.step = 0
         self.evaluations: list[dict[str, float]] = []
         self.saved_build: str | None = None
         self.wandb = _import_wandb() if args.wandb_project else None
         if args.resume is not None:
             self._restore(Path(args.resume))
-        if args.save_build not in (None, self.saved_build):
-            check_name_is_free(args.save_build, replace=False)
-        if args.control is not None:
-            data.set_rewards(control_rewards(args.control, source, args.seed))
+        if args.save_build and args.save_build != self.saved_build:
+            Refiner.check_name(args.save_build)
+        own = training_set.rewards(args.control, args.seed)
+        self.rewards = refiner.rewards() if refiner else own
         if args.resume is None:
-            name = f"{agent}-{source.dataset.id.replace('/', '-')}-seed{args.seed}"
+            name = f"{agent}-{training_set.dataset.id}-seed{args.seed}".replace("/", "-")
             self.folder = new_run_folder(args.run_folder, name)
             self._save()
-        if refiner is not None:
-            data.set_rewards(refiner.rewards())
         self.writer = SummaryWriter(str(self.folder), purge_step=self.step + 1)
         if self.wandb is not None:
             settings = flags.stored_settings(args)
             self.wandb.init(project=args.wandb_project, dir=self.folder, config=settings)
-        print(f"{source}\nRun: {agent}, preset {args.preset}, on {data.device}, in {self.folder}")
+        print(training_set)
+        print(f"Run: {agent}, preset {args.preset}, on {data.device}, in {self.folder}")
 
     def _restore(self, folder: Path) -> None:
         state = read_checkpoint(folder, self.agent)
         flags.check_same_run(self.args, state["settings"])
-        if state["data"] != self.data.fingerprint:
+        if state["data"] != self.training_set.fingerprint:
             raise LeaseError(
-                f"{self.source.dataset.id} has changed since the run in {folder} began: their "
-                "fingerprints differ. Restore that build, or start a new run."
+                f"{self.training_set.dataset.id} has changed since the run in {folder} began: "
+                "their fingerprints differ. Restore that build, or start a new run."
             )
         if state["device"] != self.data.device.type:
             raise LeaseError(
@@ -107,7 +101,7 @@ class Run:
         state = {
             "agent": self.agent,
             "settings": flags.stored_settings(self.args),
-            "data": self.data.fingerprint,
+            "data": self.training_set.fingerprint,
             "device": self.data.device.type,
             "step": self.step,
             "evaluations": self.evaluations,
@@ -116,7 +110,9 @@ class Run:
             "parts": {name: part.state_dict() for name, part in self.parts.items()},
         }
         write_checkpoint(self.folder, state)
-        self.data.policy(self.actor).save(self.folder / POLICY_FILE, data=self.data.fingerprint)
+        Policy.from_network(self.actor, self.data.logs).save(
+            self.folder, data=self.training_set.fingerprint
+        )
 
     def steps(self) -> Iterator[int]:
         """The numbers, from 1, of the updates that remain in this launch."""
@@ -147,7 +143,7 @@ class Run:
             self._log("train", values)
         if evaluates and self.evaluator is not None:
             scores = self.evaluator(
-                self.data.policy(self.actor), EVALUATION_SEED + 1000 * args.seed
+                Policy.from_network(self.actor, self.data.logs), EVALUATION_SEED + 1000 * args.seed
             )
             self.evaluations.append({"step": step, **scores})
             self._log("eval", scores)
@@ -159,7 +155,7 @@ class Run:
         """Save, and print the result. The last line is the score."""
         args, refiner, done = self.args, self.refiner, self.step == self.args.steps
         self._save()
-        if done and refiner and args.save_build not in (None, self.saved_build):
+        if done and refiner and args.save_build and args.save_build != self.saved_build:
             refiner.save(args.save_build)
             self.saved_build = args.save_build
             self._save()
@@ -172,8 +168,8 @@ class Run:
             "agent": self.agent,
             "folder": str(self.folder),
             "settings": flags.stored_settings(args),
-            "dataset": self.source.dataset.id,
-            "build": self.source.provenance or None,
+            "dataset": self.training_set.dataset.id,
+            "build": self.training_set.provenance,
             "refinement": refiner.record if refiner else None,
             "versions": {name: version(name) for name in ("lease-rl", "torch")},
             "machine": f"{platform.machine()}, {self.data.device}",

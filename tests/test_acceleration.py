@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from lease_agents import acceleration, iql
-from lease_agents.data import TrainingData, open_source
+from lease_agents.data import TrainingData
+from lease_envs import load_training_set
 from tests.test_agents import SMALL, both, train, weights
 
 pytestmark = pytest.mark.usefixtures("builds")
@@ -21,15 +22,16 @@ def updates(agent, device="cpu", **options):
     """The metrics of eight updates, with new rewards after the fifth, and the weights after all."""
     args = replace(agent.Args(**SMALL), **EAGER | options)
     args = replace(args, expectile=0.7) if agent is iql else args
-    data = TrainingData(open_source("LEASE-toy", None), 0.1, torch.device(device))
+    data = TrainingData(load_training_set("LEASE-toy"), torch.device(device))
+    (sampler := agent.Sampler(data, args)).set_rewards(data.training_set.rewards())
     torch.manual_seed(0)
     networks = agent.Agent(2, 2, args).to(device)
-    update, _ = agent.make_update(networks, data, args, torch.Generator(device).manual_seed(0))
+    update, _ = agent.make_update(networks, sampler, args, torch.Generator(device).manual_seed(0))
     metrics = []
     for step in range(1, 9):
         metrics.append([value.item() for value in update(step).values()])
         if step == 5:
-            data.set_rewards(3 - data._steps.rewards.cpu().numpy())
+            sampler.set_rewards(3 - data.steps.rewards.cpu().numpy())
     return torch.tensor(metrics), torch.cat([p.detach().flatten() for p in networks.parameters()])
 
 
@@ -51,9 +53,11 @@ def test_float32_products_are_not_rounded():
 
 
 @both
-def test_coarser_products_stay_close_and_end_with_the_update(agent):
+def test_coarser_products_stay_close_and_end_with_the_update(agent, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     coarse, exact = (updates(agent, precision=p)[0] for p in ("auto", "float32"))
     torch.testing.assert_close(coarse, exact, rtol=0.03, atol=0.03)
+    assert (coarse - exact).abs().max() > 1e-4  # Or nothing was rounded at all.
     assert torch.get_float32_matmul_precision() == "highest"
 
 

@@ -14,9 +14,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import lease_envs
 from lease_agents import cql, flags, iql
-from lease_agents.data import TrainingData, control_rewards, episode_weights, open_source
-from lease_envs import LeaseError, load_policy
-from lease_envs.builds.build import read_build
+from lease_agents.data import TrainingData
+from lease_envs import LeaseError, load_policy, load_training_set
+from lease_envs.builds.build import load_build
+from lease_envs.learning.cloning import episode_weights
 from tests import toy
 from tests.conftest import ROOT
 
@@ -44,9 +45,11 @@ def test_episode_weights_follow_the_reward_and_ignore_its_offset():
 
 
 def test_batches_are_scaled_and_reach_the_first_and_last_row(builds):
-    stored = read_build("toy")
-    data = TrainingData(open_source("LEASE-toy", None), None, torch.device("cpu"))
-    batch = data.batch((torch.arange(len(stored.data), dtype=float) + 0.5) / len(stored.data))
+    stored = load_build("toy")
+    data = TrainingData(load_training_set("LEASE-toy"), torch.device("cpu"))
+    sampler = iql.Sampler(data, iql.Args(episode_weighting=False))
+    sampler.set_rewards(data.training_set.rewards())
+    batch = sampler.batch(torch.linspace(0, iql.DRAWS - 1, len(stored.data), dtype=float).long())
     np.testing.assert_allclose(data.raw_actions(batch.actions), stored.data.actions, atol=1e-5)
     np.testing.assert_array_equal(batch.continues, ~stored.data.terminations)
     np.testing.assert_array_equal(
@@ -101,7 +104,7 @@ def test_a_run_can_choose_another_selection_than_its_builds():
 
 def test_a_refined_reward_is_saved_as_a_build(builds):
     result = train(iql, "toy-paper", refine=True, save_build="tuned")
-    record = read_build("tuned").manifest["results"]["refinement"]
+    record = load_build("tuned").manifest["results"]["refinement"]
     assert record["pairs_kept"] == result["refinement"]["pairs_kept"]
     assert train(iql, "tuned")["build"]["fingerprint"] != result["build"]["fingerprint"]
 
@@ -115,7 +118,7 @@ def test_a_script_run_logs_saves_and_prints_the_score_last(builds, agent):
     assert "source bundled" in lines[0] and "transform positive" in lines[1]
     assert lines[-1] == f"Normalised score: {result['score']:.1f}"
     assert result["score"] == pytest.approx(100 * (result["return"] + 20.272305) / 3254.572305)
-    assert result["build"]["transform"] == read_build("hop").manifest["transforms"]["selected"]
+    assert result["build"]["transform"] == load_build("hop").manifest["transforms"]["selected"]
     logs = EventAccumulator("run").Reload()
     assert [event.step for event in logs.Scalars("eval/score")] == [10, 20]
     assert len(logs.Scalars("train/critic_loss")) == 4
@@ -130,7 +133,7 @@ def test_a_policy_reloaded_in_a_new_process_acts_as_the_network_did(builds, agen
     folder, states = train(agent, precision="float32")["folder"], [[1000.5, 999], [1002, 1001]]
     networks = agent.Agent(2, 2, agent.Args(**SMALL, precision="float32"))
     networks.load_state_dict(torch.load(f"{folder}/checkpoint.pt")["parts"]["networks"])
-    data = TrainingData(open_source("LEASE-toy", None), None, torch.device("cpu"))
+    data = TrainingData(load_training_set("LEASE-toy"), torch.device("cpu"))
     outputs = networks.actor(data.standardise(np.array(states)))[0, :, :2].tanh().detach()
     code = f"import lease_envs; print(lease_envs.load_policy({folder!r})({states}).tolist())"
     loaded = json.loads(subprocess.check_output([sys.executable, "-c", code]))
@@ -165,9 +168,9 @@ def test_control_runs_ignore_the_labels_and_say_so(builds, capsys):
 
 
 def test_the_true_reward_control_is_on_the_learned_rewards_scale(builds):
-    rewards = control_rewards("true", open_source("LEASE-hop", None), seed=0)
+    rewards = load_training_set("LEASE-hop").rewards("true")
     assert np.quantile(rewards, [0.01, 0.99]) == pytest.approx([0.5, 1.5], abs=0.01)
-    built = read_build("hop")
+    built = load_build("hop")
     assert np.corrcoef(rewards, built.true_rewards[built.data.complete])[0, 1] > 0.9999
 
 
@@ -205,7 +208,7 @@ def test_flags_override_a_preset():
         ({"env_id": "LEASE-hoper-medium"}, "Did you mean 'hopper-medium'"),
         ({"env_id": None, "dataset_id": "lease/none-v0"}, "lease export"),
         ({"steps": 0}, "--steps is 0"),
-        ({"discount": 1.5}, "from 0 to 1"),
+        ({"discount": 1.5}, "--discount is 1.5. It must be less than or equal to 1"),
         ({"device": "abacus"}, "--device abacus"),
         ({"save_build": "new"}, "Add --refine"),
         ({"save_build": "toy", "refine": True}, "is taken"),
@@ -235,6 +238,7 @@ def test_the_two_files_stay_alike_where_the_algorithms_agree():
     assert inspect.getsource(iql.EnsembleMLP.__init__) == inspect.getsource(
         cql.EnsembleMLP.__init__
     )
+    assert inspect.getsource(iql.Sampler) == inspect.getsource(cql.Sampler)
     lines = inspect.getsource(iql.train).splitlines()
     assert [line for line in lines if "expectile" not in line] == inspect.getsource(
         cql.train

@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from lease_envs import cli
-from lease_envs.builds.build import read_build
+from lease_envs.builds.build import load_build
 from tests import toy
 from tests.test_agents import iql, train
 
@@ -82,7 +82,7 @@ def test_label_by_keyboard_undo_kill_restart_and_build(page, builds):
         page.get_by_role("button", name="First").click()
         expect(page.locator("#count")).to_have_text("5")
     cli.main([*build[1:], *toy.flags(toy.TINY)])
-    assert read_build("hop").preferences.labels.tolist() == [0, 0.5, 1, 1, 0]
+    assert load_build("hop").preferences.labels.tolist() == [0, 0.5, 1, 1, 0]
 
 
 def test_own_data_shows_named_plots_and_drawn_frames_and_markup_stays_text(page, tmp_path):

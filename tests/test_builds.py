@@ -10,10 +10,9 @@ import minari
 import numpy as np
 import pytest
 
-from lease_agents.data import open_source
-from lease_envs import LeaseError, ModelEnv, build, cli
+from lease_envs import LeaseError, ModelEnv, build, cli, load_training_set
 from lease_envs.builds import pipeline
-from lease_envs.builds.build import read_build
+from lease_envs.builds.build import load_build
 from lease_envs.builds.names import build_names
 from lease_envs.learning.settings import PRESETS
 from tests import toy
@@ -61,7 +60,7 @@ def test_removing_the_sources_rewards_changes_nothing_that_is_learned(tmp_path, 
 
 def test_the_same_inputs_reuse_a_build_and_others_are_refused(builds, no_training):
     arrays = toy.logs(cliff=toy.CLIFF)
-    assert build("toy", arrays, **toy.TINY).fingerprint == read_build("toy").fingerprint
+    assert build("toy", arrays, **toy.TINY).fingerprint == load_build("toy").fingerprint
     with pytest.raises(LeaseError, match=r"other inputs \(labels, --num-labels\).*--replace"):
         build("toy", arrays, num_labels=50, **toy.TINY)
 
@@ -69,10 +68,12 @@ def test_the_same_inputs_reuse_a_build_and_others_are_refused(builds, no_trainin
 def test_replace_keeps_the_dynamics_and_stale_datasets_are_errors(
     builds, monkeypatch, tmp_path, lease
 ):
-    old, stale = read_build("toy"), minari.load_dataset("lease/toy-v0")
+    old, stale = load_build("toy"), minari.load_dataset("lease/toy-v0")
     weights, exported = old.dynamics.weights[1], tmp_path / "minari/lease/toy-v0"
     shutil.copytree(exported, tmp_path / "stale")
-    monkeypatch.setattr(pipeline, "fit_dynamics", lambda *_: pytest.fail("dynamics retrained"))
+    monkeypatch.setattr(
+        "lease_envs.learning.algorithm.fit_dynamics", lambda *_: pytest.fail("dynamics retrained")
+    )
     new = build("toy", toy.logs(cliff=toy.CLIFF), replace=True, seed=1, **toy.TINY)
     np.testing.assert_array_equal(new.dynamics.weights[1], weights)
     with pytest.raises(LeaseError, match="fingerprints differ"):
@@ -80,16 +81,16 @@ def test_replace_keeps_the_dynamics_and_stale_datasets_are_errors(
     shutil.copytree(tmp_path / "stale", exported, dirs_exist_ok=True)
     for ids in (("LEASE-toy", None), (None, "lease/toy-v0")):
         with pytest.raises(LeaseError, match="lease export toy"):
-            open_source(*ids)
+            load_training_set(*ids)
     lease("export", "toy")
-    assert open_source("LEASE-toy", None).provenance["fingerprint"] == new.fingerprint
+    assert load_training_set("LEASE-toy", None).provenance["fingerprint"] == new.fingerprint
 
 
 def test_a_failed_replacement_loses_nothing(builds, monkeypatch):
     def full_disk(*_):
         raise OSError("No space left on device")
 
-    before = read_build("toy").fingerprint
+    before = load_build("toy").fingerprint
     monkeypatch.setattr("lease_envs.builds.store.save_file", full_disk)
     with pytest.raises(OSError, match="No space"):
         build("toy", toy.logs(), replace=True, **toy.TINY)
@@ -110,7 +111,7 @@ print(json.dumps([alone, envs, score, source, last.observations.tolist(), last.r
         subprocess.check_output([sys.executable, "-c", code])
     )
     assert facts == [True, ["ModelEnv", "Hopper"], 1, "bundled"]
-    stored = read_build("hop")
+    stored = load_build("hop")
     data, rows = stored.data, slice(stored.data.episode_starts[-1], None)
     np.testing.assert_array_equal(observations[:-1], data.observations[rows])
     np.testing.assert_array_equal(observations[1:], data.next_observations[rows])
@@ -136,7 +137,7 @@ def test_a_cut_off_step_without_a_successor_is_not_exported():
 
 
 def test_a_build_moves_by_copying_its_folder(builds, tmp_path, monkeypatch, lease):
-    old = read_build("toy")
+    old = load_build("toy")
     expected = minari.load_dataset("lease/toy-v0")[7].rewards
     shutil.copytree(old.folder, tmp_path / "other/builds/moved")
     shutil.rmtree(tmp_path / "lease")
@@ -158,7 +159,7 @@ def test_build_list_show_and_remove(tmp_path, lease):
     assert "own (logs.h5)" in printed and "30 with 0 ties (labels.csv)" in printed
     assert "after (20 pairs)" in printed
     lines = labels.read_text().splitlines()
-    held_out = read_build("mine").test_preferences
+    held_out = load_build("mine").test_preferences
     assert held_out.first[0, 0] == 40 * int(lines[41].split(",")[0]) + int(lines[41].split(",")[1])
     assert gymnasium.make("LEASE-mine-v0").spec.max_episode_steps == 40
     rows = [line.split() for line in lease("list").splitlines()]
@@ -175,7 +176,7 @@ def test_a_teacher_function_from_the_command_line(tmp_path, lease):
         "build", "left", "--dataset", logs, "--teacher", "wishes:leftwards", *TINY_FLAGS
     )
     assert "scripted by leftwards" in printed
-    low, high = read_build("left").reward([[1002, 1000], [998, 1000]], np.full((2, 2), 2.5))
+    low, high = load_build("left").reward([[1002, 1000], [998, 1000]], np.full((2, 2), 2.5))
     assert high - low > 0.3
 
 
@@ -207,7 +208,7 @@ def test_flags_override_the_paper_preset():
         ),
         ("build mine --dataset logs.h5 --labels ties.csv --mistake-rate 0.1", "Leave them out"),
         ("build mine --dataset logs.h5 --teacher no:such", "Cannot import"),
-        ("build mine --dataset logs.h5 --mistake-rate 15", "from 0 to 1"),
+        ("build mine --dataset logs.h5 --mistake-rate 15", "less than or equal to 1"),
         ("build mine --dataset logs.h5 --segment-length 5 --num-labels 99999999", "past the limit"),
         ("show hopper-medium", "lease build hopper-medium"),
         ("export mine", "no build or task 'mine'"),
@@ -239,7 +240,7 @@ def test_someone_elses_dataset_is_never_overwritten(no_training):
 
 
 def test_newer_and_damaged_builds_are_refused_and_can_be_removed(builds, lease):
-    newer, cut, broken = (read_build(name) for name in ("toy", "toy-paper", "hop"))
+    newer, cut, broken = (load_build(name) for name in ("toy", "toy-paper", "hop"))
     (newer.folder / "manifest.json").write_text(json.dumps(newer.manifest | {"format": 2}))
     (cut.folder / "dynamics.safetensors").write_bytes(b"\x10" * 20)
     (broken.folder / "manifest.json").write_text("{")

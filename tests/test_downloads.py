@@ -13,9 +13,8 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 import pytest
 
-from lease_envs import LeaseError, build
+from lease_envs import LeaseError, build, load_task_data
 from lease_envs.tasks import downloads
-from lease_envs.tasks.bundled import load_bundled
 from lease_envs.tasks.table import TASKS
 from tests import toy
 from tests.conftest import serving
@@ -26,7 +25,7 @@ HOPPER = TASKS["hopper-medium"]
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
     """A server of small stand-ins for hopper-medium's files, with their checksums swapped in."""
-    root, data = tmp_path / "mirror", load_bundled(HOPPER, 2000)
+    root, data = tmp_path / "mirror", load_task_data(HOPPER.name, 2000)
     arrays = {"observations": data.observations, "actions": data.actions}
     arrays |= {"terminals": data.terminations, "timeouts": data.truncations}
     rng = np.random.default_rng(0)

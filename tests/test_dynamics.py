@@ -1,12 +1,14 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from numpy.random import default_rng
 
 from lease_envs import load_dataset
-from lease_envs.builds.build import read_build
-from lease_envs.learning.dynamics import dynamics_loss
-from lease_envs.learning.dynamics_training import fit_dynamics, fit_termination, split_rows
+from lease_envs.builds.build import load_build
+from lease_envs.learning.dynamics import dynamics_loss, split_rows
+from lease_envs.learning.dynamics_training import fit_dynamics, fit_termination
 from lease_envs.learning.settings import PRESETS, Settings
 from lease_envs.learning.training import to_tensors
 from tests import toy
@@ -20,12 +22,12 @@ def test_the_loss_is_the_gaussian_likelihood():
 
 
 def test_the_presets_have_table_ones_sizes():
-    for s in PRESETS.values():
+    for s in (SimpleNamespace(**preset.flat()) for preset in PRESETS.values()):
         assert (s.dynamics_members, s.dynamics_elites, s.dynamics_depth) == (7, 5, 4)
         assert (s.dynamics_width, s.dynamics_batch_size) == (200, 256)
         assert (s.reward_members, s.reward_depth, s.reward_width) == (3, 3, 256)
         assert (s.reward_batch_size, s.refit_batch_size, s.reward_learning_rate) == (64, 256, 3e-4)
-    assert PRESETS["paper"].dynamics_learning_rate == 1e-3
+    assert PRESETS["paper"].dynamics.dynamics_learning_rate == 1e-3
 
 
 def test_whole_episodes_are_held_out_and_no_target_spans_two():
@@ -37,7 +39,7 @@ def test_whole_episodes_are_held_out_and_no_target_spans_two():
 
 
 def test_the_ensemble_learns_the_toy_and_runs_alike_on_arrays_and_tensors(builds):
-    build, fresh = read_build("toy-paper"), load_dataset(toy.logs(5, seed=9))
+    build, fresh = load_build("toy-paper"), load_dataset(toy.logs(5, seed=9))
     dynamics, inputs = build.dynamics, fresh.inputs(slice(None))
     mean, log_variance = dynamics.gaussian(inputs)
     error = np.square(dynamics.advance(fresh.observations, mean) - fresh.next_observations).sum(-1)
@@ -53,14 +55,14 @@ def test_training_stops_when_the_held_out_error_stops_falling():
     data = load_dataset(
         {"observations": noise, "actions": noise, "timeouts": np.arange(400) % 20 == 19}
     )
-    settings = Settings(**toy.TINY | {"dynamics_steps": 100_000})
-    assert fit_dynamics(data, settings, default_rng(0))[1]["steps"] < 3000
+    settings = Settings().updated(**toy.TINY | {"dynamics_steps": 100_000})
+    assert fit_dynamics(data, settings.dynamics, 0)[1]["steps"] < 3000
 
 
 @pytest.mark.parametrize("missing", [(), ("next_observations",)])
 def test_termination_is_learned_even_without_final_states(builds, missing):
     data = load_dataset(toy.without(toy.logs(cliff=toy.CLIFF), *missing))
-    rule, record = fit_termination(data, read_build("toy").dynamics, default_rng(0))
+    rule, record = fit_termination(data, load_build("toy").dynamics, default_rng(0))
     states = np.float32([[1000, 1000], [1002.6, 1000], [1003.2, 1000], [1003.5, 1001]])
     assert rule(states).tolist() == [False, False, True, True]
     assert record["ends_found"] > 0.8

@@ -10,7 +10,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from lease_envs import LearnedReward, LeaseError, ModelEnv, ModelVectorEnv, make_simulator
-from lease_envs.builds.build import read_build
+from lease_envs.builds.build import load_build
 from lease_envs.tasks.table import hopper_fell
 from tests import toy
 
@@ -25,7 +25,7 @@ def play(env, seed, actions):
 
 
 def test_an_episode_starts_in_the_data_follows_the_model_and_meets_the_time_limit():
-    stored = read_build("toy")
+    stored = load_build("toy")
     for env in (gymnasium.make("LEASE-toy-v0"), ModelEnv("toy")):
         observation, _ = env.reset(seed=0)
         assert observation.tolist() in stored.data.observations[stored.data.episode_starts].tolist()
@@ -77,7 +77,7 @@ def test_uncertainty_is_reported_and_charged_without_changing_the_episode(vector
 
 def test_uncertainty_is_the_spread_of_the_mixture():
     mean, log_variance = np.array([[[1.0]], [[3.0]]]), np.log([[[2.0]], [[4.0]]])
-    assert read_build("toy").dynamics.uncertainty(mean, log_variance) == pytest.approx([2])
+    assert load_build("toy").dynamics.uncertainty(mean, log_variance) == pytest.approx([2])
 
 
 def test_values_stay_finite_and_in_the_space_when_the_model_explodes():
@@ -113,18 +113,18 @@ def test_any_number_of_envs_steps_each_row_by_its_own_action(count):
     actions = np.random.default_rng(0).uniform(1, 4, (count, 2))
     successors, rewards, *_ = envs.step(actions)
     np.testing.assert_allclose(successors, toy.step(observations, actions), atol=0.06, rtol=0)
-    np.testing.assert_allclose(rewards, read_build("toy").reward(observations, actions), atol=1e-4)
+    np.testing.assert_allclose(rewards, load_build("toy").reward(observations, actions), atol=1e-4)
 
 
-def test_each_row_gets_a_uniformly_random_elite():
-    world, rng = read_build("toy").world(), np.random.default_rng(0)
-    inputs = read_build("toy").data.inputs(slice(7))
-    every, picks = world.dynamics.gaussian(inputs)[0], []
-    for _ in range(500):
-        distances = abs(every - world.predict(inputs, rng.permutation(world.slots(7)))[0]).sum(-1)
-        assert distances.min(axis=0).max() < 1e-5
-        picks.append(distances.argmin(axis=0))
-    for row in np.transpose(picks):
+@pytest.mark.parametrize("count", [1, 7])
+def test_each_row_gets_a_uniformly_random_elite(count):
+    stored, rng = load_build("toy"), np.random.default_rng(0)
+    world, data = stored.world, stored.data
+    world.dynamics.biases[-1][:, 0, 0] += 5 * np.arange(5)  # Now a step shows which elite made it.
+    before, actions = data.observations[:count], data.actions[:count]
+    every = world.dynamics.advance(before, world.dynamics.gaussian(data.inputs(slice(count)))[0])
+    steps = [world.step(before, actions, rng).observations for _ in range(500)]
+    for row in np.transpose([abs(every - step).sum(-1).argmin(axis=0) for step in steps]):
         assert np.bincount(row, minlength=5).min() > 65
 
 
@@ -132,7 +132,7 @@ def test_each_row_gets_a_uniformly_random_elite():
 def test_no_transition_spans_a_reset(mode):
     """Env 0 terminates at step 2, and env 1 meets the time limit at step 5."""
     envs = gymnasium.make_vec("LEASE-toy-v0", 2, autoreset_mode=mode, max_episode_steps=5)
-    starts = read_build("toy").start_states.tolist()
+    starts = load_build("toy").start_states.tolist()
     envs.reset(seed=0)
     envs._states[0, 0] = toy.CLIFF - 0.3
     observations, resting, ends = envs._states.numpy().copy(), np.zeros(2, bool), []
@@ -192,7 +192,7 @@ def test_the_wrapper_puts_the_learned_reward_on_a_real_env():
         observation, _ = env.reset(seed=seed)
         plain.reset(seed=seed)
         for action in np.random.default_rng(seed).uniform(-1, 1, (5, 3)):
-            expected = read_build("hop").reward(observation, action)
+            expected = load_build("hop").reward(observation, action)
             observation, reward, _, _, info = env.step(action)
             assert (reward, info["original_reward"]) == (expected, plain.step(action)[1])
     with pytest.raises(LeaseError, match="built on 2 and 2"):

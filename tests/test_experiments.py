@@ -16,6 +16,8 @@ from benchmarks.experiments.__main__ import Args, main, plan
 from benchmarks.experiments.jobs import AGENTS, Job
 from benchmarks.experiments.runner import run_all
 from benchmarks.experiments.variants import VARIANTS
+from benchmarks.records import Results
+from lease_envs import PRESETS
 from lease_envs.builds.names import build_names
 from lease_envs.learning.settings import preset_settings
 from tests import toy
@@ -64,6 +66,14 @@ def test_a_dask_cluster_finishes_the_job_of_a_killed_worker(tmp_path):
     assert {survivor, int((tmp_path / "killed").read_text())} == {worker.pid for worker in workers}
 
 
+def test_a_result_under_other_defaults_is_not_taken_as_done(tmp_path, monkeypatch):
+    Results("trial", tmp_path).add("run", score=1)
+    before = JOBS[0].name
+    assert "run" in Results("trial", tmp_path)
+    monkeypatch.setitem(PRESETS, "fast", PRESETS["fast"].updated(dynamics_steps=1))
+    assert "run" not in Results("trial", tmp_path) and JOBS[0].name != before
+
+
 def test_every_planned_run_has_valid_settings():
     paper, evidence = plan(Args("paper")), plan(Args("evidence"))
     assert len({job.task for job in paper}) == 12 and {job.data for job in paper} == {"d4rl"}
@@ -71,7 +81,7 @@ def test_every_planned_run_has_valid_settings():
     for job in paper + evidence:
         recipe = job.recipe(job.variant)
         settings = preset_settings(**toy.without(recipe, "task", "source", "dataset", "labels"))
-        assert settings.mistake_rate == 0.15 * (job in evidence and job.task != "door-human")
+        assert settings.labels.mistake_rate == 0.15 * (job in evidence and job.task != "door-human")
         assert not AGENTS[job.agent].Args(**VARIANTS[job.variant].agent).env_id
 
 

@@ -9,7 +9,7 @@ import pytest
 from stable_baselines3 import PPO, SAC
 
 from lease_envs import LearnedReward, LeaseError, Refiner, make_simulator
-from lease_envs.builds.build import read_build
+from lease_envs.builds.build import load_build
 from lease_envs.integrations.d3rlpy import to_d3rlpy
 from lease_envs.integrations.sb3 import ModelVecEnv, RefineCallback
 from lease_envs.integrations.torchrl import to_torchrl
@@ -67,7 +67,7 @@ def test_torchrl_gets_every_step_of_every_episode():
 def test_the_vec_env_reports_the_true_last_observation_in_every_episode():
     envs = ModelVecEnv("toy", 2, max_episode_steps=30, report_uncertainty=True)
     envs.seed(0)
-    observations, stored, ends = envs.reset(), read_build("toy"), []
+    observations, stored, ends = envs.reset(), load_build("toy"), []
     actions = np.float32([[4.5, 2.5], [2.5, 2.5]])
     for _ in range(90):
         successors, rewards, dones, infos = envs.step(actions)
@@ -103,7 +103,7 @@ def test_the_callback_refines_once_and_relabels_the_replay_buffer(name):
     )
     assert refiner.record["pairs_kept"] > 0
     np.testing.assert_allclose(buffer.rewards[: buffer.pos], refiner.reward(*steps), atol=1e-4)
-    assert abs(refiner.reward(*steps) - read_build(name).pretrained(*steps)).max() > 1e-3
+    assert abs(refiner.reward(*steps) - load_build(name).pretrained(*steps)).max() > 1e-3
 
 
 def test_the_callback_refuses_an_env_with_its_own_reward():

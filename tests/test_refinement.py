@@ -4,7 +4,7 @@ import torch
 from numpy.random import default_rng
 
 from lease_envs import LeaseError, LeaseWarning, Refiner, build
-from lease_envs.builds.build import read_build
+from lease_envs.builds.build import load_build
 from lease_envs.learning.refinement import generate_pairs, pseudo_label, select
 from lease_envs.tasks.table import Selection
 from tests import toy
@@ -28,10 +28,10 @@ def constant(*action):
 
 
 def test_rollouts_follow_the_policy_and_drop_pairs_that_end(builds):
-    stored = read_build("toy")
+    stored = load_build("toy")
 
     def roll(act, horizon):
-        return generate_pairs(stored.world(), stored.data, act, 100, horizon, default_rng(0))
+        return generate_pairs(stored.world, stored.data, act, 100, horizon, default_rng(0))
 
     pairs = roll(constant(1.5, 3.5), 5)
     assert len(pairs) > 90
@@ -46,10 +46,14 @@ def test_rollouts_follow_the_policy_and_drop_pairs_that_end(builds):
 
 @pytest.mark.parametrize("name", ["toy", "toy-paper"])
 def test_a_build_selects_pairs_by_default_and_its_reward_changes(builds, name):
-    stored = read_build(name)
+    stored = load_build(name)
     record, data = stored.manifest["results"]["refinement"], stored.data
-    failed = record["failed_confidence"] + record["failed_uncertainty_alone"]
-    assert 0 < record["pairs_kept"] == record["pairs_made"] - record["pairs_dropped"] - failed
+    stored_labels, limits = stored.arrays("verdicts"), stored.settings.selection
+    confident = stored_labels["confidence"] > limits.min_confidence
+    certain = stored_labels["uncertainty"] < limits.max_uncertainty
+    assert record["pairs_kept"] == (confident & certain).sum() > 20
+    assert record["failed_confidence"] == (~confident).sum() > 0
+    assert record["pairs_made"] - record["pairs_dropped"] == len(confident)
     before, after = (r(data.observations, data.actions) for r in (stored.pretrained, stored.reward))
     assert abs(before - after).max() > 1e-4
     assert min(stored.manifest["results"]["held_out"]["accuracy"].values()) > 0.9
@@ -81,7 +85,7 @@ def test_a_refiner_updates_once_and_leaves_torchs_stream_alone(builds):
     assert torch.equal(state, torch.get_rng_state())
     assert not np.array_equal(before, results[19])
     refiner.save("refined")
-    saved = read_build("refined")
+    saved = load_build("refined")
     np.testing.assert_array_equal(
         saved.reward(saved.data.observations, saved.data.actions), results[19]
     )
@@ -93,3 +97,11 @@ def test_each_agent_gets_its_column_of_table_two(builds):
     assert Refiner("hop", 10, agent="iql").settings.selection == Selection(10, 0.85, 0.08)
     assert Refiner("hop", 10, agent="cql").settings.selection == Selection(100, 0.85, 0.05)
     assert Refiner("hop", 10, agent="cql", horizon=7).settings.selection == Selection(7, 0.85, 0.05)
+
+
+def test_an_override_holds_even_where_it_equals_the_tasks_value():
+    recipe = toy.TINY | {"task": "hopper-medium-expert", "bundled_steps": 500, "dynamics_steps": 5}
+    assert build("ten", horizon=10, refinement="fewer", **recipe).overrides == ["horizon"]
+    assert Refiner("ten", 10, agent="cql").settings.selection == Selection(10, 0.85, 0.05)
+    with pytest.raises(LeaseError, match=r"other inputs \(--horizon\)"):
+        build("ten", refinement="fewer", **recipe)

@@ -6,13 +6,12 @@ import pytest
 from lease_envs import LeaseError, build
 from lease_envs.apps.report import plots
 from lease_envs.apps.report.page import extreme_clips, write_report
-from lease_envs.apps.report.plots import errors_by_horizon
-from lease_envs.builds.build import read_build
+from lease_envs.builds.build import load_build
 from tests import toy
 
 
 def test_the_best_clips_are_truly_better_than_the_worst(builds):
-    stored = read_build("toy")
+    stored = load_build("toy")
     best, worst = (
         [stored.true_rewards[rows].mean() for rows in c] for c in extreme_clips(stored).values()
     )
@@ -20,12 +19,13 @@ def test_the_best_clips_are_truly_better_than_the_worst(builds):
 
 
 def test_model_error_grows_with_the_horizon_but_stays_below_standing_still(builds):
-    model, still = errors_by_horizon(read_build("toy-paper"), horizon=15)
+    stored = load_build("toy-paper")
+    model, still = stored.world.errors_by_horizon(stored.data, stored.held_out_rows, horizon=15)
     assert model.shape == (15,) and model[-1] > 2 * model[0] and (model < 0.3 * still).all()
 
 
 def test_the_selection_plot_marks_the_pairs_that_were_kept(builds):
-    stored = read_build("toy-paper")
+    stored = load_build("toy-paper")
     _, selected = (dots.get_offsets() for dots in plots.selection(stored).axes[0].collections)
     assert len(selected) == stored.manifest["results"]["refinement"]["pairs_kept"]
     assert np.all(selected[:, 0] > 0.6) and np.all(selected[:, 1] < 0.3)

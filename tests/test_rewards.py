@@ -160,8 +160,22 @@ def test_a_build_finds_planted_mistakes_and_the_input_that_matters():
     scores = results["cross_validation"]
     low, high = scores["pretrained"]["interval"]
     assert 0.5 < low < scores["pretrained"]["accuracy"] <= 57 / 60 < high
-    hurts = scores["refined"]["log_loss"] > scores["pretrained"]["log_loss"]
-    assert results["refinement"]["selected"] == ("pretrained" if hurts else "refined")
+
+
+@pytest.mark.parametrize(("taught", "expected"), [(0, "refined"), (1, "pretrained")])
+def test_a_refit_is_kept_only_if_it_predicts_better(monkeypatch, taught, expected):
+    """The refit is swapped for a reward from 300 labels: all right, or all reversed."""
+    other = fit_reward(DATA, labels(300, 5, mistake_rate=taught))
+    monkeypatch.setattr("lease_envs.learning.refinement.refit", lambda *_: other)
+    built = build(
+        "swapped",
+        DATA,
+        labels(12),
+        **toy.TINY | {"folds": 3, "min_confidence": 0.5, "max_uncertainty": 1},
+    )
+    assert built.manifest["results"]["refinement"]["selected"] == expected
+    inputs, in_use = DATA.inputs(slice(50)), built.pretrained if taught else other
+    np.testing.assert_allclose(built.reward.of(inputs), in_use.of(inputs), atol=1e-5)
 
 
 def test_a_build_warns_of_labels_no_better_than_chance():

@@ -7,8 +7,8 @@ from gymnasium.utils.env_checker import check_env
 from stable_baselines3.common.env_checker import check_env as check_sb3_env
 
 from lease_agents import cql, iql
-from lease_envs import build, cli
-from lease_envs.builds.build import read_build
+from lease_envs import build, cli, load_policy, make_simulator
+from lease_envs.builds.build import load_build
 from lease_envs.tasks.table import TASKS
 from tests import toy
 from tests.conftest import DOOR_CROWD
@@ -48,8 +48,15 @@ def test_the_door_crowd_builds_from_minari_and_trains_both_agents(shared, door_m
     labels = ["--labels", str(shared / DOOR_CROWD), "--num-labels", "100", "--test-labels", "200"]
     data = ["--task", "door-human", "--dataset", door_minari]
     cli.main(["build", "door-crowd", *data, *labels, *toy.flags(toy.TINY)])
-    printed, stored = capsys.readouterr().out, read_build("door-crowd")
+    printed, stored = capsys.readouterr().out, load_build("door-crowd")
     accuracy = stored.manifest["results"]["held_out"]["accuracy"]["pretrained"]
     assert accuracy > 0.7 and f"{accuracy:.3f} before refinement" in printed
     assert "100 with 11 ties (Uni-RLHF's crowd)" in printed
-    assert all(-5 < result["score"] < 110 for result in train_both("door-crowd"))
+    for result in train_both("door-crowd"):
+        # The score is that of the saved policy in the door's simulator, on D4RL's scale.
+        simulator, policy = make_simulator("door-human"), load_policy(result["folder"])
+        observation, total = simulator.reset(seed=1_000_000)[0], 0
+        for _ in range(200):
+            observation, reward, *_ = simulator.step(policy(observation))
+            total += reward
+        assert result["score"] == pytest.approx((total + 56.512833) / 29.3708214, abs=1e-3)

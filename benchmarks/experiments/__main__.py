@@ -14,10 +14,8 @@ from benchmarks.experiments.jobs import AGENTS, Job
 from benchmarks.experiments.runner import run_all
 from benchmarks.experiments.variants import VARIANTS
 from benchmarks.records import RESULTS, markdown
-from lease_envs import LeaseError
-from lease_envs.base.errors import plain_errors
+from lease_envs import TASKS, LeaseError, plain_errors
 from lease_envs.base.options import check_choice
-from lease_envs.tasks.table import TASKS
 
 
 @dataclass(frozen=True)

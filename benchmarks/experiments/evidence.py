@@ -31,7 +31,7 @@ TITLES = {
 
 
 def _figures() -> Figures:
-    return gather(plan(args := Args("evidence")), args.output)
+    return gather(plan(args := Args("evidence")), args.output, stale=True)
 
 
 def _cell(values: Sequence[float], decimals: int = 1) -> str:

@@ -6,15 +6,12 @@ from typing import Any
 
 import lease_envs
 from benchmarks.experiments.variants import VARIANTS
-from benchmarks.records import SHARED, context
+from benchmarks.records import SHARED, context, digest
 from benchmarks.rewards import CROWD
 from lease_agents import cql, iql
 from lease_agents.checkpoints import CHECKPOINT_FILE
-from lease_envs.base.files import fingerprint
-from lease_envs.builds.build import Build, read_build
+from lease_envs import PRESETS, TASKS, Build, load_build, remove_build
 from lease_envs.builds.names import build_names
-from lease_envs.builds.store import remove_build
-from lease_envs.tasks.table import TASKS
 
 AGENTS: dict[str, Any] = {"cql": cql, "iql": iql}
 
@@ -33,9 +30,17 @@ class Job:
 
     @property
     def name(self) -> str:
-        """Ends in a digest of everything else, so that a run at other sizes is another run."""
-        digest = fingerprint(asdict(self), asdict(VARIANTS[self.variant]))[:8]
-        return f"{self.task}-{self.agent}-{self.variant}-{self.seed}-{digest}"
+        """Ends in a digest of the resolved settings, so that a changed default makes a new run."""
+        recipe = self.recipe(self.variant)
+        given = {key: value for key, value in recipe.items() if key in PRESETS["fast"].flat()}
+        build = PRESETS[self.preset].updated(**given).for_task(TASKS[self.task])
+        flags = self.agent_settings | VARIANTS[self.variant].agent
+        agent = replace(AGENTS[self.agent].PRESETS[self.preset], **flags)
+        return f"{self.stem}-{digest(self.data, build, agent)}"
+
+    @property
+    def stem(self) -> str:
+        return f"{self.task}-{self.agent}-{self.variant}-{self.seed}"
 
     def recipe(self, variant: str) -> dict[str, Any]:
         """The arguments of `lease_envs.build`."""
@@ -65,7 +70,7 @@ def _build(job: Job, variant: str) -> Build:
     """The two recipes that most variants use are built once and kept. Others are the job's own."""
     recipe = job.recipe(variant)
     shared = recipe in (job.recipe("default"), job.recipe("lease"))
-    name = f"experiment-{job.task}-{fingerprint(str(recipe))[:8]}" if shared else job.name
+    name = f"experiment-{job.task}-{digest(recipe, PRESETS[job.preset])}" if shared else job.name
     return lease_envs.build(name, **recipe)
 
 
@@ -89,7 +94,7 @@ def run_job(job: Job, runs: Path) -> dict[str, Any]:
     flags["save_build"] = refined if flags["refine"] else None
     flags |= {"env_id": f"LEASE-{built.name}", "seed": job.seed}
     result = agent.train(replace(agent.PRESETS[job.preset], **flags))
-    learned = (read_build(refined) if flags["refine"] else built).manifest["results"]
+    learned = (load_build(refined) if flags["refine"] else built).manifest["results"]
     held_out = learned.get("held_out", {})
     return {
         "job": asdict(job),

@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.experiments.jobs import Job, clean_up, run_job
 from benchmarks.records import command
-from lease_envs.base.files import write_atomically
+from lease_envs import write_atomically
 
 Work = Callable[[Job, Path], dict[str, Any]]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
-from lease_envs.tasks.table import TASKS
+from lease_envs import TASKS
 
 Cell = tuple[str, str, str]
 """A task, an agent and a variant."""

@@ -30,6 +30,11 @@ def _aside(folder: Path, role: str) -> Path:
     return folder.with_name(f".{folder.name}.{role}")
 
 
+def whole_folder(folder: Path) -> Path | None:
+    """`folder`, or where a replacement that was killed between its two renames left it."""
+    return next((path for path in (folder, _aside(folder, "old"), folder) if path.exists()), None)
+
+
 def recover_folder(folder: Path) -> None:
     """Undo what a killed `draft_folder` left. The caller holds the folder's lock."""
     old = _aside(folder, "old")

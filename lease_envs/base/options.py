@@ -1,16 +1,26 @@
-"""Checks shared by every dataclass of settings."""
+"""Checking settings. They are dataclasses, and pydantic holds them to their annotations."""
 
-import math
+import os
+import pkgutil
+import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
 from difflib import get_close_matches
-from numbers import Integral, Real
-from typing import Any, Literal, get_args, get_origin
+from functools import cache
+from typing import Annotated, Any, TypeVar
+
+from annotated_types import Interval
+from pydantic import TypeAdapter, ValidationError
 
 from lease_envs.base.errors import LeaseError
 
-Range = tuple[float, float]
-"""The lowest and the highest value allowed."""
+Count = Annotated[int, Interval(ge=1)]
+Seed = Annotated[int, Interval(ge=0, lt=2**32)]
+Share = Annotated[float, Interval(ge=0, le=1)]
+Positive = Annotated[float, Interval(gt=0, le=1e30)]
+Weight = Annotated[float, Interval(ge=0, le=1e6)]
+Value = bool | int | float | str | None
+Kind = TypeVar("Kind")
+adapter = cache(TypeAdapter)
 
 
 def flag(name: str) -> str:
@@ -25,22 +35,28 @@ def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
         raise LeaseError(f"There is no {what} {value!r}. {hint}Choose from: {', '.join(choices)}.")
 
 
-def check_fields(settings: Any, ranges: Mapping[str, Range]) -> None:
-    """Refuse a wrong choice, or a number outside its range. A number with no range given must be
-    at least 1 if it is a count, and above 0 otherwise."""
-    for field in fields(settings):
-        value, kinds = getattr(settings, field.name), get_args(field.type) or (field.type,)
-        if value is None and type(None) in kinds:
-            continue
-        for kind in (field.type, *kinds):
-            if get_origin(kind) is Literal:
-                check_choice(field.name, value, get_args(kind))
-        if int in kinds or float in kinds:
-            whole = int in kinds
-            low, high = ranges.get(field.name, (1 if whole else 1e-12, math.inf))
-            number = isinstance(value, Integral if whole else Real) and math.isfinite(value)
-            if not (number and low <= value <= high):
-                span = f"from {low:,} to {high:,}" if high < math.inf else f"of at least {low}"
-                raise LeaseError(
-                    f"{flag(field.name)} is {value!r}. Pass a {'whole ' * whole}number {span}."
-                )
+def validated(kind: type[Kind], values: Mapping[str, object]) -> Kind:
+    """The dataclass `kind` with these values, converted to its types. A refusal names the flag."""
+    try:
+        return adapter(kind).validate_python(values)  # type: ignore[arg-type]
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        remedy = error["msg"].replace("Input should", "It must")
+        name = flag(str(error["loc"][-1]))
+        raise LeaseError(f"{name} is {error['input']!r}. {remedy}.") from None
+
+
+def import_function(name: str | None) -> Any:
+    if name is None:
+        return None
+    sys.path.append(os.getcwd())
+    try:
+        function = pkgutil.resolve_name(name)
+    except Exception as error:  # Importing runs the user's module, which can raise anything.
+        raise LeaseError(
+            f"Cannot import {name!r} ({error}). Write module:function, for a module that is "
+            "installed or in this folder."
+        ) from error
+    if not callable(function):
+        raise LeaseError(f"{name!r} is not a function. Write module:function.")
+    return function

@@ -1,33 +1,29 @@
 """A stored build: its folder of JSON and safetensors files, read on demand."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
+from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
 from lease_envs.base.arrays import Model, from_named_arrays
 from lease_envs.base.errors import LeaseError
-from lease_envs.base.files import locked, recover_folder, require_known_format
-from lease_envs.base.options import check_choice
-from lease_envs.builds.names import MANIFEST, build_folder, build_names
+from lease_envs.base.files import require_known_format, whole_folder
+from lease_envs.base.options import adapter, check_choice
+from lease_envs.builds.manifest import BUILD_FORMAT, Manifest
+from lease_envs.builds.names import MANIFEST, build_folder, build_names, register
 from lease_envs.data.transitions import STORED_FIELDS, Transitions
 from lease_envs.feedback.pairs import Preferences
-from lease_envs.learning.dynamics import Dynamics, Termination
+from lease_envs.learning.dynamics import Dynamics, Termination, split_rows
 from lease_envs.learning.rewards.reward import MODELS, Reward
 from lease_envs.learning.settings import Settings
 from lease_envs.learning.world import WorldModel
 from lease_envs.tasks.table import TASKS, Task, get_task, never_ends
-
-BUILD_FORMAT = 1
-MANIFEST_KEYS = {
-    "format", "fingerprint", "inputs_fingerprint", "task", "source", "data", "labels", "settings",
-    "max_episode_steps", "transforms", "results", "files",
-}  # fmt: skip
 
 
 def _damaged(name: str, path: Path, cause: object) -> LeaseError:
@@ -39,9 +35,11 @@ def _damaged(name: str, path: Path, cause: object) -> LeaseError:
 
 @dataclass(frozen=True)
 class Build:
+    """What `lease build` stored. Each part is read from `folder` when it is first used."""
+
     name: str
     folder: Path
-    manifest: dict[str, Any]
+    manifest: Manifest
 
     @property
     def fingerprint(self) -> str:
@@ -55,9 +53,17 @@ class Build:
     def task(self) -> Task | None:
         return get_task(self.manifest["task"]) if self.manifest["task"] else None
 
-    @property
+    @cached_property
     def settings(self) -> Settings:
-        return Settings(**self.manifest["settings"])
+        return Settings().updated(**self.manifest["settings"])
+
+    @property
+    def overrides(self) -> list[str]:
+        """The settings of Table II that the user gave. A build of the first release kept no record,
+        so there they are the ones that differ from its task's."""
+        usual = asdict(self.task.iql) if self.task else {}
+        differing = [key for key, value in usual.items() if self.manifest["settings"][key] != value]
+        return self.manifest.get("overrides", differing)
 
     def arrays(self, stem: str) -> dict[str, np.ndarray]:
         """The arrays of one file, or none if this build has no such file."""
@@ -76,7 +82,7 @@ class Build:
         return from_named_arrays(kind, self.arrays(stem))
 
     def _reward(self, which: str) -> Reward:
-        model = self._record(MODELS[self.settings.model], f"reward_{which}")
+        model = self._record(MODELS[self.settings.reward.model], f"reward_{which}")
         return Reward(model, **self.manifest["transforms"][which])
 
     @cached_property
@@ -101,6 +107,12 @@ class Build:
     @cached_property
     def dynamics(self) -> Dynamics:
         return self._record(Dynamics, "dynamics")
+
+    @property
+    def held_out_rows(self) -> np.ndarray:
+        """The logged steps that the dynamics were not trained on."""
+        seed = self.manifest["results"]["dynamics"]["seed"]
+        return split_rows(self.data, Settings(seed).stream("dynamics"))[1]
 
     @cached_property
     def termination(self) -> Termination | None:
@@ -130,6 +142,7 @@ class Build:
         actions = Box(self._env["action_low"], self._env["action_high"])
         return Box(self.dynamics.low, self.dynamics.high), actions
 
+    @cached_property
     def world(self) -> WorldModel:
         rule = self.task.robot.terminated if self.task else self.termination or never_ends
         low, high = self._env["action_low"], self._env["action_high"]
@@ -137,27 +150,37 @@ class Build:
 
 
 def find_build(name: str) -> Build | None:
-    folder = build_folder(name)
-    if not folder.exists() and name in build_names():
-        with locked(folder):
-            recover_folder(folder)
-    if not folder.exists():
+    if (folder := whole_folder(build_folder(name))) is None:
         return None
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
         require_known_format(manifest["format"], BUILD_FORMAT, folder)
-        if missing := MANIFEST_KEYS - manifest.keys():
-            raise ValueError(f"it lacks {', '.join(sorted(missing))}")
+        adapter(Manifest).validate_python(manifest, strict=True)
+        return Build(name, folder, manifest)
+    except ValidationError as errors:
+        first = errors.errors()[0]
+        raise _damaged(name, path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise _damaged(name, path, error) from error
-    return Build(name, folder, manifest)
 
 
-def read_build(name: str) -> Build:
+def load_build(name: str, fingerprint: str | None = None) -> Build:
+    """Open the stored build `name` and register its env. It never trains and never writes.
+
+    With a `fingerprint`, any other build of that name is refused.
+    """
     build = find_build(name)
     if build is None:
         if name not in TASKS:
             check_choice("build or task", name, dict.fromkeys([*build_names(), *TASKS]))
-        raise LeaseError(f"{name} has not been built. Run `lease build {name}`.")
+        raise LeaseError(
+            f"{name} has not been built. Run `lease build {name}`, or copy its folder here."
+        )
+    if fingerprint not in (None, build.fingerprint):
+        raise LeaseError(
+            f"This dataset came from another build than the one now named {name}: their "
+            f"fingerprints differ. Run `lease export {name}` to write the current one's."
+        )
+    register(name, build.max_episode_steps)
     return build

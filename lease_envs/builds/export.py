@@ -15,6 +15,7 @@ from minari.storage import get_dataset_path
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import draft_folder, locked, remove_folder, write_atomically
 from lease_envs.builds.build import Build
+from lease_envs.builds.manifest import Provenance
 from lease_envs.builds.names import dataset_id, model_spec
 from lease_envs.tasks.simulation import simulator_spec
 
@@ -77,18 +78,18 @@ def _episodes(build: Build) -> Iterator[EpisodeBuffer]:
 
 def _describe(build: Build) -> dict[str, Any]:
     manifest = build.manifest
+    provenance = Provenance(
+        format=DATASET_FORMAT, build=build.name, fingerprint=build.fingerprint,
+        transform=manifest["transforms"]["selected"], task=manifest["task"],
+        source=manifest["source"], data=manifest["data"], labels=manifest["labels"],
+        settings=manifest["settings"],
+    )  # fmt: skip
     metadata = {
         "dataset_id": dataset_id(build.name),
         "minari_version": minari.__version__,
         "algorithm_name": "LEASE",
         "description": f"Source: {manifest['source']}. Rewards learned from preferences.",
-        PROVENANCE_KEY: {
-            "format": DATASET_FORMAT,
-            "build": build.name,
-            "transform": manifest["transforms"]["selected"],
-            **{k: manifest[k] for k in ("fingerprint", "task", "source", "data", "labels")},
-            "settings": manifest["settings"],
-        },
+        PROVENANCE_KEY: provenance,
     }
     if build.task is not None:
         robot = build.task.robot

@@ -2,32 +2,29 @@
 
 import contextlib
 import dataclasses
+from copy import deepcopy
 from dataclasses import asdict
-from typing import Any
-
-import numpy as np
 
 from lease_envs.base.arrays import named_arrays
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint, locked, recover_folder
 from lease_envs.base.options import flag
-from lease_envs.builds import names
-from lease_envs.builds.build import Build, find_build, read_build
-from lease_envs.builds.export import check_id_is_free, export_dataset
-from lease_envs.builds.inputs import BuildInputs, LabelsLike, choose_task_and_source, resolve
-from lease_envs.builds.names import build_folder, build_names
+from lease_envs.builds.build import Build, find_build, load_build
+from lease_envs.builds.export import check_id_is_free, dataset_exists, export_dataset
+from lease_envs.builds.inputs import BuildInputs, choose_task_and_source, resolve
+from lease_envs.builds.labels import LabelsLike
+from lease_envs.builds.manifest import Contents, Transform
+from lease_envs.builds.names import build_folder, build_names, dataset_id
 from lease_envs.builds.store import Files, write_build
 from lease_envs.data.loading import DatasetLike
 from lease_envs.data.transitions import STORED_FIELDS
 from lease_envs.feedback.teacher import Teacher
-from lease_envs.learning.algorithm import cloned_rollouts, measure, refine
-from lease_envs.learning.dynamics import Dynamics, Termination
-from lease_envs.learning.dynamics_training import fit_dynamics, fit_termination
-from lease_envs.learning.rewards.fitting import pretrain
+from lease_envs.learning.dynamics import Dynamics, DynamicsRecord
+from lease_envs.learning.refinement import RefinementRecord
 from lease_envs.learning.rewards.reward import Reward
-from lease_envs.learning.settings import PRESETS, Settings, preset_settings
-from lease_envs.learning.world import WorldModel
-from lease_envs.tasks.table import TASKS, never_ends
+from lease_envs.learning.settings import GENERIC_SELECTION, PRESETS, Settings, preset_settings
+from lease_envs.learning.validation import measure
+from lease_envs.tasks.table import TASKS
 
 
 def build(
@@ -40,7 +37,7 @@ def build(
     teacher: Teacher | None = None,
     preset: str = "fast",
     replace: bool = False,
-    **settings: Any,
+    **settings: object,
 ) -> Build:
     """Learn dynamics and a reward, and publish them as `LEASE-{name}-v0` and `lease/{name}-v0`.
 
@@ -57,9 +54,6 @@ def build(
         replace: Overwrite a build of this name. Without it, the same inputs reuse the build and
             other inputs are refused.
         settings: Any field of the preset, such as `seed` or `num_labels`.
-
-    Returns:
-        The build, with its `folder`, its `manifest` and its `reward`.
     """
     folder, chosen = build_folder(name), preset_settings(preset, **settings)
     found_task, source = choose_task_and_source(name, task, source, dataset is not None)
@@ -78,56 +72,92 @@ def build(
         check_id_is_free(name)
         built = None if replace else find_build(name)
         inputs = resolve(found_task, source, dataset, labels, teacher, chosen)
+        overrides = [key for key in asdict(GENERIC_SELECTION) if chosen.flat()[key] is not None]
         if built is None:
-            built = write_build(name, *_learn(name, inputs))
-        elif built.manifest["inputs_fingerprint"] != inputs.fingerprint:
+            built = write_build(name, *_learn(name, inputs, overrides))
+        elif differences := _differences(built, inputs, overrides, PRESETS[preset]):
             raise LeaseError(
-                f"The build {name} exists with other inputs ({_differences(built, inputs)}). "
+                f"The build {name} exists with other inputs ({', '.join(differences)}). "
                 "Pass --replace to overwrite it, or choose another name."
             )
         del inputs  # The export reads the stored transitions; one copy in memory is enough.
-        built.world()  # A damaged build must not pass as reused.
-        names.register(name, built.max_episode_steps)
+        _ = built.world  # A damaged build must not pass as reused.
         export_dataset(built)
-    return Build(name, folder, built.manifest)
+    return load_build(name)
 
 
-def _differences(built: Build, inputs: BuildInputs) -> str:
-    old, new = built.manifest, inputs.manifest()
-    parts = [k for k in ("data", "labels") if old[k]["fingerprint"] != new[k]["fingerprint"]]
-    parts += ["--task"] * (old["task"] != new["task"])
-    parts += [flag(k) for k, value in new["settings"].items() if old["settings"].get(k) != value]
-    return ", ".join(parts) or "held-out labels, or a run's refinement"
+def load_or_build(name: str, fingerprint: str | None = None) -> Build:
+    """As `load_build`, but a task that is asked for by name alone is built on first use."""
+    if name in TASKS and fingerprint is None and not dataset_exists(name):
+        export_dataset(find_build(name) or build(name))
+    elif name in TASKS and fingerprint is None and find_build(name) is None:
+        raise LeaseError(
+            f"The dataset {dataset_id(name)} is here without its build. Copy the build's folder "
+            f"here too, or run `lease build {name}`, which replaces the dataset."
+        )
+    return load_build(name, fingerprint)
 
 
-def _transform(reward: Reward) -> dict[str, float]:
+def _differences(
+    built: Build, inputs: BuildInputs, overrides: list[str], preset: Settings
+) -> list[str]:
+    """A setting that is newer than the build differs only if the user changed it."""
+    old, new = built.manifest, inputs.origin()
+    settings = preset.flat() | old["settings"]
+    changed = {key for key, value in new["settings"].items() if settings[key] != value}
+    same = {
+        "data": old["data"]["fingerprint"] == new["data"]["fingerprint"],
+        "labels": old["labels"]["fingerprint"] == new["labels"]["fingerprint"],
+        "held-out labels": built.test_preferences == inputs.test,
+        "--task": old["task"] == new["task"],
+        "a run's refinement": "during_a_run_on" not in old["results"]["refinement"],
+    }
+    changed |= {*old.get("overrides", overrides)} ^ {*overrides}
+    return [part for part in same if not same[part]] + [*map(flag, sorted(changed))]
+
+
+def _transform(reward: Reward) -> Transform:
     return {"scale": reward.scale, "offset": reward.offset}
 
 
-def _learn(name: str, inputs: BuildInputs) -> tuple[dict[str, Any], Files]:
-    """Algorithm 1 with a cloned policy. Returns the manifest and the files of the build."""
-    data, settings = inputs.data, inputs.settings
-    pretrained = pretrain(data, inputs.train.segments(data), settings)
-    dynamics, dynamics_record = obtain_dynamics(name, inputs)
-    termination, termination_record = obtain_termination(inputs, dynamics)
-    rule = inputs.task.robot.terminated if inputs.task else termination or never_ends
-    world = WorldModel(dynamics, pretrained, rule, data.action_low, data.action_high)
-    generated = None if settings.refinement == "fewer" else cloned_rollouts(world, data, settings)
-    refined = refine(pretrained, data, inputs.train, generated, settings)
+def _stored_dynamics(name: str, inputs: BuildInputs) -> tuple[Dynamics, DynamicsRecord] | None:
+    """The build being replaced passes on its dynamics if the data and their settings are unchanged.
+    Another build does if the seed is the same too, when training would only repeat it."""
+    key = fingerprint(inputs.data.fingerprint, asdict(inputs.settings.dynamics))
+    for other in sorted(build_names(), key=lambda other: other != name):
+        with contextlib.suppress(LeaseError):  # An unreadable build has nothing to pass on.
+            record = (build := load_build(other)).manifest["results"]["dynamics"]
+            if record["key"] == key and (other == name or record["seed"] == inputs.settings.seed):
+                return build.dynamics, record
+    return None
 
-    stored = {"pretrained": pretrained, "selected": refined.selected}
-    measured = stored | ({"refined": refined.update.reward} if refined.update else {})
-    results = {"dynamics": dynamics_record, "termination": termination_record, **refined.results}
-    manifest = inputs.manifest() | {
+
+def _learn(name: str, inputs: BuildInputs, overrides: list[str]) -> tuple[Contents, Files]:
+    from lease_envs.learning.algorithm import lease  # Opening a build needs no torch.
+
+    data, settings = inputs.data, inputs.settings
+    learned = lease(data, inputs.train, settings, inputs.task, _stored_dynamics(name, inputs))
+    stored = {"pretrained": learned.pretrained, "selected": learned.selected}
+    measured = stored | ({"refined": learned.update.reward} if learned.update else {})
+    assert settings.max_episode_steps is not None
+    contents: Contents = {
+        **inputs.origin(),
+        "inputs_fingerprint": inputs.fingerprint,
+        "overrides": overrides,
+        "max_episode_steps": settings.max_episode_steps,
         "transforms": {which: _transform(reward) for which, reward in stored.items()},
-        "results": results | measure(measured, data, inputs.test, settings),
+        "results": {
+            "dynamics": learned.dynamics[1],
+            "termination": learned.termination[1],
+            **measure(learned.results, measured, data, inputs.test, settings),
+        },
     }
     records = {
         "labels": inputs.train,
         "test_labels": inputs.test,
-        "dynamics": dynamics,
-        "termination": termination,
-        "verdicts": refined.update.pseudo if refined.update else None,
+        "dynamics": learned.dynamics[0],
+        "termination": learned.termination[0],
+        "verdicts": learned.update.pseudo if learned.update else None,
         **{f"reward_{which}": reward.model for which, reward in stored.items()},
     }
     files = {stem: dict(named_arrays(item)) for stem, item in records.items() if item is not None}
@@ -139,10 +169,10 @@ def _learn(name: str, inputs: BuildInputs) -> tuple[dict[str, Any], Files]:
     }
     if data.rewards is not None:
         files["true_rewards"] = {"rewards": data.rewards}
-    return manifest, files
+    return contents, files
 
 
-def check_name_is_free(name: str, replace: bool) -> None:
+def check_name_is_free(name: str, replace: bool = False) -> None:
     """Refuse a name under which a run's refined reward cannot be saved."""
     if name in TASKS or (build_folder(name).exists() and not replace):
         raise LeaseError(f"The name {name} is taken by a task or a build. Choose another.")
@@ -150,63 +180,28 @@ def check_name_is_free(name: str, replace: bool) -> None:
 
 
 def save_refined(
-    name: str,
-    base: Build,
-    reward: Reward,
-    settings: Settings,
-    record: dict[str, Any],
-    replace: bool,
-) -> Build:
+    name: str, base: Build, reward: Reward, settings: Settings, record: RefinementRecord,
+    overrides: list[str], replace: bool,
+) -> Build:  # fmt: skip
     """Store `base` under a new name, with the reward that a run refined."""
-    files: dict[str, dict[str, np.ndarray]] = {
-        stem: base.arrays(stem) for stem in base.manifest["files"] if stem != "verdicts"
-    }
+    files = {stem: base.arrays(stem) for stem in base.manifest["files"] if stem != "verdicts"}
     files["reward_selected"] = dict(named_arrays(reward.model))
-    data = dataclasses.replace(base.data, rewards=base.true_rewards)
+    data, contents = (
+        dataclasses.replace(base.data, rewards=base.true_rewards),
+        deepcopy(base.manifest),
+    )
     rewards = {"pretrained": base.pretrained, "refined": reward, "selected": reward}
-    results = base.manifest["results"] | measure(rewards, data, base.test_preferences, settings)
-    results["refinement"] = record | {
-        "selected": "refined" if record["pairs_kept"] else "pretrained",
-        "during_a_run_on": base.name,
-    }
-    results["cross_validation"] = {
-        k: score for k, score in results["cross_validation"].items() if k == "pretrained"
-    }
-    manifest = base.manifest | {
-        "inputs_fingerprint": fingerprint(base.fingerprint, dataclasses.asdict(settings)),
-        "settings": dataclasses.asdict(settings),
-        "transforms": base.manifest["transforms"] | {"selected": _transform(reward)},
-        "results": results,
-    }
+    results = contents["results"]
+    results.update(measure(results, rewards, data, base.test_preferences, settings))
+    results["refinement"] = record | {"during_a_run_on": base.name}
+    results["refinement"]["selected"] = "refined" if record["pairs_kept"] else "pretrained"
+    results["cross_validation"].pop("refined", None)
+    contents["inputs_fingerprint"] = fingerprint(base.fingerprint, settings.flat())
+    # The run's seed drew only the rollouts. The labels and the models came from the build's.
+    contents["settings"] = {key: settings.flat()[key] for key in contents["settings"]}
+    contents["settings"]["seed"], contents["overrides"] = base.settings.seed, overrides
+    contents["transforms"]["selected"] = _transform(reward)
     with locked(build_folder(name)):
         check_name_is_free(name, replace)
-        built = write_build(name, manifest, files)
-        export_dataset(built)
+        export_dataset(built := write_build(name, contents, files))
     return built
-
-
-def obtain_dynamics(name: str, inputs: BuildInputs) -> tuple[Dynamics, dict[str, Any]]:
-    """Train the dynamics, unless the store holds them.
-
-    The build being replaced passes on its own if the data and their settings are unchanged.
-    Another build does if the seed is the same too, when training would only repeat it.
-    """
-    settings = inputs.settings
-    own = {key: value for key, value in asdict(settings).items() if key.startswith("dynamics_")}
-    key = fingerprint(inputs.data.fingerprint, own)
-    for other in sorted(build_names(), key=lambda other: other != name):
-        with contextlib.suppress(LeaseError):  # An unreadable build has nothing to pass on.
-            build = read_build(other)
-            record = build.manifest["results"]["dynamics"]
-            if record["key"] == key and (other == name or record["seed"] == settings.seed):
-                return build.dynamics, record
-    dynamics, record = fit_dynamics(inputs.data, settings, settings.stream("dynamics"))
-    return dynamics, record | {"key": key, "seed": settings.seed}
-
-
-def obtain_termination(
-    inputs: BuildInputs, dynamics: Dynamics
-) -> tuple[Termination | None, dict[str, Any]]:
-    if inputs.task is not None:
-        return None, {"rule": "task"}
-    return fit_termination(inputs.data, dynamics, inputs.settings.stream("termination"))

@@ -1,22 +1,34 @@
 """Algorithm 1's loop, for any agent: rollouts from its current policy, then one new reward."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch
 
 from lease_envs.base.arrays import from_named_arrays, named_arrays
 from lease_envs.base.errors import LeaseError
-from lease_envs.base.options import check_choice
-from lease_envs.builds.loading import open_build
-from lease_envs.builds.pipeline import save_refined
+from lease_envs.base.options import Value, check_choice
+from lease_envs.builds.pipeline import check_name_is_free, load_or_build, save_refined
 from lease_envs.data.transitions import Act
-from lease_envs.learning.refinement import generate_pairs, unlabelled, update_reward
+from lease_envs.learning.refinement import (
+    RefinementRecord,
+    generate_pairs,
+    unlabelled,
+    update_reward,
+)
 from lease_envs.learning.rewards.reward import Reward
+from lease_envs.learning.settings import GENERIC_SELECTION
 
 ROUNDS = 10
 """The generated pairs are gathered in this many equal rounds."""
+
+
+class RefinerState(TypedDict):
+    rounds: list[torch.Tensor]
+    record: RefinementRecord | None
+    model: dict[str, torch.Tensor]
+    transform: tuple[float, float]
 
 
 class Refiner:
@@ -43,19 +55,19 @@ class Refiner:
         agent: str = "iql",
         seed: int = 0,
         gather_share: float = 0.25,
-        **settings: Any,
+        **settings: Value,
     ) -> None:
         check_choice("agent", agent, ("cql", "iql"))
         if total_steps < 1 or not 0 < gather_share <= 1:
             raise LeaseError("Pass total_steps of 1 or more, and a gather_share within (0, 1].")
-        self._build = build = open_build(name)
-        if build.task is not None:
-            built, iql = asdict(build.settings), asdict(build.task.iql)
-            column = asdict(getattr(build.task, agent))
-            settings = {key: column[key] for key in column if built[key] == iql[key]} | settings
-        self.settings = build.settings.updated(seed=seed, **settings)
+        self._build = build = load_or_build(name)
+        given = {key: value for key, value in settings.items() if value is not None}
+        column = asdict(getattr(build.task, agent)) if build.task else {}
+        self._overrides = [k for k in asdict(GENERIC_SELECTION) if k in (*build.overrides, *given)]
+        column = {key: value for key, value in column.items() if key not in self._overrides}
+        self.settings = build.settings.updated(seed=seed, **column | given)
         self.reward: Reward = build.pretrained
-        self.record: dict[str, Any] | None = None
+        self.record: RefinementRecord | None = None
         self.update_step = max(1, round(gather_share * total_steps))
         self._rounds: list[np.ndarray] = []
 
@@ -69,9 +81,9 @@ class Refiner:
 
         `policy` maps raw observations [N, O] to sampled raw actions [N, A].
         """
-        if self.record is not None or self.settings.refinement == "fewer":
+        if self.record is not None or self.settings.refining.refinement == "fewer":
             return None
-        rounds = min(ROUNDS, self.settings.generated_pairs)
+        rounds = min(ROUNDS, self.settings.refining.generated_pairs)
         while len(self._rounds) < min(rounds, step * rounds // self.update_step):
             self._gather(policy)
         if len(self._rounds) < rounds:
@@ -86,12 +98,14 @@ class Refiner:
     def _gather(self, policy: Act) -> None:
         done, settings, build = len(self._rounds), self.settings, self._build
         rng = settings.stream(f"rollouts {done}")
-        count = len(range(done, settings.generated_pairs, ROUNDS))
+        count = len(range(done, settings.refining.generated_pairs, ROUNDS))
         with torch.random.fork_rng(devices=range(torch.cuda.device_count())), torch.no_grad():
             torch.manual_seed(rng.integers(2**63))
             horizon = settings.selection.horizon
-            pairs = generate_pairs(build.world(), build.data, policy, count, horizon, rng)
+            pairs = generate_pairs(build.world, build.data, policy, count, horizon, rng)
         self._rounds.append(np.stack([pairs.first, pairs.second]))
+
+    check_name = staticmethod(check_name_is_free)
 
     def save(self, name: str, replace: bool = False) -> None:
         """Store the refined reward as a new build, with the same data and dynamics."""
@@ -100,9 +114,11 @@ class Refiner:
                 f"There is no refined reward to save before step {self.update_step}, nor from a "
                 "build with --refinement fewer."
             )
-        save_refined(name, self._build, self.reward, self.settings, self.record, replace)
+        save_refined(
+            name, self._build, self.reward, self.settings, self.record, self._overrides, replace
+        )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> RefinerState:
         """Tensors and plain values only, so `torch.load(weights_only=True)` reads it back."""
         return {
             "rounds": [torch.from_numpy(pairs) for pairs in self._rounds],
@@ -111,7 +127,7 @@ class Refiner:
             "transform": (self.reward.scale, self.reward.offset),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: RefinerState) -> None:
         self._rounds, self.record = [pairs.numpy() for pairs in state["rounds"]], state["record"]
         arrays = {key: tensor.numpy() for key, tensor in state["model"].items()}
         self.reward = Reward(

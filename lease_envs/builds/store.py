@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -11,8 +10,9 @@ from safetensors.numpy import save_file
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import draft_folder, fingerprint, locked, recover_folder, remove_folder
 from lease_envs.builds import names
-from lease_envs.builds.build import BUILD_FORMAT, Build
+from lease_envs.builds.build import Build
 from lease_envs.builds.export import remove_dataset
+from lease_envs.builds.manifest import BUILD_FORMAT, Contents, Manifest
 from lease_envs.builds.names import MANIFEST, build_folder
 
 Files = Mapping[str, Mapping[str, np.ndarray]]
@@ -21,13 +21,14 @@ Files = Mapping[str, Mapping[str, np.ndarray]]
 _LEARNED = ("dynamics", "termination", "reward_selected")
 
 
-def write_build(name: str, manifest: dict[str, Any], files: Files) -> Build:
+def write_build(name: str, contents: Contents, files: Files) -> Build:
     """Write aside, then rename into place. The caller holds the folder's lock."""
     folder = build_folder(name)
     learned = [array for stem in _LEARNED for _, array in sorted(files.get(stem, {}).items())]
-    manifest = manifest | {
+    manifest: Manifest = {
+        **contents,
         "format": BUILD_FORMAT,
-        "fingerprint": fingerprint(manifest["inputs_fingerprint"], *learned),
+        "fingerprint": fingerprint(contents["inputs_fingerprint"], *learned),
         "files": sorted(files),
         "versions": {package: version(package) for package in ("lease-rl", "numpy", "torch")},
     }

@@ -1,13 +1,14 @@
 """Builds in words, for the command line."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import home
-from lease_envs.builds.build import Build, read_build
+from lease_envs.builds.build import Build, load_build
 from lease_envs.builds.export import is_exported
 from lease_envs.builds.names import build_names, dataset_id, env_id
+from lease_envs.learning.refinement import RefinementRecord
+from lease_envs.learning.rewards.trust import Suspect
 from lease_envs.tasks.table import TASKS
 
 
@@ -17,7 +18,7 @@ def _stages(values: dict[str, float | None]) -> str:
     return ", ".join(found) or "not defined"
 
 
-def _refinement(record: dict[str, Any], method: str) -> str:
+def _refinement(record: RefinementRecord, method: str) -> str:
     why = ": cross-validation found the refit worse" * record.get("rejected_by_cross_validation", 0)
     return (
         f"{method}: {record['pairs_made']:,} pairs made, {record['pairs_dropped']:,} dropped, "
@@ -40,8 +41,11 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
         found, false = ending["ends_found"], ending["false_ends_per_step"]
         yield "Termination", f"learned; finds {found:.0%} of logged ends, {false:.2%} false a step"
     formula = f"{transform['scale']:.4g} x output {transform['offset']:+.4g}"
-    yield "Reward", f"{settings.model} model; transform {settings.reward_transform}: {formula}"
-    yield "Refinement", _refinement(results["refinement"], settings.refinement)
+    yield (
+        "Reward",
+        f"{settings.reward.model} model; transform {settings.reward.reward_transform}: {formula}",
+    )
+    yield "Refinement", _refinement(results["refinement"], settings.refining.refinement)
     if held_out := results.get("held_out"):
         yield "Held-out accuracy", f"{_stages(held_out['accuracy'])} ({labels['held_out']:,} pairs)"
     if score := results["cross_validation"].get("pretrained"):
@@ -55,11 +59,9 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
     yield "Main inputs", ", ".join(f"{row['input']} {row['share']:.0%}" for row in inputs) or "none"
 
 
-def describe_suspect(row: dict[str, Any]) -> str:
-    first, second = (
-        f"episode {row[f'{side}_episode']} step {row[f'{side}_start']}"
-        for side in ("first", "second")
-    )
+def describe_suspect(row: Suspect) -> str:
+    first = f"episode {row['first_episode']} step {row['first_start']}"
+    second = f"episode {row['second_episode']} step {row['second_start']}"
     return (
         f"label {row['index'] + 1} ({first} against {second}) says {row['preferred']}; "
         f"the others give that {row['probability']:.0%}"
@@ -84,13 +86,13 @@ def listing() -> str:
     built, rows = build_names(), [("NAME", "TASK", "SOURCE", "LABELS", "REWARD", "STATE")]
     for name in built:
         try:
-            build = read_build(name)
+            build = load_build(name)
         except LeaseError:
             rows.append((name, "-", "-", "-", "-", f"unreadable: see `lease show {name}`"))
             continue
         manifest = build.manifest
         state = "built" if is_exported(build) else "built, needs `lease export`"
-        count, model = str(manifest["labels"]["count"]), manifest["settings"]["model"]
+        count, model = str(manifest["labels"]["count"]), build.settings.reward.model
         rows.append((name, manifest["task"] or "-", manifest["source"], count, model, state))
     for name, task in TASKS.items():
         if name not in built:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lease_envs.base.arrays import chunks, column_range
+from lease_envs.base.arrays import chunks, column_range, moments
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint
 
@@ -82,6 +82,11 @@ class Transitions:
             return np.arange(len(self))
         # Steps of the golden ratio cannot fall in phase with episodes or a gait.
         return np.sort((np.arange(count) * (math.sqrt(5) - 1) / 2 % 1 * len(self)).astype(int))
+
+    @cached_property
+    def observation_moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and deviation by which policies standardise observations."""
+        return moments(self.observations[self.spread_rows(1_000_000)])
 
     @cached_property
     def fingerprint(self) -> str:

@@ -8,7 +8,7 @@ from gymnasium.spaces import flatdim
 from gymnasium.utils import RecordConstructorArgs
 
 from lease_envs.base.errors import LeaseError
-from lease_envs.builds.loading import open_build
+from lease_envs.builds.pipeline import load_or_build
 from lease_envs.data.transitions import flatten
 from lease_envs.learning.rewards.reward import Reward
 
@@ -23,7 +23,7 @@ class LearnedReward(gymnasium.Wrapper, RecordConstructorArgs):
     def __init__(self, env: gymnasium.Env, name: str) -> None:
         RecordConstructorArgs.__init__(self, name=name)
         super().__init__(env)
-        build = open_build(name)
+        build = load_or_build(name)
         found = [flatdim(env.observation_space), flatdim(env.action_space)]
         wanted = [flatdim(space) for space in build.spaces]
         if found != wanted:

@@ -9,9 +9,9 @@ import numpy as np
 from lease_envs.base.arrays import Array
 from lease_envs.base.errors import LeaseError
 from lease_envs.builds.build import Build
-from lease_envs.builds.loading import open_build
+from lease_envs.builds.pipeline import load_or_build
 from lease_envs.learning.rewards.reward import Reward
-from lease_envs.learning.world import Outcome
+from lease_envs.learning.world import Step
 
 if TYPE_CHECKING:
     from lease_envs.tasks.pictures import Renderer
@@ -46,9 +46,7 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         self.observation_space, self.action_space = build.spaces
         self.report_uncertainty = report_uncertainty
         self.uncertainty_penalty = uncertainty_penalty
-        self._world, self._starts = build.world(), build.start_states
-        dynamics = self._world.dynamics
-        self._elites = [dynamics.subset(index) for index in range(dynamics.size)]
+        self._world, self._starts = build.world, build.start_states
         self._limit = build.max_episode_steps
         self._state: np.ndarray | None = None
         self._steps, self._distance = 0, 0.0
@@ -87,14 +85,8 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
             raise LeaseError("The episode has not begun. Call reset() before step().")
         world, rng, action = self._world, self.np_random, np.asarray(action, np.float32)
         check_actions(action, world.action_low.shape)
-        inputs = world.inputs(self._state, action[None])
-        elite = self._elites[int(rng.random() * len(self._elites))]
-        noise = rng.standard_normal(self._state.shape, np.float32)
-        successor = world.sample(self._state, *elite.gaussian(inputs), noise)
-        uncertainty = None
-        if self.report_uncertainty or self.uncertainty_penalty:
-            uncertainty = world.dynamics.uncertainty(*world.dynamics.gaussian(inputs))
-        outcome = world.outcome(inputs, successor, uncertainty, self.uncertainty_penalty)
+        uncertain = self.report_uncertainty or self.uncertainty_penalty > 0
+        outcome = world.step(self._state, action[None], rng, uncertain)
         self._state, self._steps = outcome.observations, self._steps + 1
         if self._renderer is not None:
             self._distance += self._renderer.advance(self._state).item()
@@ -104,7 +96,8 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         # Under gymnasium.make, which sets the spec, TimeLimit truncates where the caller chose.
         truncated = self.spec is None and self._steps >= self._limit
         terminated = outcome.terminations.item()
-        return outcome.observations[0].copy(), outcome.rewards.item(), terminated, truncated, info
+        reward = penalised(outcome, self.uncertainty_penalty).item()
+        return outcome.observations[0].copy(), reward, terminated, truncated, info
 
 
 def build_for_env(name: str, fingerprint: str | None, uncertainty_penalty: float) -> Build:
@@ -112,7 +105,7 @@ def build_for_env(name: str, fingerprint: str | None, uncertainty_penalty: float
         raise LeaseError(
             f"uncertainty_penalty is {uncertainty_penalty}. Pass a number from 0 to 1e6."
         )
-    return open_build(name, fingerprint)
+    return load_or_build(name, fingerprint)
 
 
 def check_actions(actions: Array, shape: tuple[int, ...]) -> None:
@@ -123,7 +116,13 @@ def check_actions(actions: Array, shape: tuple[int, ...]) -> None:
         raise LeaseError("The action holds NaN or infinity. Check the policy that made it.")
 
 
-def uncertainties(outcome: Outcome) -> dict[str, Any]:
+def penalised(outcome: Step, penalty: float) -> Array:
+    if outcome.dynamics_uncertainty is None:
+        return outcome.rewards
+    return outcome.rewards - penalty * (outcome.dynamics_uncertainty + outcome.reward_uncertainty)
+
+
+def uncertainties(outcome: Step) -> dict[str, Any]:
     return {
         "dynamics_uncertainty": outcome.dynamics_uncertainty,
         "reward_uncertainty": outcome.reward_uncertainty,

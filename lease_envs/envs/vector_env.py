@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from lease_envs.base.errors import LeaseError
-from lease_envs.envs.model_env import build_for_env, check_actions, uncertainties
+from lease_envs.envs.model_env import build_for_env, check_actions, penalised, uncertainties
 from lease_envs.learning.rewards.reward import Reward
 from lease_envs.learning.training import hidden_type, to_tensors, with_hidden_type
 
@@ -53,7 +53,7 @@ class ModelVectorEnv(VectorEnv):
         self.report_uncertainty = report_uncertainty
         self.uncertainty_penalty = uncertainty_penalty
         self._limit = max_episode_steps or build.max_episode_steps
-        world = build.world().convert(lambda array: torch.tensor(array, device=device))
+        world = build.world.convert(lambda array: torch.tensor(array, device=device))
         dynamics = with_hidden_type(world.dynamics, hidden_type(precision, self.device))
         self._world = replace(world, dynamics=dynamics)
         self._starts = torch.tensor(build.start_states, device=device)
@@ -98,14 +98,9 @@ class ModelVectorEnv(VectorEnv):
         if not self._begun or (mode == AutoresetMode.DISABLED and self._ended.any()):
             raise LeaseError("An env has ended or has not begun. Call reset() before step().")
         check_actions(actions, (self.num_envs, len(world.action_low)))
-        random: dict[str, Any] = {"generator": self._generator, "device": self.device}
-        inputs = world.inputs(self._states, actions.float())
-        order = torch.randperm(world.slots(self.num_envs), **random)
         uncertain = self.report_uncertainty or self.uncertainty_penalty > 0
-        mean, log_variance, uncertainty = world.predict(inputs, order, uncertain)
-        noise = torch.randn(mean.shape, **random)
-        successors = world.sample(self._states, mean, log_variance, noise)
-        outcome = world.outcome(inputs, successors, uncertainty, self.uncertainty_penalty)
+        outcome = world.step(self._states, actions.float(), self._generator, uncertain)
+        rewards = penalised(outcome, self.uncertainty_penalty)
 
         # In next-step mode, an env that has just ended spends this step on its reset.
         resting, live = self._ended, ~self._ended
@@ -120,7 +115,7 @@ class ModelVectorEnv(VectorEnv):
             self._restart(self._ended)
         elif mode == AutoresetMode.NEXT_STEP:
             self._restart(resting)
-        return self._states.clone(), outcome.rewards * live, terminations, truncations, info
+        return self._states.clone(), rewards * live, terminations, truncations, info
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -1,11 +1,21 @@
 """The transition model, an ensemble of Gaussians, and the learned rule for when episodes end."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Required, Self
 
 import numpy as np
+from typing_extensions import TypedDict
 
-from lease_envs.base.arrays import Array, forward, namespace, relu, silu, softplus
+from lease_envs.base.arrays import (
+    Array,
+    forward,
+    namespace,
+    relu,
+    silu,
+    softplus,
+)
+from lease_envs.base.errors import LeaseError
+from lease_envs.data.transitions import Transitions
 
 MIN_LOG_VARIANCE, MAX_LOG_VARIANCE = -10.0, 0.5
 """Soft bounds, in units of the standardised change of state."""
@@ -74,3 +84,43 @@ class Termination:
     def __call__(self, observations: Array) -> Array:
         """Raw next observations [N, O] to terminations [N]."""
         return self.logits(observations) > 0
+
+
+class DynamicsRecord(TypedDict):
+    """Errors are squared and summed over an observation's values, on held-out episodes."""
+
+    steps: int
+    held_out_rows: int
+    held_out_error: float
+    no_change_error: float
+    elites: list[int]
+    key: str
+    """The fingerprint of the data and settings, by which another build can reuse the model."""
+    seed: int
+
+
+class TerminationRecord(TypedDict, total=False):
+    rule: Required[Literal["task", "learned", "none"]]
+    ends_found: float
+    false_ends_per_step: float
+
+
+HELD_OUT_SHARE = 0.1
+
+
+def split_rows(data: Transitions, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Training and held-out rows whose successors are known, from different episodes."""
+    known = np.add.reduceat(data.has_next, data.episode_starts, dtype=np.int64)
+    usable = np.flatnonzero(known)
+    if known.sum() < 2:
+        raise LeaseError(
+            "The data has fewer than two steps with a known next observation. Log longer "
+            "episodes, or add 'next_observations'."
+        )
+    if len(usable) == 1:  # No episode can be spared, so its last steps are held out.
+        rows = np.flatnonzero(data.has_next)
+        cut = len(rows) - max(1, round(HELD_OUT_SHARE * len(rows)))
+        return rows[:cut], rows[cut:]
+    chosen = rng.choice(usable, max(1, round(HELD_OUT_SHARE * len(usable))), replace=False)
+    held_out = np.repeat(np.isin(np.arange(len(known)), chosen), data.episode_lengths)
+    return np.flatnonzero(~held_out & data.has_next), np.flatnonzero(held_out & data.has_next)

@@ -1,6 +1,6 @@
 """Fitting the transition ensemble (line 2 of Algorithm 1) and the termination rule."""
 
-from typing import Any
+from dataclasses import asdict
 
 import numpy as np
 import torch
@@ -8,9 +8,17 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from lease_envs.base.arrays import chunks, column_range, moments, new_layers
 from lease_envs.base.errors import LeaseError
+from lease_envs.base.files import fingerprint
 from lease_envs.data.transitions import Transitions
-from lease_envs.learning.dynamics import Dynamics, Termination, dynamics_loss
-from lease_envs.learning.settings import Settings
+from lease_envs.learning.dynamics import (
+    Dynamics,
+    DynamicsRecord,
+    Termination,
+    TerminationRecord,
+    dynamics_loss,
+    split_rows,
+)
+from lease_envs.learning.settings import DynamicsSettings, Settings
 from lease_envs.learning.training import (
     hidden_type,
     minimise,
@@ -19,7 +27,6 @@ from lease_envs.learning.training import (
     with_hidden_type,
 )
 
-HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT_ROWS = 4096
 PATIENCE = 5
 """Training stops when no member's held-out error has fallen by 1% in this many checks."""
@@ -27,26 +34,8 @@ RANGE_MARGIN = 2.0
 """How far a predicted state may leave the data's range, in widths of that range."""
 
 
-def split_rows(data: Transitions, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Training and held-out rows whose successors are known, from different episodes."""
-    known = np.add.reduceat(data.has_next, data.episode_starts, dtype=np.int64)
-    usable = np.flatnonzero(known)
-    if known.sum() < 2:
-        raise LeaseError(
-            "The data has fewer than two steps with a known next observation. Log longer "
-            "episodes, or add 'next_observations'."
-        )
-    if len(usable) == 1:  # No episode can be spared, so its last steps are held out.
-        rows = np.flatnonzero(data.has_next)
-        cut = len(rows) - max(1, round(HELD_OUT_SHARE * len(rows)))
-        return rows[:cut], rows[cut:]
-    chosen = rng.choice(usable, max(1, round(HELD_OUT_SHARE * len(usable))), replace=False)
-    held_out = np.repeat(np.isin(np.arange(len(known)), chosen), data.episode_lengths)
-    return np.flatnonzero(~held_out & data.has_next), np.flatnonzero(held_out & data.has_next)
-
-
 def _untrained(
-    data: Transitions, rows: np.ndarray, settings: Settings, rng: np.random.Generator
+    data: Transitions, rows: np.ndarray, settings: DynamicsSettings, rng: np.random.Generator
 ) -> Dynamics:
     inputs, changes = data.inputs(rows), data.next_observations[rows] - data.observations[rows]
     hidden = [settings.dynamics_width] * settings.dynamics_depth
@@ -64,9 +53,10 @@ def _untrained(
 
 
 def fit_dynamics(
-    data: Transitions, settings: Settings, rng: np.random.Generator
-) -> tuple[Dynamics, dict[str, Any]]:
+    data: Transitions, settings: DynamicsSettings, seed: int
+) -> tuple[Dynamics, DynamicsRecord]:
     """The elites, and a record of their errors on held-out episodes."""
+    rng = Settings(seed).stream("dynamics")
     train, held_out = split_rows(data, rng)
     held_out = rng.choice(held_out, min(len(held_out), MAX_HELD_OUT_ROWS), replace=False)
     start = _untrained(data, data.spread_rows(200_000), settings, rng)
@@ -116,17 +106,19 @@ def fit_dynamics(
         "held_out_error": float(np.square(miss, dtype=float).sum(axis=-1).mean()),
         "no_change_error": float(np.square(still, dtype=float).sum(axis=-1).mean()),
         "elites": elites.tolist(),
+        "key": fingerprint(data.fingerprint, asdict(settings)),
+        "seed": seed,
     }
 
 
-STEPS = 2000
+TERMINATION_STEPS = 2000
 NEAR_END = 5
 """Steps this close to an end are drawn as often as the ends: they show where the border lies."""
 
 
 def fit_termination(
     data: Transitions, dynamics: Dynamics, rng: np.random.Generator
-) -> tuple[Termination | None, dict[str, Any]]:
+) -> tuple[Termination | None, TerminationRecord]:
     """None if no logged episode terminates. The record scores the rule on its training data."""
     ends = np.flatnonzero(data.terminations)
     others = np.flatnonzero(~data.terminations & data.has_next)
@@ -149,7 +141,7 @@ def fit_termination(
         states = np.concatenate([rng.choice(finals, 64), data.next_observations[rows]])
         return binary_cross_entropy_with_logits(model.logits(torch.from_numpy(states)), targets)
 
-    minimise(loss, model, STEPS, 3e-3, "Termination rule", decay=True)
+    minimise(loss, model, TERMINATION_STEPS, 3e-3, "Termination rule", decay=True)
     rule = to_numpy(model)
     sample = data.next_observations[rng.choice(others, 50_000)]
     return rule, {

@@ -2,11 +2,12 @@
 
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal, Required
 
 import numpy as np
+from typing_extensions import TypedDict
 
-from lease_envs.base.errors import LeaseError, LeaseWarning
+from lease_envs.base.errors import LeaseWarning
 from lease_envs.data.transitions import Act, Transitions
 from lease_envs.feedback.pairs import TIE, SegmentPairs
 from lease_envs.learning.rewards.fitting import refit
@@ -28,23 +29,11 @@ def generate_pairs(
 
     A pair is dropped if either rollout terminates or leaves the model's bounds.
     """
-    states = data.observations[rng.integers(len(data), size=2 * count)]
-    sound = np.ones(2 * count, dtype=bool)
-    steps = []
-    for _ in range(horizon):
-        actions = np.asarray(act(states.copy()), np.float32)
-        if actions.shape != (expected := (len(states), data.actions.shape[1])):
-            raise LeaseError(
-                f"The policy returned shape {actions.shape} for a batch of observations. "
-                f"It must return one action for each, shape {expected}."
-            )
-        steps.append(inputs := world.inputs(states, actions))
-        successors = world.imagine(inputs, rng)
-        states = world.bound(successors)
-        sound &= np.isfinite(actions).all(axis=1) & (states == successors).all(axis=1)
-        sound &= ~world.terminated(states)
-    kept = sound.reshape(2, count).all(axis=0)
-    first, second = np.stack(steps, axis=1).reshape(2, count, horizon, inputs.shape[1])[:, kept]
+    starts = data.observations[rng.integers(len(data), size=2 * count)]
+    found = world.rollout(starts, act, horizon, rng)
+    kept = (found.in_bounds & ~found.terminations).reshape(2, count, horizon).all(axis=(0, 2))
+    inputs = np.concatenate([found.observations[:, :-1], found.actions], axis=-1)
+    first, second = inputs.reshape(2, count, horizon, -1)[:, kept]
     return unlabelled(first, second)
 
 
@@ -84,13 +73,25 @@ def select(pseudo: PseudoLabels, limits: Selection, refinement: str) -> np.ndarr
     }[refinement]
 
 
+class RefinementRecord(TypedDict, total=False):
+    pairs_made: Required[int]
+    pairs_dropped: Required[int]
+    pairs_kept: Required[int]
+    failed_confidence: int
+    failed_uncertainty: int
+    failed_uncertainty_alone: int
+    selected: Literal["pretrained", "refined"]
+    rejected_by_cross_validation: bool
+    during_a_run_on: str
+
+
 @dataclass(frozen=True)
 class Update:
     reward: Reward
     pseudo: PseudoLabels
     kept: np.ndarray
     """Which generated pairs were selected."""
-    record: dict[str, Any]
+    record: RefinementRecord
 
     def warn_if_empty(self) -> None:
         if not self.kept.any():
@@ -107,7 +108,7 @@ def label_and_select(
     reward: Reward, pairs: SegmentPairs, settings: Settings
 ) -> tuple[PseudoLabels, np.ndarray]:
     pseudo = pseudo_label(reward.member_probabilities(pairs) if len(pairs) else np.empty((2, 0)))
-    return pseudo, select(pseudo, settings.selection, settings.refinement)
+    return pseudo, select(pseudo, settings.selection, settings.refining.refinement)
 
 
 def update_reward(
@@ -124,9 +125,9 @@ def update_reward(
         selected = replace(generated, labels=pseudo.labels)[kept]
         reward = refit(pretrained, data, labelled, selected, settings)
     confident, certain = pseudo.tests(settings.selection)
-    record = {
-        "pairs_made": settings.generated_pairs,
-        "pairs_dropped": settings.generated_pairs - len(generated),
+    record: RefinementRecord = {
+        "pairs_made": settings.refining.generated_pairs,
+        "pairs_dropped": settings.refining.generated_pairs - len(generated),
         "pairs_kept": int(kept.sum()),
         "failed_confidence": int((~confident).sum()),
         "failed_uncertainty": int((~certain).sum()),

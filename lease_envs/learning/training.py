@@ -1,8 +1,6 @@
 """What the torch training loops share."""
 
-import ctypes
 import math
-import platform
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,15 +14,6 @@ from lease_envs.base.options import check_choice
 
 def to_tensors(model: Model, device: str | torch.device = "cpu") -> Model:
     return map_arrays(model, lambda array: torch.tensor(array, device=device))
-
-
-def keep_freed_memory() -> None:
-    """Ask glibc to keep up to 512 MB of freed memory. Left alone, it hands every update's
-    activations back to the kernel and faults them in again, which costs a third of the time."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**29)
-        mallopt(mmap_threshold, 2**25)
 
 
 def hidden_type(precision: str, device: torch.device) -> torch.dtype:
@@ -62,7 +51,6 @@ def minimise(
 
     With `decay`, the rate falls to 0 along a cosine.
     """
-    keep_freed_memory()
     parameters = [tensor.requires_grad_() for tensor in (*network.weights, *network.biases)]
     optimiser = torch.optim.Adam(parameters, learning_rate, fused=True)
     # A caller may be inside torch.no_grad(), as when an agent's evaluation makes the first env.

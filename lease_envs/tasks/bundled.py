@@ -1,6 +1,7 @@
 """The `bundled` source: episodes recorded on the spot from the policies in `policies/`."""
 
 import io
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,7 @@ from tqdm import tqdm
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint, home, write_atomically
 from lease_envs.data.d4rl_layout import read_mapping
-from lease_envs.data.transitions import Transitions
-from lease_envs.learning.policy import load_policy
+from lease_envs.data.transitions import Act, Transitions
 from lease_envs.tasks.simulation import make_simulator, with_noise
 from lease_envs.tasks.table import Task
 
@@ -19,33 +19,39 @@ ACTION_NOISE = 0.1
 _COLUMNS = ("observations", "actions", "next_observations", "rewards", "terminals", "timeouts")
 
 
-def load_bundled(task: Task, steps_per_policy: int = 100_000) -> Transitions:
+def load_bundled(
+    task: Task, load_policy: Callable[[Path], Act], steps_per_policy: int
+) -> Transitions:
     """The task's policies' episodes, one policy after the other. Recordings are kept for reuse."""
     if not task.bundled_policies:
         raise LeaseError(f"{task.name} has no bundled data. Use --source d4rl or --dataset.")
-    parts = [_recording(task, policy, steps_per_policy) for policy in task.bundled_policies]
+    parts = [
+        _recording(task, load_policy, name, steps_per_policy) for name in task.bundled_policies
+    ]
     return read_mapping({key: np.concatenate([part[key] for part in parts]) for key in _COLUMNS})
 
 
-def _recording(task: Task, policy: str, steps: int) -> dict[str, np.ndarray]:
+def _recording(
+    task: Task, load_policy: Callable[[Path], Act], policy: str, steps: int
+) -> dict[str, np.ndarray]:
     weights = POLICIES / f"{policy}.safetensors"
     key = fingerprint(np.fromfile(weights, np.uint8), ACTION_NOISE, steps)
     path = home() / "recordings" / f"{policy}-{key[:12]}.npz"
     if not path.exists():
         content = io.BytesIO()
-        np.savez(content, allow_pickle=False, **_record(task, weights, steps))
+        np.savez(content, allow_pickle=False, **_record(task, load_policy(weights), policy, steps))
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content.getvalue())
     with np.load(path) as arrays:
         return dict(arrays)
 
 
-def _record(task: Task, weights: Path, steps: int) -> dict[str, np.ndarray]:
+def _record(task: Task, policy: Act, name: str, steps: int) -> dict[str, np.ndarray]:
     """Whole episodes, until there are at least `steps` steps."""
-    rng = np.random.default_rng(list(weights.stem.encode()))
-    act = with_noise(load_policy(weights), ACTION_NOISE, rng)
+    rng = np.random.default_rng(list(name.encode()))
+    act = with_noise(policy, ACTION_NOISE, rng)
     rows: list[tuple] = []
-    progress = tqdm(total=steps, desc=f"Recording {weights.stem}", unit="step", mininterval=1)
+    progress = tqdm(total=steps, desc=f"Recording {name}", unit="step", mininterval=1)
     with make_simulator(task.name) as env, progress:
         while len(rows) < steps:
             observation, _ = env.reset(seed=int(rng.integers(2**31)))

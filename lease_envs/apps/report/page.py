@@ -12,7 +12,7 @@ from PIL import Image
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import write_atomically
-from lease_envs.builds.build import Build, read_build
+from lease_envs.builds.build import Build, load_build
 from lease_envs.builds.summary import facts
 from lease_envs.feedback.teacher import random_starts
 from lease_envs.tasks.clips import channels, robot_frames
@@ -81,7 +81,7 @@ def _read_run(folder: Path) -> dict[str, Any]:
 def write_report(
     name: str, path: Path, run_folders: Sequence[Path] = (), chosen_channels: Sequence[str] = ()
 ) -> None:
-    build, runs = read_build(name), [_read_run(folder) for folder in run_folders]
+    build, runs = load_build(name), [_read_run(folder) for folder in run_folders]
     if not path.parent.is_dir() or path.is_dir():
         raise LeaseError(f"Cannot write {path}. Pass --output a file in a folder that exists.")
     data, results = build.data, build.manifest["results"]

@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from lease_envs.builds.build import Build
-from lease_envs.learning.dynamics_training import split_rows
 from lease_envs.learning.refinement import PseudoLabels, select
 
 BLUE, ORANGE, GREY = "#2b62b0", "#d6801f", "#9aa5b4"
@@ -58,7 +57,7 @@ def selection(build: Build) -> Figure | None:
     if not arrays or not len(arrays["labels"]):
         return None
     pseudo, limits = PseudoLabels(**arrays), build.settings.selection
-    kept = select(pseudo, limits, build.settings.refinement)
+    kept = select(pseudo, limits, build.settings.refining.refinement)
     figure, axes = _figure()
     for mask, colour, word in ((~kept, GREY, "Rejected"), (kept, BLUE, "Selected")):
         points = pseudo.confidence[mask], pseudo.uncertainty[mask]
@@ -71,7 +70,7 @@ def selection(build: Build) -> Figure | None:
 
 
 def model_error(build: Build) -> Figure:
-    model, still = errors_by_horizon(build)
+    model, still = build.world.errors_by_horizon(build.data, build.held_out_rows)
     figure, axes = _figure()
     steps = np.arange(1, len(model) + 1)
     axes.plot(steps, model, ".-", color=BLUE, markersize=3, label="Model")
@@ -112,29 +111,3 @@ def learning_curves(runs: Sequence[tuple[str, list[dict[str, float]]]]) -> Figur
     axes.axhline(0, color=GREY, linewidth=0.8)  # Without it, a flat curve's noise fills the plot.
     figure.legend(lines, [title for title, _ in runs], loc="outside upper center")
     return figure
-
-
-def errors_by_horizon(build: Build, horizon: int = 100) -> tuple[np.ndarray, np.ndarray]:
-    """Replay the actions of held-out episodes in the model, and compare with the log.
-
-    Returns two errors for each step ahead, up to `horizon` or as far as half the rollouts reach:
-    the model's, and that of guessing that nothing changes. Each is the median over rollouts of
-    the root mean square over dimensions, in standard deviations of the data.
-    """
-    world, data = build.world(), build.data
-    seed = build.manifest["results"]["dynamics"]["seed"]
-    rng = build.settings.updated(seed=seed).stream("dynamics")
-    _, rows = split_rows(data, rng)  # The stream's first use in training too, so the same split.
-    rows = rng.choice(rows, min(len(rows), 500), replace=False)
-    ends = data.episode_ends[np.searchsorted(data.episode_ends, rows, side="right")]
-    room = ends - rows - ~data.has_next[ends - 1]
-    horizon = min(horizon, int(np.median(room)))
-    rows, scale = rows[room >= horizon], world.dynamics.input_std[: data.observations.shape[1]]
-    states = starts = data.observations[rows]
-    errors = np.empty((2, horizon))
-    for step in range(horizon):
-        inputs = world.inputs(states, data.actions[rows + step])
-        states = world.bound(world.imagine(inputs, rng))
-        misses = (np.stack([states, starts]) - data.next_observations[rows + step]) / scale
-        errors[:, step] = np.median(np.sqrt(np.mean(misses**2, axis=-1)), axis=-1)
-    return errors[0], errors[1]

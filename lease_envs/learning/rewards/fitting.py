@@ -1,7 +1,5 @@
 """Fit either reward model to labelled pairs."""
 
-from typing import Any
-
 import numpy as np
 
 from lease_envs.base.errors import LeaseError
@@ -18,7 +16,7 @@ def fit_reward(
     preferences: Preferences,
     seed: int = 0,
     model: str = "bayesian",
-    **settings: Any,
+    **settings: object,
 ) -> Reward:
     """Learn a reward from comparisons alone, without refinement.
 
@@ -44,13 +42,13 @@ def pretrain(data: Transitions, pairs: SegmentPairs, settings: Settings) -> Rewa
     check_labels(pairs.labels)
     rng = settings.stream("reward")
     model: RewardModel
-    if settings.model == "paper":
+    if settings.reward.model == "paper":
         from lease_envs.learning.rewards import network_training  # Only this model needs torch.
 
-        model = network_training.pretrain(data, pairs, settings, rng)
+        model = network_training.pretrain(data, pairs, settings.reward, rng)
     else:
         model = bayesian_training.pretrain(data, pairs, rng)
-    return Reward(model).transformed(data, settings.reward_transform)
+    return Reward(model).transformed(data, settings.reward.reward_transform)
 
 
 def refit(
@@ -65,7 +63,7 @@ def refit(
     if isinstance(model, NetworkModel):
         from lease_envs.learning.rewards import network_training
 
-        model = network_training.refit(model, labelled, selected, settings, rng)
+        model = network_training.refit(model, labelled, selected, settings.reward, rng)
     else:
         model = bayesian_training.refit(model, data, labelled, selected, rng)
-    return Reward(model).transformed(data, settings.reward_transform)
+    return Reward(model).transformed(data, settings.reward.reward_transform)

@@ -8,7 +8,7 @@ from lease_envs.base.arrays import moments, new_layers
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import TIE, SegmentPairs
 from lease_envs.learning.rewards.models import NetworkModel
-from lease_envs.learning.settings import Settings
+from lease_envs.learning.settings import RewardSettings
 from lease_envs.learning.training import minimise, to_numpy, to_tensors
 
 
@@ -35,7 +35,7 @@ def refit_loss(model: NetworkModel, labelled: SegmentPairs, selected: SegmentPai
 
 
 def pretrain(
-    data: Transitions, pairs: SegmentPairs, settings: Settings, rng: np.random.Generator
+    data: Transitions, pairs: SegmentPairs, settings: RewardSettings, rng: np.random.Generator
 ) -> NetworkModel:
     """Train in shuffled passes, until the members get `reward_accuracy` of a pass right."""
     sizes = [pairs.first.shape[-1], *[settings.reward_width] * settings.reward_depth, 1]
@@ -67,7 +67,7 @@ def refit(
     pretrained: NetworkModel,
     labelled: SegmentPairs,
     selected: SegmentPairs,
-    settings: Settings,
+    settings: RewardSettings,
     rng: np.random.Generator,
 ) -> NetworkModel:
     model = to_tensors(pretrained)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from typing_extensions import TypedDict
 
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import TIE, Preferences
@@ -42,6 +43,31 @@ SUSPECT_BELOW = 0.25
 LISTED = 10
 
 
+class Score(TypedDict):
+    """How well rewards that were fitted without a label predict it."""
+
+    accuracy: float
+    interval: list[float]
+    decided: int
+    log_loss: float
+    better_than_chance: bool
+
+
+class Suspect(TypedDict):
+    index: int
+    first_episode: int
+    first_start: int
+    second_episode: int
+    second_start: int
+    preferred: str
+    probability: float
+
+
+class InputShare(TypedDict):
+    input: str
+    share: float
+
+
 def folds(labels: np.ndarray, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
     """Masks of held-out labels. Decided labels are dealt evenly, so each fit has some."""
     order = rng.permutation(len(labels))
@@ -52,7 +78,7 @@ def folds(labels: np.ndarray, count: int, rng: np.random.Generator) -> Iterator[
         yield np.isin(np.arange(len(labels)), order[fold::count])
 
 
-def cross_validation_record(probabilities: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+def cross_validation_record(probabilities: np.ndarray, labels: np.ndarray) -> Score:
     """From each label's probability under a reward that was fitted without it."""
     share, decided = accuracy(probabilities, labels) or 0.0, int((labels != TIE).sum())
     low, high = wilson_interval(share, decided)
@@ -67,13 +93,13 @@ def cross_validation_record(probabilities: np.ndarray, labels: np.ndarray) -> di
 
 def suspected_mistakes(
     probabilities: np.ndarray, preferences: Preferences, data: Transitions
-) -> list[dict[str, Any]]:
+) -> list[Suspect]:
     """The labels that the others contradict most, worst first, as rows of a label file."""
     labels = preferences.labels
     support = np.where(labels == TIE, 1, np.where(labels > TIE, probabilities, 1 - probabilities))
     suspects = []
     for index in np.argsort(support, kind="stable")[: min(LISTED, (support < SUSPECT_BELOW).sum())]:
-        row: dict[str, Any] = {"index": int(index)}
+        row: Any = {"index": int(index)}
         for side, rows in (("first", preferences.first), ("second", preferences.second)):
             row[f"{side}_episode"], row[f"{side}_start"] = data.locate(rows[index, 0])
         row["preferred"] = "second" if labels[index] > TIE else "first"
@@ -81,9 +107,7 @@ def suspected_mistakes(
     return suspects
 
 
-def main_inputs(
-    reward: Reward, data: Transitions, rng: np.random.Generator
-) -> list[dict[str, Any]]:
+def main_inputs(reward: Reward, data: Transitions, rng: np.random.Generator) -> list[InputShare]:
     """The inputs that move the reward most when shuffled, each with its share of all movement."""
     inputs, width = data.inputs(data.spread_rows(2000)), data.observations.shape[1]
     rewards, order, effects = reward.of(inputs), rng.permutation(len(inputs)), []

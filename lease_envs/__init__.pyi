@@ -1,0 +1,68 @@
+from .base.errors import LeaseError, LeaseWarning, plain_errors
+from .base.files import locked, require_known_format, write_atomically
+from .base.options import Count, Positive, Seed, Share, Weight, validated
+from .builds.build import Build, load_build
+from .builds.inputs import load_task_data
+from .builds.pipeline import build
+from .builds.refiner import Refiner
+from .builds.store import remove_build
+from .builds.training_set import TrainingSet, load_training_set
+from .data.loading import load_dataset
+from .data.transitions import Transitions
+from .envs.learned_reward import LearnedReward
+from .envs.model_env import ModelEnv
+from .envs.vector_env import ModelVectorEnv
+from .feedback.loading import load_preferences
+from .feedback.pairs import Preferences
+from .learning.cloning import episode_weights
+from .learning.policy import Policy, load_policy
+from .learning.rewards.fitting import fit_reward
+from .learning.rewards.reward import Reward
+from .learning.settings import PRESETS, Settings
+from .learning.training import hidden_type
+from .learning.world import WorldModel
+from .tasks.simulation import episode_returns, make_simulator
+from .tasks.table import TASKS, Task
+
+__all__ = [
+    "PRESETS",
+    "TASKS",
+    "Build",
+    "Count",
+    "LearnedReward",
+    "LeaseError",
+    "LeaseWarning",
+    "ModelEnv",
+    "ModelVectorEnv",
+    "Policy",
+    "Positive",
+    "Preferences",
+    "Refiner",
+    "Reward",
+    "Seed",
+    "Settings",
+    "Share",
+    "Task",
+    "TrainingSet",
+    "Transitions",
+    "Weight",
+    "WorldModel",
+    "build",
+    "episode_returns",
+    "episode_weights",
+    "fit_reward",
+    "hidden_type",
+    "load_build",
+    "load_dataset",
+    "load_policy",
+    "load_preferences",
+    "load_task_data",
+    "load_training_set",
+    "locked",
+    "make_simulator",
+    "plain_errors",
+    "remove_build",
+    "require_known_format",
+    "validated",
+    "write_atomically",
+]  # fmt: skip

@@ -1,0 +1,51 @@
+"""The flags of `lease label`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from lease_envs.apps.build_commands import Name
+from lease_envs.base.options import import_function
+
+
+@dataclass
+class Label:
+    """Compare clips in a browser. The answers go to a CSV file for `lease build --labels`."""
+
+    name: Name
+    """A task or a build, to label its data, or the name that you will build under."""
+    task: str | None = None
+    """Label this task's data, or draw --dataset as this task's robot."""
+    source: Literal["bundled", "d4rl"] | None = None
+    """The task's data: recorded from our policies, or the paper's files."""
+    dataset: str | None = None
+    """Your own data: a Minari id or folder, or an HDF5 or NPZ file."""
+    labels: Path | None = None
+    """The file to continue or create. By default NAME-labels.csv."""
+    segment_length: int = 50
+    """Steps in a clip."""
+    channels: tuple[str, ...] = ()
+    """Values to plot, with titles: "observation[5]=Speed" "action[0]=Hip"."""
+    draw: str | None = None
+    """A function from an observation to an RGB image, as module:function."""
+    host: str = "127.0.0.1"
+    """The address to listen on. Anyone who can reach it can see the data and answer."""
+    port: int = 8765
+    """0 takes any free one."""
+    seed: int | None = None
+    """Seeds the choice of pairs. By default each start draws afresh."""
+
+    def run(self) -> None:
+        from lease_envs.apps.labelling.launch import prepare
+
+        page = prepare(
+            self.name, task=self.task, source=self.source, dataset=self.dataset, labels=self.labels,
+            segment_length=self.segment_length, chosen_channels=self.channels,
+            draw=import_function(self.draw), host=self.host, seed=self.seed,
+        )  # fmt: skip
+        server = page.listen(self.host, self.port)
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        print(f"Open http://{host}:{server.socket.getsockname()[1]}/")
+        print(f"Each answer is saved to {page.labels}. Stop with Ctrl-C, then run:")
+        print(f"  {page.build_command}", flush=True)
+        server.serve_forever()

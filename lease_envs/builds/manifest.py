@@ -1,0 +1,71 @@
+"""What manifest.json holds. It stays a plain dict, which pydantic checks against these types."""
+
+from typing import NotRequired
+
+from typing_extensions import TypedDict
+
+from lease_envs.base.options import Value
+from lease_envs.learning.dynamics import DynamicsRecord, TerminationRecord
+from lease_envs.learning.validation import RewardResults
+
+BUILD_FORMAT = 1
+
+
+class DataRecord(TypedDict):
+    origin: str
+    fingerprint: str
+    steps: int
+    episodes: int
+
+
+class LabelRecord(TypedDict):
+    origin: str
+    fingerprint: str
+    count: int
+    ties: int
+    held_out: int
+
+
+class Transform(TypedDict):
+    scale: float
+    offset: float
+
+
+class Results(RewardResults):
+    dynamics: DynamicsRecord
+    termination: TerminationRecord
+
+
+class Origin(TypedDict):
+    """What a build was made from. Its dataset and its runs carry this too."""
+
+    task: str | None
+    source: str
+    data: DataRecord
+    labels: LabelRecord
+    settings: dict[str, Value]
+
+
+class Contents(Origin):
+    inputs_fingerprint: str
+    overrides: NotRequired[list[str]]
+    """The settings of Table II that the user gave. The first release did not record them."""
+    max_episode_steps: int
+    transforms: dict[str, Transform]
+    results: Results
+
+
+class Manifest(Contents):
+    format: int
+    fingerprint: str
+    files: list[str]
+    versions: dict[str, str]
+
+
+class Provenance(Origin):
+    """Under `lease` in an exported dataset's metadata."""
+
+    format: int
+    build: str
+    fingerprint: str
+    transform: Transform

@@ -1,0 +1,101 @@
+"""What an agent trains on: a Minari dataset, and the build that it came from, if any."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import minari
+import numpy as np
+
+from lease_envs.base.errors import LeaseError
+from lease_envs.base.files import fingerprint, require_known_format
+from lease_envs.builds import names
+from lease_envs.builds.build import Build, find_build, load_build
+from lease_envs.builds.export import DATASET_FORMAT, PROVENANCE_KEY, dataset_exists, export_dataset
+from lease_envs.builds.manifest import Provenance
+from lease_envs.builds.pipeline import load_or_build
+from lease_envs.data.loading import load_dataset
+from lease_envs.data.minari_reader import open_id
+from lease_envs.data.transitions import Transitions
+from lease_envs.learning.rewards.reward import scale_and_offset
+from lease_envs.tasks.table import TASKS, Task
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    dataset: minari.MinariDataset
+    provenance: Provenance | None
+    """None for a dataset that did not come from a build."""
+
+    @property
+    def task(self) -> Task | None:
+        return TASKS.get(self.provenance["task"] or "") if self.provenance else None
+
+    @cached_property
+    def data(self) -> Transitions:
+        data = load_dataset(self.dataset)
+        if data.rewards is None and not self.provenance:
+            raise LeaseError(
+                f"{self.dataset.id} has no rewards. Learn some with `lease build NAME --dataset "
+                f"{self.dataset.id} --labels FILE`, then train on --env-id LEASE-NAME."
+            )
+        return data
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.data.fingerprint, self.rewards())
+
+    def require_build(self, flag: str) -> Build:
+        if not self.provenance:
+            raise LeaseError(
+                f"{flag} needs a build, and {self.dataset.id} did not come from one. "
+                f"Pass --env-id LEASE-NAME, or turn {flag} off."
+            )
+        return load_build(self.provenance["build"], self.provenance["fingerprint"])
+
+    def rewards(self, control: str | None = None, seed: int = 0) -> np.ndarray:
+        """Each step's reward: the dataset's, or a `constant`, `random` or `true` one."""
+        steps = len(data := self.data)
+        if control is None:
+            return np.zeros(steps, np.float32) if data.rewards is None else data.rewards
+        if control == "constant":
+            return np.ones(steps, np.float32)
+        if control == "random":
+            return np.random.default_rng(seed).random(steps, np.float32)
+        build = self.require_build("--control true")
+        if (rewards := build.true_rewards) is None:
+            raise LeaseError(f"The data of {build.name} had no rewards. Choose another --control.")
+        # The agents' settings suit the learned reward's scale; on another, the control would lose.
+        scale, offset = scale_and_offset(rewards, build.settings.reward.reward_transform)
+        return rewards[build.data.complete] * scale + offset
+
+    def __str__(self) -> str:
+        if not (made := self.provenance):
+            return f"Data: {self.dataset.id}, with its own rewards."
+        settings = made["settings"]
+        return (
+            f"Data: {self.dataset.id}, source {made['source']} ({made['data']['origin']}).\n"
+            f"Reward: {settings['model']} model, transform {settings['reward_transform']}, from "
+            f"{made['labels']['count']} labels ({made['labels']['origin']})."
+        )
+
+
+def load_training_set(env_id: str | None = None, dataset_id: str | None = None) -> TrainingSet:
+    """The dataset of a LEASE env (a task is built on first use), or any Minari dataset."""
+    if (env_id is None) == (dataset_id is None):
+        raise LeaseError(
+            "Name the data with exactly one of --env-id (such as LEASE-hopper-medium-expert) and "
+            "--dataset-id (a Minari id)."
+        )
+    if env_id is not None:
+        build = load_or_build(names.name_of_env(env_id))
+        if not dataset_exists(build.name):
+            export_dataset(build)
+        dataset_id = names.dataset_id(build.name)
+    dataset = open_id(str(dataset_id))
+    made = dataset.storage.metadata.get(PROVENANCE_KEY)
+    require_known_format(made["format"] if made else 0, DATASET_FORMAT, dataset.storage.data_path)
+    if env_id is not None:
+        load_build(build.name, made["fingerprint"] if made else "none")
+    elif made and find_build(made["build"]):
+        load_build(made["build"], made["fingerprint"])
+    return TrainingSet(dataset, made)

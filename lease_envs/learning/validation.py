@@ -1,0 +1,127 @@
+"""Cross-validating a reward on its labels, and measuring it on held-out ones."""
+
+import warnings
+from typing import Required
+
+import numpy as np
+from tqdm import tqdm
+from typing_extensions import TypedDict
+
+from lease_envs.base.errors import LeaseWarning
+from lease_envs.data.transitions import Transitions
+from lease_envs.feedback.pairs import Preferences, SegmentPairs
+from lease_envs.learning.refinement import (
+    RefinementRecord,
+    Update,
+    label_and_select,
+    update_reward,
+)
+from lease_envs.learning.rewards import trust
+from lease_envs.learning.rewards.fitting import pretrain
+from lease_envs.learning.rewards.reward import Reward
+from lease_envs.learning.rewards.trust import accuracy, correlation, log_loss
+from lease_envs.learning.settings import Settings
+
+
+class HeldOut(TypedDict):
+    """The first two are by reward: `pretrained`, `refined` and `selected`."""
+
+    accuracy: dict[str, float | None]
+    log_loss: dict[str, float]
+    pseudo_label_accuracy: float | None
+
+
+class RewardResults(TypedDict, total=False):
+    refinement: Required[RefinementRecord]
+    cross_validation: Required[dict[str, trust.Score]]
+    suspected_mistakes: list[trust.Suspect]
+    main_inputs: list[trust.InputShare]
+    held_out: HeldOut
+    true_reward_correlation: dict[str, float | None]
+
+
+def out_of_fold(
+    data: Transitions, labelled: SegmentPairs, generated: SegmentPairs | None, settings: Settings
+) -> dict[str, np.ndarray]:
+    """Each label's probability under rewards fitted without it: the `pretrained` one, and the
+    `refined` one if there are generated pairs. Empty if the labels cannot be split."""
+    found: dict[str, np.ndarray] = {}
+    masks = list(trust.folds(labelled.labels, settings.reward.folds, settings.stream("folds")))
+    for held_out in tqdm(masks, "Cross-validation", unit="fold", mininterval=1) if masks else ():
+        train = labelled[~held_out]
+        rewards = {"pretrained": (reward := pretrain(data, train, settings))}
+        if generated is not None:
+            rewards["refined"] = update_reward(reward, data, train, generated, settings).reward
+        for which, reward in rewards.items():
+            probabilities = found.setdefault(which, np.empty(len(labelled)))
+            probabilities[held_out] = reward.probabilities(labelled[held_out])
+    return found
+
+
+def choose_reward(
+    pretrained: Reward,
+    update: Update | None,
+    data: Transitions,
+    preferences: Preferences,
+    generated: SegmentPairs | None,
+    settings: Settings,
+) -> tuple[Reward, RewardResults]:
+    """The updated reward, unless cross-validation finds it worse than the pretrained one."""
+    labelled = preferences.segments(data)
+    record = RefinementRecord(pairs_made=0, pairs_dropped=0, pairs_kept=0)
+    record = update.record.copy() if update else record
+    checked = (
+        settings.refining.check_refinement
+        and settings.reward.model == "bayesian"
+        and record["pairs_kept"]
+    )
+    probabilities = out_of_fold(data, labelled, generated if checked else None, settings)
+    scores = {
+        k: trust.cross_validation_record(p, labelled.labels) for k, p in probabilities.items()
+    }
+    hurts = "refined" in scores and scores["refined"]["log_loss"] > scores["pretrained"]["log_loss"]
+    selected = pretrained if update is None or hurts else update.reward
+    record["selected"] = "pretrained" if selected is pretrained else "refined"
+    record["rejected_by_cross_validation"] = hurts
+    results: RewardResults = {"refinement": record, "cross_validation": scores}
+    if scores:
+        score = scores["pretrained"]
+        results["suspected_mistakes"] = trust.suspected_mistakes(
+            probabilities["pretrained"], preferences, data
+        )
+        if not score["better_than_chance"]:
+            warnings.warn(
+                "The labels predict each other no better than chance: cross-validated accuracy "
+                f"{score['accuracy']:.2f}, 95% interval {score['interval'][0]:.2f} to "
+                f"{score['interval'][1]:.2f}. Do not trust this reward. Give more labels, or check "
+                "that they follow one rule which the observations can show.",
+                LeaseWarning,
+                stacklevel=2,
+            )
+    return selected, results
+
+
+def measure(
+    results: RewardResults,
+    rewards: dict[str, Reward],
+    data: Transitions,
+    test: Preferences,
+    settings: Settings,
+) -> RewardResults:
+    """`results` with the scores of `rewards` added. Nothing is chosen by them."""
+    results = results.copy()
+    results["main_inputs"] = trust.main_inputs(rewards["selected"], data, settings.stream("inputs"))
+    if len(test):
+        pairs = test.segments(data)
+        probabilities = {which: reward.probabilities(pairs) for which, reward in rewards.items()}
+        _, kept = label_and_select(rewards["pretrained"], pairs, settings)
+        results["held_out"] = {
+            "accuracy": {k: accuracy(p, test.labels) for k, p in probabilities.items()},
+            "log_loss": {k: log_loss(p, test.labels) for k, p in probabilities.items()},
+            "pseudo_label_accuracy": accuracy(probabilities["pretrained"][kept], test.labels[kept]),
+        }
+    if data.rewards is not None:
+        results["true_reward_correlation"] = {
+            which: correlation(reward, data, data.rewards) for which, reward in rewards.items()
+        }
+    return results
