@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
-from tqdm import trange
 
 from lease_agents import flags
 from lease_agents.checkpoints import new_run_folder, read_checkpoint, write_checkpoint
@@ -22,6 +21,7 @@ from lease_envs import (
     LeaseError,
     Policy,
     Refiner,
+    progress,
     write_atomically,
 )
 
@@ -118,10 +118,8 @@ class Run:
         """The numbers, from 1, of the updates that remain in this launch."""
         total = self.args.steps
         last = min(total, self.args.stop_after or total)
-        self.progress = trange(
-            self.step + 1, last + 1, initial=self.step, total=total, desc=self.agent.upper(),
-            unit="step", mininterval=1,
-        )  # fmt: skip
+        remaining = range(self.step + 1, last + 1)
+        self.progress = progress(remaining, self.agent.upper(), initial=self.step, total=total)
         yield from self.progress
 
     def _log(self, group: str, values: Mapping[str, float]) -> None:

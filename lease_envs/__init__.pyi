@@ -1,4 +1,5 @@
-from .base.errors import LeaseError, LeaseWarning, plain_errors
+from .base.console import plain_errors, progress
+from .base.errors import LeaseError, LeaseWarning
 from .base.files import locked, require_known_format, write_atomically
 from .base.options import Count, Positive, Seed, Share, Weight, validated
 from .builds.build import Build, load_build
@@ -61,8 +62,9 @@ __all__ = [
     "locked",
     "make_simulator",
     "plain_errors",
+    "progress",
     "remove_build",
     "require_known_format",
     "validated",
     "write_atomically",
-]  # fmt: skip
+]

@@ -251,3 +251,9 @@ def test_newer_and_damaged_builds_are_refused_and_can_be_removed(builds, lease):
             gymnasium.make(f"LEASE-{name}-v0")
         lease("remove", name)
     assert not build_names()
+
+
+def test_a_second_build_on_the_same_data_takes_the_first_ones_dynamics(builds, monkeypatch):
+    monkeypatch.setattr("lease_envs.learning.algorithm.fit_dynamics", lambda *_: pytest.fail())
+    other = build("other", toy.logs(cliff=toy.CLIFF), num_labels=20, **toy.TINY)
+    np.testing.assert_array_equal(other.dynamics.weights[1], load_build("toy").dynamics.weights[1])

@@ -99,4 +99,5 @@ def test_the_papers_protocol_runs_at_tiny_sizes_and_shares_its_dynamics(tmp_path
     assert f"| V | hopper-medium | iql | lease | score | 56.0 | {score:.4g} (n=1) |" in printed.out
     assert "Ours, on other data" in printed.out
     assert (lease["refinement"]["pairs_made"], fewer["refinement"]["pairs_made"]) == (200, 0)
-    assert printed.err.count("Transition model:   0%") == 1 and len(build_names()) == 2
+    assert lease["figures"]["model_error"] == fewer["figures"]["model_error"]
+    assert len(build_names()) == 2

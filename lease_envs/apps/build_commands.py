@@ -98,3 +98,6 @@ class Remove:
 
         remove_build(self.name)
         print(f"Removed {self.name}.")
+
+
+COMMANDS = {"build": Build, "export": Export, "list": List, "show": Show, "remove": Remove}

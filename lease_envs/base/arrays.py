@@ -6,7 +6,7 @@ time gives it NumPy arrays, which spares it torch's import and its cost for each
 
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import fields, replace
+from dataclasses import MISSING, fields, replace
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -80,6 +80,7 @@ def map_arrays(model: Model, convert: Callable[[Array], Array]) -> Model:
         **{
             name: [*map(convert, value)] if isinstance(value, list) else convert(value)
             for name, value in values.items()
+            if value is not None
         },
     )
 
@@ -90,7 +91,7 @@ def named_arrays(model: Any) -> Iterator[tuple[str, Array]]:
         value = getattr(model, field.name)
         if isinstance(value, list):
             yield from ((f"{field.name}.{i}", array) for i, array in enumerate(value))
-        else:
+        elif value is not None:
             yield field.name, value
 
 
@@ -99,7 +100,10 @@ def from_named_arrays(kind: type[Model], arrays: dict[str, np.ndarray]) -> Model
         count = sum(key.startswith(f"{name}.") for key in arrays)
         return [arrays[f"{name}.{i}"] for i in range(count)] if count else arrays[name]
 
-    return kind(**{field.name: value(field.name) for field in fields(kind)})
+    stored = {key.partition(".")[0] for key in arrays}
+    # A field with a default may be newer than the file.
+    wanted = [f.name for f in fields(kind) if f.name in stored or f.default is MISSING]
+    return kind(**{name: value(name) for name in wanted})
 
 
 def chunks(length: int, size: int = 8192) -> Iterator[slice]:

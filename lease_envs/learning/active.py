@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from tqdm import tqdm
 
 from lease_envs.base.arrays import sigmoid
+from lease_envs.base.console import progress
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import Preferences, check_label_count
 from lease_envs.feedback.teacher import Teacher, answer, draw_mistakes, random_starts
@@ -92,7 +92,7 @@ def active_preferences(
     starts, labels = np.zeros((2, count), np.int64), np.zeros(count)
     asked: set[frozenset[int]] = set()
     known, posterior = 0, None
-    for index in tqdm(range(count), "Active queries", unit="pair", mininterval=1):
+    for index in progress(range(count), "Active queries", "pair"):
         if index > 1.04 * known:  # Past 25 labels, one more changes little: refit ever more rarely.
             given = Preferences.from_starts(starts[0], starts[1], length, labels)[:index]
             known, posterior = index, sampler.learn(given, rng)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from tqdm import trange
 
 from lease_envs.base.arrays import Model, map_arrays
+from lease_envs.base.console import progress
 from lease_envs.base.options import check_choice
 
 
@@ -54,8 +54,8 @@ def minimise(
     parameters = [tensor.requires_grad_() for tensor in (*network.weights, *network.biases)]
     optimiser = torch.optim.Adam(parameters, learning_rate, fused=True)
     # A caller may be inside torch.no_grad(), as when an agent's evaluation makes the first env.
-    with trange(steps, desc=title, unit="step", mininterval=1) as progress, torch.enable_grad():
-        for step in progress:
+    with progress(range(steps), title) as bar, torch.enable_grad():
+        for step in bar:
             if decay:
                 share = (1 + math.cos(math.pi * step / steps)) / 2
                 optimiser.param_groups[0]["lr"] = learning_rate * share

@@ -4,9 +4,9 @@ import warnings
 from typing import Required
 
 import numpy as np
-from tqdm import tqdm
 from typing_extensions import TypedDict
 
+from lease_envs.base.console import progress
 from lease_envs.base.errors import LeaseWarning
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import Preferences, SegmentPairs
@@ -47,7 +47,7 @@ def out_of_fold(
     `refined` one if there are generated pairs. Empty if the labels cannot be split."""
     found: dict[str, np.ndarray] = {}
     masks = list(trust.folds(labelled.labels, settings.reward.folds, settings.stream("folds")))
-    for held_out in tqdm(masks, "Cross-validation", unit="fold", mininterval=1) if masks else ():
+    for held_out in progress(masks, "Cross-validation", "fold") if masks else ():
         train = labelled[~held_out]
         rewards = {"pretrained": (reward := pretrain(data, train, settings))}
         if generated is not None:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
+from lease_envs.base.console import progress
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint, home, write_atomically
 from lease_envs.data.d4rl_layout import read_mapping
@@ -51,8 +51,8 @@ def _record(task: Task, policy: Act, name: str, steps: int) -> dict[str, np.ndar
     rng = np.random.default_rng(list(name.encode()))
     act = with_noise(policy, ACTION_NOISE, rng)
     rows: list[tuple] = []
-    progress = tqdm(total=steps, desc=f"Recording {name}", unit="step", mininterval=1)
-    with make_simulator(task.name) as env, progress:
+    bar = progress(None, f"Recording {name}", total=steps)
+    with make_simulator(task.name) as env, bar:
         while len(rows) < steps:
             observation, _ = env.reset(seed=int(rng.integers(2**31)))
             terminated = truncated = False
@@ -61,6 +61,6 @@ def _record(task: Task, policy: Act, name: str, steps: int) -> dict[str, np.ndar
                 successor, reward, terminated, truncated, _ = env.step(action)
                 rows.append((observation, action, successor, reward, terminated, truncated))
                 observation = successor
-            progress.update(min(len(rows), steps) - progress.n)
+            bar.update(min(len(rows), steps) - bar.n)
     columns = zip(_COLUMNS, zip(*rows, strict=True), strict=True)
     return {key: np.array(column, np.float32) for key, column in columns}

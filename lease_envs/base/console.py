@@ -1,0 +1,61 @@
+"""How every command of ours shows progress and reports trouble."""
+
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+from lease_envs.base.errors import LeaseError
+
+LINE_SECONDS = 30
+_NO_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc")
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turn refusals, file-system errors and Ctrl-C into one line and an exit code."""
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            yield
+        except LeaseError as error:
+            sys.exit(f"Error: {error}")
+        except (MemoryError, RuntimeError) as error:  # Torch's failures are RuntimeErrors.
+            if not isinstance(error, MemoryError) and not _NO_MEMORY.search(str(error)):
+                raise
+            sys.exit(
+                "Error: out of memory. Close other programs, or use less data, smaller networks "
+                "or smaller batches."
+            )
+        except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+            sys.exit(1)
+        except OSError as error:
+            sys.exit(f"Error: {error}. Check the path, its permissions and the free disk space.")
+        except KeyboardInterrupt:
+            print("\nInterrupted.", file=sys.stderr)
+            sys.exit(130)
+
+
+class _Lines(tqdm):
+    """For logs: one plain line every half minute, and none for work that is quicker."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None:
+            print(self, file=sys.stderr, flush=True)
+
+
+def progress(steps: Any, title: str, unit: str = "step", **options: Any) -> tqdm:
+    """A bar on a terminal, and an occasional plain line elsewhere. `options` are tqdm's."""
+    if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        return tqdm(steps, title, unit=unit, mininterval=1, **options)
+    line = "{desc}: {n_fmt} of {total_fmt} after {elapsed}, {remaining} left{postfix}"
+    every = {"mininterval": LINE_SECONDS, "maxinterval": 2 * LINE_SECONDS, "delay": LINE_SECONDS}
+    return _Lines(steps, title, leave=False, bar_format=line, **every, **options)

@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+import torch
+
+from lease_envs import cli, plain_errors, progress
+
+
+def test_progress_in_a_log_is_an_occasional_plain_line(capsys, monkeypatch):
+    assert list(progress(range(3), "Quick")) == [0, 1, 2] and not capsys.readouterr().err
+    with progress(None, "Slow", total=10, miniters=1) as bar:
+        start = bar._time()
+        for second in range(10, 101, 10):
+            monkeypatch.setattr(bar, "_time", lambda second=second: start + second + second / 100)
+            bar.update()
+    printed = capsys.readouterr().err
+    assert [line.split(" after")[0] for line in printed.splitlines() if line.strip()] == [
+        f"Slow: {n} of 10" for n in (3, 6, 9)
+    ]
+
+
+@pytest.mark.parametrize("allocate", [np.empty, torch.empty])
+def test_running_out_of_memory_is_one_line(allocate):
+    with pytest.raises(SystemExit, match="out of memory"), plain_errors():
+        allocate(2**55)
+
+
+def test_a_repeated_flag_keeps_all_its_values():
+    words = "report --runs a b --output x.html mine --channels=0=Height --runs c --channels 1=Speed"
+    command = cli.parse(words.split())
+    assert (command.name, [*map(str, command.runs)]) == ("mine", ["a", "b", "c"])
+    assert command.channels == ("0=Height", "1=Speed")
