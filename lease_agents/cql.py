@@ -28,6 +28,7 @@ from lease_envs import (
     Seed,
     Share,
     Weight,
+    effective_episodes,
     episode_weights,
     hidden_type,
     load_training_set,
@@ -277,7 +278,13 @@ class Sampler:
         """Copy in new rewards and the weights that follow from them, in place."""
         logs, weights = self.data.logs, np.ones(len(rewards))
         if self.args.episode_weighting:
-            weights = episode_weights(rewards, logs.episode_starts, self.args.weighting_temperature)
+            temperature, transform = (
+                self.args.weighting_temperature,
+                self.data.training_set.transform,
+            )
+            weights = episode_weights(rewards, logs, temperature, transform)
+            effective = effective_episodes(weights, logs.episode_lengths)
+            print(f"Episode weighting: {effective:.1f} effective episodes of {len(weights):,}.")
             weights = np.repeat(weights, logs.episode_lengths)
         shares = weights.cumsum()
         self.cumulative.copy_(torch.from_numpy(np.ceil(shares / shares[-1] * DRAWS)))

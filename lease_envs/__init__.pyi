@@ -15,12 +15,12 @@ from .envs.model_env import ModelEnv
 from .envs.vector_env import ModelVectorEnv
 from .feedback.loading import load_preferences
 from .feedback.pairs import Preferences
-from .learning.cloning import episode_weights
 from .learning.policy import Policy, load_policy
 from .learning.rewards.fitting import fit_reward
 from .learning.rewards.reward import Reward
 from .learning.settings import PRESETS, Settings
 from .learning.training import hidden_type
+from .learning.weighting import effective_episodes, episode_weights
 from .learning.world import WorldModel
 from .tasks.simulation import episode_returns, make_simulator
 from .tasks.table import TASKS, Task
@@ -49,6 +49,7 @@ __all__ = [
     "Weight",
     "WorldModel",
     "build",
+    "effective_episodes",
     "episode_returns",
     "episode_weights",
     "fit_reward",

@@ -17,7 +17,6 @@ from lease_agents import cql, flags, iql
 from lease_agents.data import TrainingData
 from lease_envs import LeaseError, load_policy, load_training_set
 from lease_envs.builds.build import load_build
-from lease_envs.learning.cloning import episode_weights
 from tests import toy
 from tests.conftest import ROOT
 
@@ -32,16 +31,6 @@ def train(agent, env="toy", **options):
 def weights(result):
     state = torch.load(Path(result["folder"]) / "checkpoint.pt", weights_only=True)
     return torch.cat([tensor.flatten() for tensor in state["parts"]["networks"].values()])
-
-
-def test_episode_weights_follow_the_reward_and_ignore_its_offset():
-    rewards, starts = np.array([3.0, 3, 1, 1, 1, 1, 1, 1, 2, 2, 2]), np.array([0, 2, 8])
-    # Less the mean of 18/11, the returns are 30/11, -42/11 and 12/11.
-    for offset in (0, 100):
-        found = episode_weights(rewards + offset, starts, 0.1)
-        np.testing.assert_allclose(np.log(found), [0, -10, -2.5], atol=1e-9)
-    assert episode_weights(-rewards, starts, 0.1).argmax() == 1
-    assert episode_weights(np.ones(11), starts, 0.1).tolist() == [1, 1, 1]
 
 
 def test_batches_are_scaled_and_reach_the_first_and_last_row(builds):

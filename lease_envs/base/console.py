@@ -57,5 +57,9 @@ def progress(steps: Any, title: str, unit: str = "step", **options: Any) -> tqdm
     if sys.stderr.isatty() or "ipykernel" in sys.modules:
         return tqdm(steps, title, unit=unit, mininterval=1, **options)
     line = "{desc}: {n_fmt} of {total_fmt} after {elapsed}, {remaining} left{postfix}"
-    every = {"mininterval": LINE_SECONDS, "maxinterval": 2 * LINE_SECONDS, "delay": LINE_SECONDS}
+    every: dict[str, Any] = {
+        "mininterval": LINE_SECONDS,
+        "maxinterval": 2 * LINE_SECONDS,
+        "delay": LINE_SECONDS,
+    }
     return _Lines(steps, title, leave=False, bar_format=line, **every, **options)

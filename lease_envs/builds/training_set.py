@@ -30,6 +30,11 @@ class TrainingSet:
     def task(self) -> Task | None:
         return TASKS.get(self.provenance["task"] or "") if self.provenance else None
 
+    @property
+    def transform(self) -> str | None:
+        """The build's `--reward-transform`."""
+        return str(self.provenance["settings"]["reward_transform"]) if self.provenance else None
+
     @cached_property
     def data(self) -> Transitions:
         data = load_dataset(self.dataset)
@@ -57,10 +62,11 @@ class TrainingSet:
         steps = len(data := self.data)
         if control is None:
             return np.zeros(steps, np.float32) if data.rewards is None else data.rewards
+        sign = -1 if self.transform == "negative" else 1  # It decides whether ending is good.
         if control == "constant":
-            return np.ones(steps, np.float32)
+            return np.full(steps, sign, np.float32)
         if control == "random":
-            return np.random.default_rng(seed).random(steps, np.float32)
+            return sign * np.random.default_rng(seed).random(steps, np.float32)
         build = self.require_build("--control true")
         if (rewards := build.true_rewards) is None:
             raise LeaseError(f"The data of {build.name} had no rewards. Choose another --control.")

@@ -41,14 +41,3 @@ def clone_behaviour(data: Transitions, steps: int, rng: np.random.Generator) -> 
         return action_mean + action_std * rng.normal(actions, scatter)
 
     return act
-
-
-def episode_weights(rewards: np.ndarray, starts: np.ndarray, temperature: float) -> np.ndarray:
-    """exp(return / temperature) for each episode, with the returns scaled to [0, 1].
-
-    Returns are summed after subtracting the data's mean reward. Preferences leave a reward's
-    offset free, and without this a positive offset would favour long episodes, whatever was taught.
-    """
-    centred = rewards.astype(np.float64) - rewards.mean(dtype=np.float64)
-    returns = np.add.reduceat(centred, starts)
-    return np.exp((returns - returns.max()) / max(np.ptp(returns), 1e-9) / temperature)
