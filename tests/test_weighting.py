@@ -33,7 +33,8 @@ def test_the_transform_decides_whether_ending_is_good():
     # The returns are 9, 10 and 6; less 2 a step, they are -11, -10 and -2.
     np.testing.assert_allclose(np.log(episode_weights(rewards, data)), [-2.5, 0, -10])
     np.testing.assert_allclose(np.log(episode_weights(rewards - 2, data)), [-10, -80 / 9, 0])
-    assert episode_weights(rewards - 2, data, transform="raw").argmin() == 2
+    raw = episode_weights(rewards - 2, data, transform="raw")  # Made positive: 5, 20 / 3 and 6.
+    np.testing.assert_allclose(np.log(raw), [-10, 0, -5])  # The fall is held at 35 / 6.
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.floats(0.5, 1.5), st.booleans()), min_size=1))
