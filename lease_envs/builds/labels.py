@@ -1,19 +1,15 @@
 """A build's labels: given in files, or asked of a scripted teacher."""
 
-from os import PathLike
-from pathlib import Path
-
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback import uni_rlhf
-from lease_envs.feedback.loading import load_preferences
+from lease_envs.feedback.loading import LabelPaths, describe_source, label_paths, load_preferences
 from lease_envs.feedback.pairs import Preferences
 from lease_envs.feedback.teacher import Teacher, scripted_preferences
 from lease_envs.learning.active import active_preferences
 from lease_envs.learning.rewards.fitting import check_labels
 from lease_envs.learning.settings import Settings
 
-LabelsLike = str | PathLike[str] | Preferences
+LabelsLike = LabelPaths | Preferences
 
 
 def _split(preferences: Preferences, settings: Settings) -> tuple[Preferences, Preferences]:
@@ -36,13 +32,13 @@ def _given_labels(
             "given. Leave them out."
         )
     if isinstance(labels, Preferences):
-        return *_split(labels, settings), "labels in memory"
-    preferences, path = load_preferences(labels, data), Path(labels).expanduser()
-    origin = path.name
-    if path.is_dir():
-        who = "scripted labels" if uni_rlhf.is_scripted(path) else "crowd"
-        origin = f"Uni-RLHF's {who}"
-    return *_split(preferences, settings), origin
+        labels = labels.on(data)
+        places = [labels.place(index) for index in range(len(labels))]
+        names = [place[0] if place else "labels in memory" for place in places]
+    else:
+        names = [*map(describe_source, label_paths(labels))]
+        labels = load_preferences(labels, data)
+    return *_split(labels, settings), ", ".join(dict.fromkeys(names))
 
 
 def _scripted_labels(
@@ -70,5 +66,5 @@ def resolve_labels(
         train, test, origin = _scripted_labels(teacher, data, settings)
     else:
         train, test, origin = _given_labels(labels, data, settings)
-    check_labels(train.labels)
+    check_labels(train)
     return train, test, origin

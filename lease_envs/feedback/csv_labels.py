@@ -1,30 +1,54 @@
-"""Label files in CSV, as people and spreadsheets write them."""
+"""What the rows of a label file mean: which clips they name, and what they say of them."""
 
-import csv
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from lease_envs.base.errors import LeaseError
+from lease_envs.base.errors import LeaseError, LeaseWarning
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.pairs import LABEL_WORDS, Preferences
+from lease_envs.feedback import fingerprints
+from lease_envs.feedback.csv_table import COLUMNS, Kind, Table, read_table
+from lease_envs.feedback.pairs import (
+    LABEL_WORDS,
+    MAX_LABELS,
+    RANKING,
+    RATING,
+    SUCCESS,
+    Preferences,
+)
 
-COLUMNS = ("first_episode", "first_start", "second_episode", "second_start", "length", "preferred")
 ANSWERS = (*LABEL_WORDS, "skip")
-MAX_FILE_BYTES = 10_000_000
-_DELIMITERS = ",;\t|"
-_MAX_TITLE_LINES, _MAX_HEADER_LENGTH = 100, 100_000
+MAX_RANKED = 30
+_MAX_SKIPS = 40_000
 _NUMBER = re.compile(r"[+-]?[0-9]{1,12}([.,][0-9]{0,30})?([eE][+-]?[0-9]{1,2})?")
-_THOUSANDS_OR_DECIMAL = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
+_THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_FLAGS = dict.fromkeys(["true", "yes", "y", "success"], 1.0) | dict.fromkeys(
+    ["false", "no", "n", "failure", "fail"], 0.0
+)
+
+
+@dataclass(frozen=True)
+class Clip:
+    """Episodes and steps count from 0."""
+
+    episode: int
+    start: int
+    length: int
+
+    def rows(self, data: Transitions) -> np.ndarray:
+        return data.episode_starts[self.episode] + self.start + np.arange(self.length)
 
 
 @dataclass(frozen=True)
 class Pair:
-    """Two segments. Episodes and steps count from 0."""
+    """Two equally long clips."""
 
     first_episode: int
     first_start: int
@@ -37,9 +61,23 @@ class Pair:
         return [(self.first_episode, self.first_start), (self.second_episode, self.second_start)]
 
     @property
-    def segments(self) -> set[tuple[int, int, int]]:
-        """The same whichever side each segment is on."""
-        return {(*place, self.length) for place in self.places}
+    def clips(self) -> list[Clip]:
+        return [Clip(*place, self.length) for place in self.places]
+
+    @property
+    def segments(self) -> set[Clip]:
+        """The same whichever side each clip is on."""
+        return {*self.clips}
+
+
+@dataclass(frozen=True)
+class UnequalPair(Pair):
+    second_length: int
+
+    @property
+    def clips(self) -> list[Clip]:
+        first, second = super().clips
+        return [first, replace(second, length=self.second_length)]
 
 
 @dataclass(frozen=True)
@@ -48,125 +86,241 @@ class Row:
     preferred: str
     predicted: str = ""
     """The labelling page's guess before it was answered. Nothing is learned from it."""
+    line: int = field(default=0, compare=False)
+    """In its file, from 1."""
+
+    @property
+    def skipped(self) -> bool:
+        return self.preferred == "skip"
 
 
 @dataclass(frozen=True)
-class Table:
-    """A label file: its rows, skips included, and its text, which encodes to the same bytes."""
+class Rating:
+    """A row with one clip and its rating, success flag or rank."""
 
-    lines: list[str]
-    delimiter: str
-    names: list[str]
-    rows: dict[range, Row]
-    """By the indices of their lines."""
+    clip: Clip
+    rating: float | None
+    """None is a skip."""
+    predicted: str = ""
+    line: int = field(default=0, compare=False)
+    ranking: str = ""
+    """The name of the ranking that a rank is in."""
 
-    def encode(self) -> bytes:
-        return "".join(self.lines).encode(errors="surrogateescape")
-
-
-def read_table(path: Path, data: Transitions) -> Table:
-    """Read the file, and check each row against the data's episodes."""
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise LeaseError(f"{path} is over the limit of 10 MB for a label file. Use fewer rows.")
-    # The six columns are ASCII, so a byte that is not UTF-8 can only be in a column we ignore.
-    with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
-        lines = file.readlines()
-    start, delimiter, names = _find_header(path, lines)
-    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
-    rows, index = {}, start + 1
-    try:
-        for cells in reader:
-            span = range(index, start + 1 + reader.line_num)
-            if len(span) > 1 and _quote_runs_on(lines[span.start : span.stop], cells, delimiter):
-                raise ValueError("a quotation mark is never closed. Close or remove it.")
-            named = dict(zip(names, map(str.strip, cells), strict=False))
-            wanted = [named.get(name, "") for name in COLUMNS]
-            if any(wanted) and _column_names(wanted) != list(COLUMNS):
-                row = parse_row(wanted, data)
-                rows[span] = Row(row.pair, row.preferred, named.get("predicted", ""))
-            index = span.stop
-    except (ValueError, csv.Error) as error:
-        raise LeaseError(f"{path}, line {index + 1}: {error}") from None
-    return Table(lines, delimiter, names, rows)
+    @property
+    def skipped(self) -> bool:
+        return self.rating is None
 
 
-def to_preferences(rows: Iterable[Row], data: Transitions) -> Preferences:
-    answered = [row for row in rows if row.preferred != "skip"]
-    places = np.array([row.pair.places for row in answered], int).reshape(-1, 2, 2)
-    first, second = (data.episode_starts[places[..., 0]] + places[..., 1]).T
-    lengths = np.array([row.pair.length for row in answered])
-    labels = np.array([LABEL_WORDS[row.preferred] for row in answered])
-    return Preferences.from_starts(first, second, lengths, labels)
+class _Gone(Exception):
+    """The data lacks a clip that has a fingerprint."""
 
 
-def _column_names(cells: list[str]) -> list[str]:
-    return [re.sub(r"[\s-]+", "_", cell.strip().strip('\ufeff" ').lower()) for cell in cells]
-
-
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The header's index, its delimiter and its names. Whatever stands above it is a title."""
-    candidates = []
-    for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
-        for delimiter in _DELIMITERS:
-            text = [line[:_MAX_HEADER_LENGTH].lstrip("\ufeff")]
-            cells = next(csv.reader(text, delimiter=delimiter, skipinitialspace=True), [])
-            candidates.append((index, delimiter, _column_names(cells)))
-    best = max(candidates, key=lambda found: len({*found[2]} & {*COLUMNS}), default=(0, ",", []))
-    place, names = f"{path}, line {best[0] + 1}", best[2]
-    missing = [name for name in COLUMNS if name not in names]
-    if len(missing) == len(COLUMNS):
-        raise LeaseError(
-            f"{path} has no header line, or is not UTF-8 text. Save it as CSV (UTF-8) with the "
-            f"header {','.join(COLUMNS)}."
-        )
-    if missing:
-        raise LeaseError(
-            f"{place}: the header lacks {', '.join(missing)}. It needs {','.join(COLUMNS)}."
-        )
-    if twice := [name for name in COLUMNS if names.count(name) > 1]:
-        raise LeaseError(f"{place}: name the column {twice[0]} exactly once.")
-    return best
-
-
-def _quote_runs_on(lines: list[str], cells: list[str], delimiter: str) -> bool:
-    """Whether a record of several lines comes from a stray quotation mark, not from a long note:
-    the mark is never closed, or it has swallowed a line that is a row in its own right."""
-    inner = (line.split(delimiter) for cell in cells for line in cell.splitlines()[1:])
-    return "".join(lines).count('"') % 2 == 1 or any(
-        len(parts) >= len(COLUMNS) and {*_column_names(parts)} & {*ANSWERS} for parts in inner
-    )
-
-
-def _whole_number(column: str, text: str) -> int:
-    if _THOUSANDS_OR_DECIMAL.fullmatch(text):
+def _number(column: str, text: str, points_are_decimal: bool = False) -> Decimal | None:
+    if _THOUSANDS_OR_DECIMAL.fullmatch(text) and not (points_are_decimal and "." in text):
         raise ValueError(
             f"{column} is {text!r}, which could be thousands or a decimal. Write plain digits."
         )
-    value = Decimal(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
+    return Decimal(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
+
+
+def _whole_number(column: str, text: str) -> int:
+    value = _number(column, text)
     if value is None or value < 0 or value != int(value):
         raise ValueError(f"{column} is {text[:40]!r}. Write a whole number, 0 or more.")
     return int(value)
 
 
-def parse_row(cells: list[str], data: Transitions) -> Row:
-    """From cells in the order of `COLUMNS`. A ValueError says what is wrong with them."""
-    pair = Pair(*map(_whole_number, COLUMNS[:5], cells[:5]))
-    word, length = cells[5].lower(), pair.length
-    if word not in ANSWERS:
-        why = " Libraries disagree on what digits mean." if _NUMBER.fullmatch(word) else ""
-        raise ValueError(f"preferred is {cells[5][:40]!r}.{why} Write first, second, tie or skip.")
-    if length == 0:
-        raise ValueError("length is 0. A segment needs at least one step.")
-    lengths = data.episode_lengths
-    for episode, start in pair.places:
+def _grade(kind: Kind, text: str, delimiter: str) -> float | None:
+    if text.lower() in ("", "skip"):
+        return None
+    if kind == "success":
+        flag = _FLAGS.get(text.lower(), _number(kind, text, True))
+        if flag is None or flag not in (0, 1):
+            raise ValueError(f"success is {text[:40]!r}. Write 1 or 0, yes or no, or skip.")
+        return float(flag)
+    if (value := _number(kind, text, delimiter == ",")) is None:
+        better = "higher" if kind == "rating" else "lower"
+        raise ValueError(f"{kind} is {text[:40]!r}. Write a number ({better} is better), or skip.")
+    return float(value)
+
+
+class _RowParser:
+    """From named cells to rows of `data`. A ValueError says what is wrong with the cells."""
+
+    def __init__(self, data: Transitions) -> None:
+        self._data, self._finder = data, fingerprints.ClipFinder(data)
+        self.found = self.moved = 0
+        """Of the clips with fingerprints."""
+
+    def _clip(self, cells: Mapping[str, str], side: str = "") -> Clip:
+        episode = _whole_number(f"{side}episode", cells[f"{side}episode"])
+        own = f"{side}length"
+        column = own if cells.get(own) or "length" not in cells else "length"
+        start, length = 0, None
+        if cells.get(f"{side}start") or cells.get(column):
+            start = _whole_number(f"{side}start", cells[f"{side}start"])
+            if not (length := _whole_number(column, cells[column])):
+                raise ValueError(f"{column} is 0. A segment needs at least one step.")
+        column = f"{side}fingerprint"
+        wanted = fingerprints.from_text(column, cells.get(column, ""))
+        if wanted == fingerprints.UNKNOWN:
+            return self._within(episode, start, length)
+        return self._follow(wanted, episode, start, length)
+
+    def _within(self, episode: int, start: int, length: int | None) -> Clip:
+        lengths = self._data.episode_lengths
         if episode >= len(lengths):
             raise ValueError(
                 f"there is no episode {episode}; the data has episodes 0 to {len(lengths) - 1}. "
                 "Count from 0, and check that the labels were given on this dataset."
             )
+        length = length or int(lengths[episode])
         if start + length > lengths[episode]:
             raise ValueError(
                 f"steps {start} to {start + length - 1} lie outside episode {episode}, whose last "
                 f"step is {lengths[episode] - 1}. Start earlier or shorten the segment."
             )
-    return Row(pair, word)
+        return Clip(episode, start, length)
+
+    def _follow(self, wanted: int, episode: int, start: int, length: int | None) -> Clip:
+        lengths = self._data.episode_lengths
+        fits = episode < len(lengths) and start + (length or 0) <= lengths[episode]
+        clip = self._within(episode, start, length) if fits else None
+        if clip is None or not self._finder.holds(wanted, clip.rows(self._data)):
+            if (length or 0) > lengths.max():
+                raise _Gone
+            found = self._finder.episode(wanted, start, np.arange(length) if length else None)
+            if found is None or start + (length or 0) > lengths[found]:
+                raise _Gone
+            clip, self.moved = self._within(found, start, length), self.moved + 1
+        self.found += 1
+        return clip
+
+    def pair(self, cells: Mapping[str, str], line: int = 0) -> Row:
+        first, second = self._clip(cells, "first_"), self._clip(cells, "second_")
+        if (word := cells["preferred"].lower()) not in ANSWERS:
+            why = " Libraries disagree on what digits mean." if _NUMBER.fullmatch(word) else ""
+            raise ValueError(
+                f"preferred is {cells['preferred'][:40]!r}.{why} Write first, second, tie or skip."
+            )
+        numbers = first.episode, first.start, second.episode, second.start, first.length
+        equal = first.length == second.length
+        pair = Pair(*numbers) if equal else UnequalPair(*numbers, second.length)
+        return Row(pair, word, cells.get("predicted", ""), line)
+
+    def rating(
+        self, cells: Mapping[str, str], line: int = 0, kind: Kind = "rating", delimiter: str = ","
+    ) -> Rating:
+        if cells.get("ranking") == "":
+            raise ValueError("ranking is empty. Name the ranking on each of its rows.")
+        clip, grade = self._clip(cells), _grade(kind, cells[kind], delimiter)
+        return Rating(clip, grade, cells.get("predicted", ""), line, cells.get("ranking", ""))
+
+
+def parse_row(cells: list[str], data: Transitions) -> Row:
+    """From cells in the order of `COLUMNS`. A ValueError says what is wrong with them."""
+    return _RowParser(data).pair(dict(zip(COLUMNS, cells, strict=True)))
+
+
+def parse_rating(cells: Mapping[str, str], data: Transitions) -> Rating:
+    """From the cells `episode`, `rating`, `start` and `length`, as `parse_row`."""
+    return _RowParser(data).rating(cells)
+
+
+class Rows(NamedTuple):
+    by_lines: dict[range, Row | Rating]
+    """Skips included, each at the place that its clips have in the data now."""
+    gone: list[int]
+    """The lines whose clips the data lacks."""
+    found: int
+    doubtful: list[int]
+    """The lines without fingerprints, if the others show that the episodes have changed."""
+
+    def report(self, path: Path) -> None:
+        fingerprints.report_gone(f" in {path}", [f"line {line}" for line in self.gone], self.found)
+        if self.doubtful:
+            warnings.warn(
+                f"The episodes have changed since {path} was written, and the labels on lines "
+                f"{fingerprints.name_some(self.doubtful)} have no fingerprints to follow their "
+                "clips by. Check their episode numbers, or remove them.",
+                LeaseWarning,
+                stacklevel=2,
+            )
+
+
+def read_rows(table: Table, data: Transitions) -> Rows:
+    parser, rows, gone, bare, skips = _RowParser(data), {}, [], [], 0
+    for span, cells in table.records():
+        row: Row | Rating
+        line, found = span.start + 1, parser.found
+        try:
+            if table.kind == "preferred":
+                row = parser.pair(cells, line)
+            else:
+                row = parser.rating(cells, line, table.kind, table.delimiter)
+            rows[span], skips = row, skips + row.skipped
+            bare += [line] * (parser.found == found and not row.skipped)
+        except _Gone:
+            gone.append(line)
+        except ValueError as error:
+            raise table.refusal(span.start, error) from None
+        if len(rows) + len(gone) - skips > MAX_LABELS or skips > _MAX_SKIPS:
+            limit = f"{MAX_LABELS:,} labels and {_MAX_SKIPS:,} skips"
+            raise table.refusal(span.start, f"this is past the limit of {limit}. Use fewer rows.")
+    return Rows(rows, gone, parser.found, bare if gone or parser.moved else [])
+
+
+def to_preferences(
+    rows: Iterable[Row | Rating], data: Transitions, kind: Kind = "rating", file: str = ""
+) -> Preferences:
+    """The answers in `rows`, pairs first. `kind` says what the numbers of a `Rating` are."""
+    answered = [row for row in rows if not row.skipped]
+    pairs = [row for row in answered if isinstance(row, Row)]
+    ratings = [row for row in answered if isinstance(row, Rating)]
+
+    def spans(clips: Iterable[Clip]) -> np.ndarray:
+        found = [(data.episode_starts[clip.episode] + clip.start, clip.length) for clip in clips]
+        return np.array(found, np.int64).reshape(-1, 2).T
+
+    first, second = (spans(row.pair.clips[side] for row in pairs) for side in (0, 1))
+    labels = np.array([LABEL_WORDS[row.preferred] for row in pairs])
+    grades = np.array([row.rating for row in ratings], float)
+    scales: np.ndarray | int = SUCCESS if kind == "success" else RATING
+    if kind == "rank":
+        numbers = np.unique([row.ranking for row in ratings], return_inverse=True)[1]
+        grades, scales = -grades, RANKING + numbers
+    starts, lengths = spans(row.clip for row in ratings)
+    parts = [
+        Preferences.from_starts(first[0], second[0], first[1], labels, second[1]),
+        Preferences.from_grades(starts, lengths, grades, scales),
+    ]
+    lines = [row.line for row in pairs] + [row.line for row in ratings]
+    joined = Preferences.joined(parts).given_on(data)
+    return joined.from_file(file, lines) if file else joined
+
+
+def _check_rankings(table: Table, rows: Iterable[Row | Rating]) -> None:
+    sizes: Counter[str] = Counter()
+    seen = set()
+    for row in (row for row in rows if isinstance(row, Rating) and not row.skipped):
+        sizes[row.ranking] += 1
+        if (row.ranking, row.clip) in seen:
+            cause = "this clip is in its ranking twice. Name each ranking in the column ranking."
+            raise table.refusal(row.line - 1, cause)
+        if sizes[row.ranking] > MAX_RANKED:
+            cause = f"a ranking is past the limit of {MAX_RANKED} clips. Split it, or rate them."
+            raise table.refusal(row.line - 1, cause)
+        seen.add((row.ranking, row.clip))
+    if sizes and max(sizes.values()) == 1:
+        raise LeaseError(
+            f"No ranking in {table.path} has two clips. The column ranking names the ranking that "
+            "a row belongs to, and rank is the clip's place in it."
+        )
+
+
+def read_file(path: Path, data: Transitions) -> Preferences:
+    rows = read_rows(table := read_table(path), data)
+    rows.report(path)
+    if table.kind == "rank":
+        _check_rankings(table, rows.by_lines.values())
+    return to_preferences(rows.by_lines.values(), data, table.kind, path.name)

@@ -2,55 +2,132 @@
 
 import csv
 import io
+import stat
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import ClassVar, Generic, TypeVar, cast
 
+from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import locked, write_atomically
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.csv_labels import COLUMNS, Pair, Row, Table, read_table
+from lease_envs.feedback.csv_labels import Clip, Pair, Rating, Row, read_rows
+from lease_envs.feedback.csv_table import COLUMNS, Kind, Table, read_table
+from lease_envs.feedback.fingerprints import clip_fingerprint, to_text
+
+Answer = TypeVar("Answer", Row, Rating)
+_CONTENTS = {"preferred": "pairs", "rating": "ratings", "success": "success flags", "rank": "ranks"}
 
 
-class LabelFile:
+class _AnswerFile(Generic[Answer]):
     """Every change rereads the file under a lock and replaces it whole. So several tabs or servers
-    can share it, a kill never leaves half a row, and all other lines keep their bytes."""
+    can share it, a kill never leaves half a row, and all other lines keep their bytes. Reading
+    takes the lock too, since Windows cannot replace a file that is open."""
+
+    kind: ClassVar[Kind]
+    header: ClassVar[tuple[str, ...]]
 
     def __init__(self, path: Path, data: Transitions) -> None:
         self.path, self._data = path.expanduser().resolve(), data
+        self._turn = threading.Lock()  # Threads queue here, and so need not poll the file's lock.
         with locked(self.path):
             if not self.path.exists() or not self.path.stat().st_size:
-                write_atomically(self.path, ",".join([*COLUMNS, "predicted\n"]).encode())
-
-    def rows(self) -> list[Row]:
-        return [*read_table(self.path, self._data).rows.values()]
+                write_atomically(self.path, f"{','.join(self.header)}\n".encode())
+            table = read_table(self.path)
+        if table.kind != self.kind or "length" not in table.names:
+            whole = " of whole episodes" * (table.kind == self.kind)
+            raise LeaseError(
+                f"{path} holds {_CONTENTS[table.kind]}{whole}, so {_CONTENTS[self.kind]} of clips "
+                "cannot be added to it. Pass another file with --labels; a build takes several."
+            )
+        read_rows(table, data).report(path)
 
     @contextmanager
-    def _changing(self) -> Iterator[Table]:
-        with locked(self.path):
-            table = read_table(self.path, self._data)
-            yield table
-            write_atomically(self.path, table.encode())
+    def _reading(self) -> Iterator[tuple[Table, dict[range, Answer]]]:
+        with self._turn, locked(self.path):
+            table = read_table(self.path)
+            rows = read_rows(table, self._data)
+            if not rows.found and rows.gone:  # Another server has begun it on other data.
+                rows.report(self.path)
+            yield table, cast(dict[range, Answer], rows.by_lines)
 
-    def add(self, row: Row) -> Row:
-        """Store `row` unless its pair is there already. Returns the row that the file holds."""
-        with self._changing() as table:
-            for stored in table.rows.values():
-                if stored.pair.segments == row.pair.segments:
+    def _save(self, table: Table) -> None:
+        mode = stat.S_IMODE(self.path.stat().st_mode)
+        write_atomically(self.path, table.encode())
+        if mode != stat.S_IMODE(self.path.stat().st_mode):
+            self.path.chmod(mode)
+
+    def rows(self) -> list[Answer]:
+        """Skips included, where their clips are in the data now. Those that are gone are not."""
+        with self._reading() as reading:
+            return [*reading[1].values()]
+
+    def _subject(self, row: Answer) -> Pair | Clip:
+        raise NotImplementedError
+
+    def _cells(self, row: Answer) -> dict[str, object]:
+        raise NotImplementedError
+
+    def _fingerprint(self, clip: Clip) -> str:
+        return to_text(clip_fingerprint(self._data, clip.rows(self._data)))
+
+    def add(self, row: Answer) -> Answer:
+        """Store `row` unless its clips have an answer. Returns the row that the file holds."""
+        with self._reading() as (table, rows):
+            for stored in rows.values():
+                if _clips(self._subject(stored)) == _clips(self._subject(row)):
                     return stored
-            cells = asdict(row.pair) | {"preferred": row.preferred, "predicted": row.predicted}
+            cells = self._cells(row) | {"predicted": row.predicted}
             ending, line = "\r\n" if table.lines[0].endswith("\r\n") else "\n", io.StringIO()
             if not table.lines[-1].endswith(("\n", "\r")):
                 line.write(ending)
-            writer = csv.writer(line, delimiter=table.delimiter, lineterminator=ending)
+            writer = csv.writer(
+                line,
+                delimiter=table.delimiter,
+                lineterminator=ending,
+                quoting=csv.QUOTE_ALL if table.delimiter == " " else csv.QUOTE_MINIMAL,
+            )
             writer.writerow([cells.get(name, "") for name in table.names])
             table.lines.append(line.getvalue())
+            self._save(table)
         return row
 
-    def remove(self, pair: Pair) -> bool:
-        """Take out the last row for `pair`. Returns whether there was one."""
-        with self._changing() as table:
-            spans = [span for span, row in table.rows.items() if row.pair == pair]
+    def remove(self, subject: Pair | Clip) -> bool:
+        """Take out the last row for this pair or clip. Returns whether there was one."""
+        with self._reading() as (table, rows):
+            spans = [span for span, row in rows.items() if self._subject(row) == subject]
             if spans:
                 del table.lines[spans[-1].start : spans[-1].stop]
+                self._save(table)
         return bool(spans)
+
+
+def _clips(subject: Pair | Clip) -> set[Clip]:
+    return subject.segments if isinstance(subject, Pair) else {subject}
+
+
+class LabelFile(_AnswerFile[Row]):
+    kind = "preferred"
+    header = (*COLUMNS, "predicted", "first_fingerprint", "second_fingerprint")
+
+    def _subject(self, row: Row) -> Pair:
+        return row.pair
+
+    def _cells(self, row: Row) -> dict[str, object]:
+        first, second = map(self._fingerprint, row.pair.clips)
+        prints = {"first_fingerprint": first, "second_fingerprint": second}
+        return asdict(row.pair) | prints | {"preferred": row.preferred}
+
+
+class RatingFile(_AnswerFile[Rating]):
+    kind = "rating"
+    header = ("episode", "rating", "start", "length", "predicted", "fingerprint")
+
+    def _subject(self, row: Rating) -> Clip:
+        return row.clip
+
+    def _cells(self, row: Rating) -> dict[str, object]:
+        rating = "skip" if row.rating is None else f"{row.rating:g}"
+        return asdict(row.clip) | {"rating": rating, "fingerprint": self._fingerprint(row.clip)}

@@ -1,23 +1,69 @@
 """One door for every kind of label file."""
 
+import warnings
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-from lease_envs.base.errors import LeaseError
+from lease_envs.base.errors import LeaseError, LeaseWarning
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback import csv_labels, uni_rlhf
-from lease_envs.feedback.pairs import Preferences
+from lease_envs.feedback.pairs import RATING, Preferences
+
+LabelPaths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
 
-def load_preferences(path: str | PathLike[str], data: Transitions) -> Preferences:
-    """Read a CSV file or a Uni-RLHF folder as rows of `data`, in order, without skipped pairs."""
-    path = Path(path).expanduser()
+def label_paths(paths: LabelPaths) -> list[Path]:
+    """In order, and each once."""
+    unique: dict[Path, Path] = {}
+    for path in [paths] if isinstance(paths, str | PathLike) else paths:
+        path = Path(path).expanduser()
+        unique.setdefault(path.resolve(), path)
+    if not unique:
+        raise LeaseError("The list of label files is empty. Pass at least one.")
+    return [*unique.values()]
+
+
+def describe_source(path: Path) -> str:
+    if not path.is_dir():
+        return path.name
+    return f"Uni-RLHF's {'scripted labels' if uni_rlhf.is_scripted(path) else 'crowd'}"
+
+
+def _read(path: Path, data: Transitions) -> Preferences:
     try:
-        if path.is_dir():
-            return uni_rlhf.read_folder(path, data)
-        return csv_labels.to_preferences(csv_labels.read_table(path, data).rows.values(), data)
+        if not path.is_dir():
+            return csv_labels.read_file(path, data)
+        return uni_rlhf.read_folder(path, data).given_on(data)
     except OSError as error:
         raise LeaseError(
-            f"Cannot read labels from {path} ({error.strerror}). Pass a CSV file or a Uni-RLHF "
-            "label folder."
+            f"Cannot read labels from {path} ({error.strerror}). Pass a CSV file, or a label "
+            "folder of Uni-RLHF or Preference Transformer."
         ) from error
+
+
+def _warn_of_unlike_scales(parts: dict[Path, Preferences]) -> None:
+    tops = {
+        path: float(part.grades.max())
+        for path, part in parts.items()
+        if part.grades is not None and RATING in part.label_scales
+    }
+    if len(tops) > 1 and max(tops.values()) > 1.7 * max(min(tops.values()), 0):
+        found = ", ".join(f"{top:g} in {path.name}" for path, top in tops.items())
+        warnings.warn(
+            f"The ratings of all files count as one scale, but the highest are {found}. If the "
+            "files use different scales, convert them to one.",
+            LeaseWarning,
+            stacklevel=3,
+        )
+
+
+def load_preferences(path: LabelPaths, data: Transitions) -> Preferences:
+    """Read labels as rows of `data`, in order and without skips.
+
+    `path` is a CSV file of pairs, ratings, success flags or rankings; a label folder of Uni-RLHF
+    or Preference Transformer; or a list of these.
+    """
+    parts = {found: _read(found, data) for found in label_paths(path)}
+    _warn_of_unlike_scales(parts)
+    return Preferences.joined([*parts.values()])

@@ -1,21 +1,39 @@
-"""Labelled pairs of segments: as rows of a dataset, and as values to fit a reward to."""
+"""Labels of every kind: as rows of a dataset, and as values to fit a reward to.
 
-from dataclasses import dataclass, fields
-from typing import Self
+A label is one fact: a pair with its answer, or one clip with its grade.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint
 from lease_envs.data.transitions import Transitions
+from lease_envs.feedback.fingerprints import UNKNOWN, ClipFinder, clip_fingerprint, report_gone
 
 FIRST, TIE, SECOND = 0.0, 0.5, 1.0
 """A label is the paper's y: the probability that the second segment is the better one."""
 LABEL_WORDS = {"first": FIRST, "second": SECOND, "tie": TIE}
 
+PAIR, RATING, SUCCESS, RANKING = range(4)
+"""A label's scale. Grades compare within one scale, and each ranking is its own, from `RANKING`."""
+
 MAX_LABELS = 10_000
 MAX_LABELLED_STEPS = 4_000_000
 """The number of labels times the longest segment."""
+NOMINAL_LENGTH = 50
+"""The steps that a graded clip counts as, where no pairs set that number."""
+_MAX_RIVALS = 40
+
+_BLANKS = {
+    "grades": np.nan, "scales": PAIR, "files": 0, "lines": 0, "clip_fingerprints": UNKNOWN,
+    "clip_starts": 0,
+}  # fmt: skip
+"""What an optional field holds for a label that it says nothing of."""
 
 
 def check_label_count(count: int, length: int) -> None:
@@ -27,24 +45,58 @@ def check_label_count(count: int, length: int) -> None:
         )
 
 
+class Comparisons(NamedTuple):
+    """Q pairs that labels state or imply. They measure a reward; nothing is fitted to them."""
+
+    first: np.ndarray
+    """[Q]: the label whose first clip is the first here."""
+    second: np.ndarray
+    """[Q]: the label whose second clip is the second here."""
+    labels: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
-class _Pairs:
+class _Labels:
     first: np.ndarray
     second: np.ndarray
+    """A graded clip stands on both sides."""
     lengths: np.ndarray
-    """[P]. What a segment holds past its pair's length is padding."""
+    """[P], of the first clips. What a clip holds past its length is padding."""
     labels: np.ndarray
-    """[P]: `FIRST`, `SECOND` or `TIE`."""
+    """[P]: `FIRST`, `SECOND` or `TIE`; NaN for a graded clip."""
+    second_lengths: np.ndarray | None = None
+    """[P], or None if they equal `lengths`."""
+    grades: np.ndarray | None = None
+    """[P]: a rating, 1 or 0 for success, or minus a rank; NaN for a pair. None if all are pairs."""
+    scales: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        """Equal labels get equal fields, however they were sliced or joined."""
+        if self.second_lengths is not None and (self.second_lengths == self.lengths).all():
+            object.__setattr__(self, "second_lengths", None)
+        if self.scales is not None and not self.scales.any():
+            object.__setattr__(self, "scales", None)
+            object.__setattr__(self, "grades", None)
+        if self.scales is not None:
+            numbers = {scale: scale for scale in range(RANKING)}
+            scales = [numbers.setdefault(scale, len(numbers)) for scale in self.scales.tolist()]
+            object.__setattr__(self, "scales", np.array(scales, np.int64))
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {f.name: x for f in fields(self) if (x := getattr(self, f.name)) is not None}
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, pairs: slice | np.ndarray) -> Self:
-        """The pairs that a slice, a mask or indices choose."""
-        index = np.atleast_1d(np.arange(len(self))[pairs])
-        width = self.lengths[index].max(initial=0)
-        first, second = self.first[index, :width], self.second[index, :width]
-        return type(self)(first, second, self.lengths[index], self.labels[index])
+    def __getitem__(self, labels: slice | np.ndarray) -> Self:
+        """The labels that a slice, a mask or indices choose."""
+        index = np.atleast_1d(np.arange(len(self))[labels])
+        width = self.side_lengths[:, index].max(initial=0)
+        chosen = {
+            name: array[index, :width] if name in ("first", "second") else array[index]
+            for name, array in self._arrays().items()
+        }
+        return type(self)(**chosen)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and self.fingerprint == other.fingerprint
@@ -53,39 +105,239 @@ class _Pairs:
         return hash(self.fingerprint)
 
     @property
+    def fingerprint(self) -> str:
+        """Of what the labels say, and not of the files that they came from."""
+        said = (getattr(self, field.name) for field in fields(_Labels))
+        return fingerprint(*(array for array in said if array is not None))
+
+    @property
+    def side_lengths(self) -> np.ndarray:
+        """[2, P]"""
+        second = self.lengths if self.second_lengths is None else self.second_lengths
+        return np.stack([self.lengths, second])
+
+    @property
     def mask(self) -> np.ndarray:
-        """[P, L]: true on real steps, false on padding."""
+        """[P, L]: true on the first clips' real steps, false on padding."""
         return np.arange(self.first.shape[1]) < self.lengths[:, None]
 
     @property
-    def fingerprint(self) -> str:
-        return fingerprint(*(getattr(self, field.name) for field in fields(self)))
+    def label_scales(self) -> np.ndarray:
+        return np.full(len(self), PAIR) if self.scales is None else self.scales
+
+    @property
+    def graded(self) -> np.ndarray:
+        """[P]: true for a rated, flagged or ranked clip, and false for a pair."""
+        return self.label_scales != PAIR
+
+    def by_scale(self) -> dict[int, np.ndarray]:
+        """The indices of the graded labels."""
+        scales = self.label_scales
+        return {s: np.flatnonzero(scales == s) for s in np.unique(scales[self.graded]).tolist()}
+
+    @property
+    def typical_length(self) -> float:
+        pairs = self.side_lengths.min(axis=0)[~self.graded]
+        return float(pairs.mean() if len(pairs) else min(self.lengths.mean(), NOMINAL_LENGTH))
+
+    @property
+    def step_weights(self) -> np.ndarray:
+        """[2, P, L]: a clip's score is the sum of its rewards times these.
+
+        That is its mean reward, times the steps of the pair's shorter clip, or times the typical
+        length if it is graded. So a constant added to the reward changes no comparison.
+        """
+        lengths = self.side_lengths[..., None]
+        counted = lengths.min(axis=0)
+        if self.graded.any():
+            counted = np.where(self.graded[:, None], self.typical_length, counted)
+        return ((np.arange(self.first.shape[1]) < lengths) * (counted / lengths)).astype(np.float32)
+
+    def comparisons(self) -> Comparisons:
+        """The pairs, then each graded clip against the others of its scale, or a sample of them."""
+        pairs = np.flatnonzero(~self.graded)
+        found = [(pairs, pairs, self.labels[pairs])]
+        for members in self.by_scale().values():
+            assert self.grades is not None
+            members = np.random.default_rng(0).permutation(members)
+            for gap in range(1, min(len(members), _MAX_RIVALS + 1)):
+                first, second = members[:-gap], members[gap:]
+                signs = np.sign(self.grades[second] - self.grades[first])
+                found.append((first[signs != 0], second[signs != 0], signs[signs != 0] > 0))
+        first, second, labels = map(np.concatenate, zip(*found, strict=True))
+        return Comparisons(first, second, labels)
+
+    @property
+    def informative(self) -> bool:
+        """Whether any clip is said to be better than another."""
+        return bool((self.comparisons().labels != TIE).any())
 
 
-class SegmentPairs(_Pairs):
+class SegmentPairs(_Labels):
     """`first` and `second` [P, L, O + A] hold each step's raw observation and action."""
 
 
-class Preferences(_Pairs):
-    """`first` and `second` [P, L] hold the dataset rows of each step."""
+@dataclass(frozen=True, eq=False)
+class Preferences(_Labels):
+    """Pairs, ratings, success flags and rankings. `first` and `second` [P, L] hold the dataset
+    rows of each step."""
+
+    files: np.ndarray | None = None
+    """[P, W]: the name of each label's file in UTF-8, padded with zeros. See `place`."""
+    lines: np.ndarray | None = None
+    clip_fingerprints: np.ndarray | None = None
+    """[P, 2]"""
+    clip_starts: np.ndarray | None = None
+    """[P, 2]: the step of its episode at which each clip starts."""
 
     @classmethod
     def from_starts(
-        cls, first: np.ndarray, second: np.ndarray, lengths: np.ndarray | int, labels: np.ndarray
+        cls,
+        first: np.ndarray,
+        second: np.ndarray,
+        lengths: np.ndarray | int,
+        labels: np.ndarray,
+        second_lengths: np.ndarray | None = None,
     ) -> Self:
         """Segments of consecutive rows. Padding repeats a segment's last row."""
         lengths = np.broadcast_to(lengths, len(labels)).astype(np.int64)
-        longest = int(lengths.max(initial=0))
+        both = np.array([lengths, lengths if second_lengths is None else second_lengths], np.int64)
+        longest = int(both.max(initial=0))
         check_label_count(len(labels), longest)
-        steps = np.minimum(np.arange(longest), lengths[:, None] - 1)
-        first, second = (np.asarray(rows, np.int64)[:, None] + steps for rows in (first, second))
-        return cls(first, second, lengths, np.asarray(labels, np.float32))
+        steps = np.minimum(np.arange(longest), both[..., None] - 1)
+        first, second = np.array([first, second], np.int64)[..., None] + steps
+        return cls(first, second, lengths, np.asarray(labels, np.float32), both[1])
 
-    def segments(self, data: Transitions) -> SegmentPairs:
+    @classmethod
+    def from_grades(
+        cls,
+        starts: np.ndarray,
+        lengths: np.ndarray | int,
+        grades: np.ndarray,
+        scales: np.ndarray | int = RATING,
+    ) -> Self:
+        """Single clips. Within a scale, the higher grade is the better."""
+        clips = cls.from_starts(starts, starts, lengths, np.full(len(grades), np.nan))
+        scales = np.broadcast_to(scales, len(grades))
+        return replace(clips, grades=np.asarray(grades, np.float64), scales=scales)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Preferences"]) -> Self:
+        """All labels of all parts, in order."""
+        width = max(part.first.shape[1] for part in parts)
+        check_label_count(sum(map(len, parts)), width)
+        parts = [part for part in parts if len(part)] or parts[:1]
+        stored = [part._arrays() | {"second_lengths": part.side_lengths[1]} for part in parts]
+        for number, arrays in enumerate(stored):
+            if (scales := arrays.get("scales")) is not None:
+                arrays["scales"] = scales + (scales >= RANKING) * number * MAX_LABELS
+        joined = {}
+        for name in {name for arrays in stored for name in arrays}:
+            widest = max((a[name] for a in stored if name in a), key=lambda x: x.shape[1:])
+            joined[name] = np.concatenate(
+                [_widened(name, a.get(name), len(a["labels"]), widest) for a in stored]
+            )
+        return cls(**joined)
+
+    def _identities(self) -> list[Hashable]:
+        """What each label is about, whatever it says and whichever side a clip is on."""
+        sides = zip((self.first, self.second), self.side_lengths.tolist(), strict=True)
+        clips = ([*zip(rows[:, :1].ravel().tolist(), n, strict=True)] for rows, n in sides)
+        about = [frozenset(pair) for pair in zip(*clips, strict=True)]
+        ranked = defaultdict(set)
+        for scale, clip in zip(scales := self.label_scales.tolist(), about, strict=True):
+            ranked[scale].add(clip)
+        kinds = {s: frozenset(found) if s >= RANKING else s for s, found in ranked.items()}
+        return [(kinds[scale], clip) for scale, clip in zip(scales, about, strict=True)]
+
+    def merged(self, other: "Preferences") -> Self:
+        """These labels and `other`'s, which must be of the same data. Where both hold the same
+        pair, rated clip or ranked clips, `other`'s answer takes the place of this one's."""
+        mine, theirs = self._identities(), other._identities()
+        places = {key: i for i, key in enumerate(_numbered(mine))}
+        replaced = {*theirs}
+        kept = [i for i, key in enumerate(mine) if key not in replaced]
+        order = kept + [places.get(key, len(mine)) for key in _numbered(theirs)]
+        return self.joined([self[np.array(kept, int)], other])[np.argsort(order, kind="stable")]
+
+    def from_file(self, name: str, lines: Sequence[int]) -> Self:
+        """These labels, each knowing where it stands. Lines count from 1."""
+        files = np.tile(np.frombuffer(name.encode(errors="replace"), np.uint8), (len(self), 1))
+        return replace(self, files=files, lines=np.array(lines, np.int64))
+
+    def place(self, index: int) -> tuple[str, int] | None:
+        """The name of the file that a label came from, and its line there."""
+        if self.files is None or self.lines is None or not self.lines[index]:
+            return None
+        return self.files[index].tobytes().rstrip(b"\0").decode(), int(self.lines[index])
+
+    def _clips(self) -> list[tuple[int, int, np.ndarray]]:
+        """Each clip's label, side and rows."""
+        sides, lengths = (self.first, self.second), self.side_lengths
+        return [(i, s, sides[s][i, : lengths[s, i]]) for i in range(len(self)) for s in (0, 1)]
+
+    def given_on(self, data: Transitions) -> Self:
+        """These labels with the fingerprints of their clips in `data`, so that `on` can follow."""
+        self._check_rows(data)
+        found = [(clip_fingerprint(data, r), data.locate(r[0])[1]) for *_, r in self._clips()]
+        prints, starts = np.array(found, np.int64).reshape(-1, 2, 2).transpose(2, 0, 1).copy()
+        return replace(self, clip_fingerprints=prints, clip_starts=starts)
+
+    def on(self, data: Transitions) -> Self:
+        """These labels as rows of `data`, in which episodes may have been added, moved or removed.
+        Labels whose clips are gone are left out with a warning, and other data is refused."""
+        if self.clip_fingerprints is None or self.clip_starts is None:
+            return self.given_on(data)
+        finder, sides = ClipFinder(data), np.stack([self.first, self.second])
+        gone, known = np.zeros(len(self), bool), self.clip_fingerprints[:, 0] != UNKNOWN
+        for i, side, rows in self._clips():
+            wanted, step = int(self.clip_fingerprints[i, side]), int(self.clip_starts[i, side])
+            if known[i] and not finder.holds(wanted, rows):
+                if (episode := finder.episode(wanted, step, rows - rows[0])) is None:
+                    gone[i] = True
+                else:
+                    sides[side, i] += data.episode_starts[episode] + step - rows[0]
+        places = {i: self.place(i) for i in np.flatnonzero(gone).tolist()}
+        names = [f"{at[0]} line {at[1]}" if at else f"label {i + 1}" for i, at in places.items()]
+        report_gone("", names, int((known & ~gone).sum()))
+        return replace(self, first=sides[0], second=sides[1])[~gone].given_on(data)
+
+    def _check_rows(self, data: Transitions) -> None:
         if max(self.first.max(initial=0), self.second.max(initial=0)) >= len(data):
             raise LeaseError(
                 "The preferences name rows past the end of this dataset. Load them with the "
                 "dataset that they were given on."
             )
-        first, second = data.inputs(self.first), data.inputs(self.second)
-        return SegmentPairs(first, second, self.lengths, self.labels)
+
+    def segments(self, data: Transitions) -> SegmentPairs:
+        self._check_rows(data)
+        if (prints := self.clip_fingerprints) is not None and any(
+            prints[i, side] not in (UNKNOWN, clip_fingerprint(data, rows))
+            for i, side, rows in self._clips()
+        ):
+            raise LeaseError(
+                "The preferences were given on other data, or its episodes have moved. Load them "
+                "with this dataset, or follow their clips with `preferences.on(data)`."
+            )
+        said: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(_Labels)}
+        steps = {"first": data.inputs(self.first), "second": data.inputs(self.second)}
+        return SegmentPairs(**said | steps)
+
+
+def _numbered(keys: list[Hashable]) -> list[tuple[Hashable, int]]:
+    """Each key with the number of times that it has come before."""
+    seen: Counter[Hashable] = Counter()
+    numbered = []
+    for key in keys:
+        numbered.append((key, seen[key]))
+        seen[key] += 1
+    return numbered
+
+
+def _widened(name: str, array: np.ndarray | None, count: int, like: np.ndarray) -> np.ndarray:
+    if array is None:
+        return np.full((count, *like.shape[1:]), _BLANKS[name], like.dtype)
+    if array.shape[1:] == like.shape[1:]:
+        return array
+    padding = (0, 0), (0, like.shape[1] - array.shape[1])
+    return np.pad(array, padding) if name == "files" else np.pad(array, padding, "edge")

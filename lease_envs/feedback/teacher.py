@@ -79,4 +79,4 @@ def scripted_preferences(
     check_label_count(count, length)
     starts = random_starts(data, 2 * count, length, rng).reshape(2, count)
     labels = answer(data, starts, length, teacher, draw_mistakes(count, mistake_rate, rng))
-    return Preferences.from_starts(starts[0], starts[1], length, labels)
+    return Preferences.from_starts(starts[0], starts[1], length, labels).given_on(data)

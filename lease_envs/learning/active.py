@@ -53,12 +53,10 @@ class ActiveSampler:
         self._sums = self._basis.sums(pool, np.ones(pool.shape[:2], bool))
 
     def learn(self, preferences: Preferences, rng: np.random.Generator) -> PoolPosterior | None:
-        """None while there are too few answers to choose by."""
+        """From labels of any kind. None while there are too few to choose by."""
         if len(preferences) < RANDOM_FIRST:
             return None
-        differences = self._basis.differences(preferences.segments(self._data))
-        length = float(preferences.lengths.mean())
-        weights, mistakes = self._basis.posterior(differences, preferences.labels, length, rng)
+        weights, mistakes, _ = self._basis.posterior(preferences.segments(self._data), rng)
         return PoolPosterior(rng.choice(weights, SAMPLES, replace=False) @ self._sums.T, mistakes)
 
     def propose(
@@ -100,4 +98,4 @@ def active_preferences(
         starts[:, index] = random_starts(data, 2, length, rng) if pair is None else pair
         asked.add(frozenset(starts[:, index].tolist()))
         labels[index] = answer(data, starts[:, [index]], length, teacher, wrong[[index]]).item()
-    return Preferences.from_starts(starts[0], starts[1], length, labels)
+    return Preferences.from_starts(starts[0], starts[1], length, labels).given_on(data)

@@ -1,7 +1,7 @@
 """Fitting the default reward: features from the data, then their weights from the labels."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -9,13 +9,24 @@ from threadpoolctl import threadpool_limits
 from lease_envs.base.arrays import chunks, column_range, moments
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import SegmentPairs
+from lease_envs.learning.rewards.likelihoods import length_feature, likelihoods
 from lease_envs.learning.rewards.models import BayesianModel
 from lease_envs.learning.rewards.posterior import Density, Groups, sample
 
 KNOTS, WAVES, MEMBERS = 5, 128, 64
 MAX_PSEUDO_PAIRS = 256
 """Selected pairs that a refit looks at. Together they weigh the same whatever their number."""
+LENGTH_LEVEL = 0.0
+"""Before any label, clip length is expected to matter about as much as all inputs together."""
 _STATISTICS_ROWS = 4096
+
+
+class Samples(NamedTuple):
+    weights: np.ndarray
+    """[S, F], on a basis's scaled features."""
+    mistake_rate: float
+    contrasts: np.ndarray
+    """[P, F]: what each label is about, as in `Basis.contrasts`."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +73,7 @@ class Basis:
         return cls(model, features.mean(axis=0), scale, groups)
 
     def sums(self, segments: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        """Segments [P, L, D] with their `mask` [P, L] to scaled features summed over steps."""
+        """Segments [P, L, D] to scaled features, summed with the weights `mask` [P, L]."""
         sums = np.empty((len(segments), len(self.scale)), np.float32)
         for part in chunks(len(segments), max(1, 512 // mask.shape[1])):
             features = self.model.features(segments[part].reshape(-1, segments.shape[-1]))
@@ -70,31 +81,48 @@ class Basis:
             sums[part] = (steps @ features.reshape(len(steps), mask.shape[1], -1))[:, 0]
         return sums / self.scale
 
-    def differences(self, pairs: SegmentPairs) -> np.ndarray:
-        return self.sums(pairs.second, pairs.mask) - self.sums(pairs.first, pairs.mask)
+    def contrasts(self, labelled: SegmentPairs) -> np.ndarray:
+        """[P, F]: a pair's second clip less its first, or a graded clip less its scale's mean."""
+        weights, pairs = labelled.step_weights, ~labelled.graded
+        contrasts = self.sums(labelled.second, weights[1])
+        contrasts[pairs] -= self.sums(labelled.first[pairs], weights[0, pairs])
+        for members in labelled.by_scale().values():
+            contrasts[members] -= contrasts[members].mean(axis=0)
+        return contrasts
 
     def posterior(
         self,
-        differences: np.ndarray,
-        labels: np.ndarray,
-        length: float,
+        labelled: SegmentPairs,
         rng: np.random.Generator,
-        counts: np.ndarray | None = None,
-    ) -> tuple[np.ndarray, float]:
-        """Samples [S, F] of the weights on `differences`, and the mean rate of mistakes.
+        pseudo: tuple[SegmentPairs, float] | None = None,
+    ) -> Samples:
+        """`pseudo` are pseudo-labelled pairs, with a rate of mistakes that is fixed for them.
 
-        `length` is that of a typical labelled segment, for which the prior is stated.
+        The prior is stated for a clip of the labels' typical length.
         """
-        counts = np.ones(len(labels)) if counts is None else counts
-        density = Density(differences / length, labels, counts, self.groups)
+        contrasts, length, groups = self.contrasts(labelled), labelled.typical_length, self.groups
+        features, pairs = contrasts / length, ~labelled.graded
+        if (lengths := length_feature(labelled)) is not None:
+            features = np.column_stack([features, lengths])
+            groups = groups.with_one_more(LENGTH_LEVEL + np.log(len(groups.sizes)))
+        graded = [(found, features[found.members]) for found in likelihoods(labelled)]
+        differences, labels = features[pairs], labelled.labels[pairs]
+        counts, fixed = np.ones(len(labels)), np.full(len(labels), np.nan)
+        if pseudo is not None:
+            selected, mistakes = pseudo
+            more = np.zeros((len(selected), features.shape[1]), np.float32)
+            more[:, : len(self.scale)] = self.contrasts(selected) / length
+            differences, labels = np.vstack([differences, more]), np.r_[labels, selected.labels]
+            counts = np.r_[counts, np.full(len(more), len(labelled) / len(more))]
+            fixed = np.r_[fixed, np.full(len(more), mistakes)]
+        density = Density(differences, labels, counts, groups, graded, fixed)
         # Threads gain nothing on such small products, and on a busy machine they stall.
         with threadpool_limits(1, "blas"):
-            weights, mistakes = sample(density, rng)
-        return weights / length, float(mistakes.mean())
+            weights, rates = sample(density, rng)
+        return Samples(weights[:, : len(self.scale)] / length, float(rates.mean()), contrasts)
 
-    def fitted(
-        self, weights: np.ndarray, mistakes: float, differences: np.ndarray
-    ) -> BayesianModel:
+    def fitted(self, samples: Samples) -> BayesianModel:
+        weights, mistakes, differences = samples
         # Clear labels bound sharpness only from below. At one common sharpness, the members differ
         # in what they prefer and not in magnitude, and no large sample rules the mean.
         magnitudes = np.sqrt(np.mean((weights @ differences.T) ** 2, axis=1, keepdims=True)) + 1e-12
@@ -113,8 +141,7 @@ class Basis:
 
 def pretrain(data: Transitions, pairs: SegmentPairs, rng: np.random.Generator) -> BayesianModel:
     basis = Basis.draw(data, rng)
-    differences, length = basis.differences(pairs), float(pairs.lengths.mean())
-    return basis.fitted(*basis.posterior(differences, pairs.labels, length, rng), differences)
+    return basis.fitted(basis.posterior(pairs, rng))
 
 
 def refit(
@@ -127,13 +154,7 @@ def refit(
     """Eq. 9 as a likelihood: the selected pairs together weigh as much as the labelled ones."""
     basis = Basis.of(pretrained, data)
     selected = selected[rng.permutation(len(selected))[:MAX_PSEUDO_PAIRS]]
-    real, pseudo = basis.differences(labelled), basis.differences(selected)
-    # Pseudo-labels have no mistakes by construction, so they cannot speak to that rate.
-    weights, _ = basis.posterior(
-        np.concatenate([real, pseudo]),
-        np.concatenate([labelled.labels, selected.labels]),
-        float(labelled.lengths.mean()),
-        rng,
-        counts=np.repeat([1, len(real) / len(pseudo)], [len(real), len(pseudo)]),
-    )
-    return basis.fitted(weights, pretrained.mistake_rate.item(), real)
+    # The selected pairs agree with the reward by construction, so they must not lower its rate.
+    mistakes = pretrained.mistake_rate.item()
+    samples = basis.posterior(labelled, rng, (selected, mistakes))
+    return basis.fitted(samples._replace(mistake_rate=mistakes))

@@ -1,10 +1,8 @@
 """Fit either reward model to labelled pairs."""
 
-import numpy as np
-
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.pairs import TIE, Preferences, SegmentPairs
+from lease_envs.feedback.pairs import Preferences, SegmentPairs
 from lease_envs.learning.rewards import bayesian_training
 from lease_envs.learning.rewards.models import NetworkModel
 from lease_envs.learning.rewards.reward import Reward, RewardModel
@@ -18,28 +16,34 @@ def fit_reward(
     model: str = "bayesian",
     **settings: object,
 ) -> Reward:
-    """Learn a reward from comparisons alone, without refinement.
+    """Learn a reward from labels alone, without refinement.
 
     The result maps raw `observations` [N, O] and `actions` [N, A] to rewards [N]. `model="paper"`
     gives the paper's ensemble of networks. `settings` are those of `build`.
     """
     resolved = Settings().updated(seed=seed, model=model, **settings).for_task(None)
-    return pretrain(data, preferences.segments(data), resolved)
+    return pretrain(data, preferences.on(data).segments(data), resolved)
 
 
-def check_labels(labels: np.ndarray) -> None:
-    if not len(labels):
+def check_labels(labelled: Preferences | SegmentPairs) -> None:
+    if not len(labelled):
         raise LeaseError("There are no labels to learn from. Answer some pairs first or second.")
-    if (labels == TIE).all():
+    if labelled.informative:
+        return
+    if labelled.graded.any():
         raise LeaseError(
-            f"All {len(labels)} labels are ties, which say nothing about what is better. "
-            "Answer some pairs first or second."
+            f"None of the {len(labelled)} labels puts one clip above another. Add clips that are "
+            "rated differently, such as failures beside successes."
         )
+    raise LeaseError(
+        f"All {len(labelled)} labels are ties, which say nothing about what is better. "
+        "Answer some pairs first or second."
+    )
 
 
 def pretrain(data: Transitions, pairs: SegmentPairs, settings: Settings) -> Reward:
     """Line 3 of Algorithm 1."""
-    check_labels(pairs.labels)
+    check_labels(pairs)
     rng = settings.stream("reward")
     model: RewardModel
     if settings.reward.model == "paper":

@@ -17,7 +17,7 @@ class BayesianModel:
     """[D]. Inputs are held to the data's range, so the reward cannot be grown by leaving it."""
     high: Array
     forecast: Array
-    """[D, O]. People pseudo_label a step by where it leads as much as by where it starts."""
+    """[D, O]. People judge a step by where it leads as much as by where it starts."""
     knots: Array
     """[D, K]"""
     frequencies: Array

@@ -8,15 +8,17 @@ Features come in groups, and the prior expects a few groups to carry most of the
 
 Sharpness, shifts, sparsity and the rate of mistakes are sampled with the weights, so nothing is
 left to tune for a task. Each parameter is a standard normal before its transform, and the chains
-run side by side as the rows of one array.
+run side by side as the rows of one array. Graded clips add the terms in `likelihoods`.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from lease_envs.base.arrays import sigmoid
+from lease_envs.learning.rewards.likelihoods import Fit, Likelihood
 
 CHAINS, ITERATIONS, LEAPS = 16, 80, 20
 
@@ -41,6 +43,11 @@ class Groups:
     def starts(self) -> np.ndarray:
         return self.sizes.cumsum() - self.sizes
 
+    def with_one_more(self, level: float) -> "Groups":
+        """With a last group of one feature, of a kind of its own."""
+        kinds = np.r_[self.kinds, self.kinds.max() + 1]
+        return Groups(np.r_[self.sizes, 1], kinds, np.r_[self.levels, level])
+
 
 class Parameters(NamedTuple):
     """What the standard normals of C chains stand for."""
@@ -56,15 +63,24 @@ class Parameters(NamedTuple):
 
 class Density:
     """The log posterior over chains [C, size], whose columns hold: F weights, G heavy-tailed
-    terms, one shift a kind, sparsity, sharpness, mistakes.
+    terms, one shift a kind, the graded likelihoods' own, sparsity, sharpness, mistakes.
 
     Args:
         differences: [P, F], the second segment's features less the first's.
         counts: [P], how many labels each pair counts as.
+        graded: Each likelihood, with the features [n, F] of its clips.
+        fixed_mistakes: [P], a pair's own rate of mistakes, which keeps it from speaking to the
+            sampled rate; NaN for the pairs that do.
     """
 
     def __init__(
-        self, differences: np.ndarray, labels: np.ndarray, counts: np.ndarray, groups: Groups
+        self,
+        differences: np.ndarray,
+        labels: np.ndarray,
+        counts: np.ndarray,
+        groups: Groups,
+        graded: Sequence[tuple[Likelihood, np.ndarray]] = (),
+        fixed_mistakes: np.ndarray | None = None,
     ) -> None:
         dtype = differences.dtype
         self.differences, self.transposed = differences, np.ascontiguousarray(differences.T)
@@ -77,11 +93,28 @@ class Density:
         )
         self.kinds = np.eye(groups.kinds.max() + 1, dtype=dtype)[groups.kinds] * KIND_SPREAD
         self.features = differences.shape[1]
-        self.size = self.features + sum(self.kinds.shape) + 3
+        self.graded, self.first_own = graded, self.features + sum(self.kinds.shape)
+        self.size = self.first_own + sum(likelihood.size for likelihood, _ in graded) + 3
+        fixed = np.full(len(labels), np.nan) if fixed_mistakes is None else fixed_mistakes
+        self.free, self.fixed = (
+            np.isnan(fixed).astype(dtype),
+            np.nan_to_num(2 * fixed).astype(dtype),
+        )
+
+    def _honest(self, p: Parameters) -> np.ndarray:
+        """[C, P] or [C, 1]: one less twice the rate of mistakes."""
+        plain = self.free.all()
+        return 1 - (p.doubled_mistakes if plain else p.doubled_mistakes * self.free + self.fixed)
+
+    def _graded_fits(self, x: np.ndarray, p: Parameters) -> Iterator[tuple[Fit, np.ndarray]]:
+        first = self.first_own
+        for likelihood, features in self.graded:
+            own, first = x[:, first : first + likelihood.size], first + likelihood.size
+            yield likelihood.fit(p.weights @ features.T, own, p.doubled_mistakes), features
 
     def parameters(self, x: np.ndarray) -> Parameters:
         first_shift = self.features + len(self.sizes)
-        e, shifts = x[:, self.features : first_shift], x[:, first_shift:-3]
+        e, shifts = x[:, self.features : first_shift], x[:, first_shift : self.first_own]
         half_sparsity = 0.5 * np.exp(LOG_SPARSITY[0] + LOG_SPARSITY[1] * x[:, -3:-2])
         # Flat below 0 and quadratic above: most groups share one floor, and a few rise far.
         root = np.sqrt(1 + e * e)
@@ -98,17 +131,23 @@ class Density:
     def value(self, x: np.ndarray) -> np.ndarray:
         """[C], up to a constant."""
         p = self.parameters(x)
-        lean = (1 - p.doubled_mistakes) * np.tanh(0.5 * (p.weights @ self.transposed))
+        lean = self._honest(p) * np.tanh(0.5 * (p.weights @ self.transposed))
         fit = np.log1p(lean) @ self.seconds + np.log1p(-lean) @ self.firsts
+        fit += sum(graded.value for graded, _ in self._graded_fits(x, p))
         return fit - 0.5 * (x * x).sum(axis=1)
 
     def gradient(self, x: np.ndarray) -> np.ndarray:
         """Of `value`. Written out, since automatic differentiation costs several times as much."""
         p = self.parameters(x)
-        tanh, honest = np.tanh(0.5 * (p.weights @ self.transposed)), 1 - p.doubled_mistakes
+        tanh, honest = np.tanh(0.5 * (p.weights @ self.transposed)), self._honest(p)
         lean = honest * tanh  # 2 x P(second) - 1
         by_lean = self.seconds / (1 + lean) - self.firsts / (1 - lean)
         by_weight = (by_lean * (1 - tanh * tanh) * (0.5 * honest)) @ self.differences
+        by_log_honest, by_own = (by_lean * lean * self.free).sum(axis=1, keepdims=True), []
+        for fit, features in self._graded_fits(x, p):
+            by_weight += fit.by_score @ features
+            by_log_honest -= fit.by_doubled * (1 - p.doubled_mistakes)
+            by_own.append(fit.by_own)
         by_log_scale = np.add.reduceat(by_weight * p.weights, self.starts, axis=1)
         by_log_sharpness = by_log_scale.sum(axis=1, keepdims=True)
         by_logit = 0.5 * (by_log_scale - p.shares * by_log_sharpness)
@@ -116,9 +155,10 @@ class Density:
             by_weight * p.scales,
             by_logit * p.tail_slopes,
             by_logit @ self.kinds,
+            *by_own,
             LOG_SPARSITY[1] * (by_logit * p.tails).sum(axis=1, keepdims=True),
             LOG_SHARPNESS[1] * by_log_sharpness,
-            -MISTAKE_LOGIT[1] * p.doubled_mistakes * (by_lean * lean).sum(axis=1, keepdims=True),
+            -MISTAKE_LOGIT[1] * p.doubled_mistakes * by_log_honest,
         ]
         return np.concatenate(parts, axis=1) - x
 
@@ -141,6 +181,8 @@ def _leap(
 def sample(density: Density, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Weights [S, F] and rates of mistakes [S], oldest first."""
     x = 0.1 * rng.standard_normal((CHAINS, density.size), np.float32)
+    if density.graded:  # Ratings see only the weights' direction, which is unsteady near 0.
+        x[:, : density.features] *= 10
     x[:, -2:] = -2, 1  # A blunt, forgiving start, from which the strongest features rise first.
     step, draws = np.full((CHAINS, 1), 0.03, np.float32), []
     for iteration in range(ITERATIONS):

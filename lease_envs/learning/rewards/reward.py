@@ -48,21 +48,30 @@ class Reward:
         members = self.model.members(inputs)
         return (((members - members.mean(0)) ** 2).sum(0) / (len(members) - 1)) ** 0.5 * self.scale
 
-    def member_probabilities(self, pairs: SegmentPairs) -> np.ndarray:
-        """Eq. 2: each member's probability [M, P] that the second segment is the better one."""
-        logits, masks = [], pairs.mask
-        for part in chunks(len(pairs), max(1, 1024 // pairs.first.shape[1])):
-            first, second = (
-                self.model.members(side[part].reshape(-1, side.shape[-1]))
-                for side in (pairs.first, pairs.second)
-            )
-            mask = masks[part]
-            logits.append(((second - first).reshape(-1, *mask.shape) * mask).sum(-1, dtype=float))
-        return sigmoid(np.concatenate(logits, axis=1))
+    def member_scores(self, labelled: SegmentPairs) -> np.ndarray:
+        """[2, M, P]: each member's score for the first and the second clip of each label."""
+        scores, weights = [], labelled.step_weights
+        for part in chunks(len(labelled), max(1, 1024 // labelled.first.shape[1])):
+            steps = np.stack([labelled.first[part], labelled.second[part]])
+            rewards = self.model.members(steps.reshape(-1, steps.shape[-1]))
+            rewards = rewards.reshape(-1, *steps.shape[:-1])
+            scores.append((rewards * weights[:, part]).sum(-1, dtype=float))
+        return np.concatenate(scores, axis=-1).swapaxes(0, 1)
 
-    def probabilities(self, pairs: SegmentPairs) -> np.ndarray:
-        """[P]: the probability that the second segment is the better one."""
-        return self.member_probabilities(pairs).mean(axis=0)
+    def member_probabilities(self, labelled: SegmentPairs) -> np.ndarray:
+        """Eq. 2: each member's probability [M, Q] that the second segment is the better one, for
+        each of `labelled.comparisons()`. Those of pairs are the pairs themselves."""
+        (first, second), compared = self.member_scores(labelled), labelled.comparisons()
+        return sigmoid(second[:, compared.second] - first[:, compared.first])
+
+    def probabilities(self, labelled: SegmentPairs) -> np.ndarray:
+        """[Q]: the probability that the second segment is the better one."""
+        return self.member_probabilities(labelled).mean(axis=0)
+
+    @property
+    def mistake_rate(self) -> float:
+        """The share of answers that are wrong however clear the pair. 0 in the paper's model."""
+        return self.model.mistake_rate.item() if isinstance(self.model, BayesianModel) else 0.0
 
     def transformed(self, data: Transitions, transform: str | None) -> Self:
         """Comparisons of equally long segments fix neither scale nor offset, so this does."""

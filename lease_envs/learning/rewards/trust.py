@@ -1,7 +1,7 @@
 """How well a reward predicts labels, and how far to trust it without a true one."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NotRequired
 
 import numpy as np
 from typing_extensions import TypedDict
@@ -61,6 +61,11 @@ class Suspect(TypedDict):
     second_start: int
     preferred: str
     probability: float
+    length: NotRequired[int]
+    second_length: NotRequired[int]
+    file: NotRequired[str]
+    line: NotRequired[int]
+    """In `file`, from 1. Scripted labels have neither."""
 
 
 class InputShare(TypedDict):
@@ -98,11 +103,14 @@ def suspected_mistakes(
     labels = preferences.labels
     support = np.where(labels == TIE, 1, np.where(labels > TIE, probabilities, 1 - probabilities))
     suspects = []
-    for index in np.argsort(support, kind="stable")[: min(LISTED, (support < SUSPECT_BELOW).sum())]:
+    for index in np.argsort(support, kind="stable")[: (support < SUSPECT_BELOW).sum()]:
         row: Any = {"index": int(index)}
         for side, rows in (("first", preferences.first), ("second", preferences.second)):
             row[f"{side}_episode"], row[f"{side}_start"] = data.locate(rows[index, 0])
         row["preferred"] = "second" if labels[index] > TIE else "first"
+        row["length"], row["second_length"] = preferences.side_lengths[:, index].tolist()
+        if place := preferences.place(index):
+            row["file"], row["line"] = place
         suspects.append(row | {"probability": float(support[index])})
     return suspects
 

@@ -1,0 +1,163 @@
+"""The text of a label file in CSV, as people and spreadsheets write it: its header and cells."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from lease_envs.base.errors import LeaseError
+
+Kind = Literal["preferred", "rating", "success", "rank"]
+"""A file's kind is the name of its column of answers."""
+
+COLUMNS = ("first_episode", "first_start", "second_episode", "second_start", "length", "preferred")
+_CLIP = ("episode", "start", "length", "fingerprint", "predicted")
+KNOWN: dict[Kind, tuple[str, ...]] = {
+    "preferred": (
+        *COLUMNS, "first_length", "second_length", "first_fingerprint", "second_fingerprint",
+        "predicted",
+    ),
+    "rating": ("rating", *_CLIP),
+    "success": ("success", *_CLIP),
+    "rank": ("rank", "ranking", *_CLIP),
+}  # fmt: skip
+_HEADERS = f"{','.join(COLUMNS)} or episode,rating or episode,success or ranking,episode,rank"
+_ANSWER_WORDS = {"first", "second", "tie", "skip"}
+_PLACE = re.compile(r"(^|_)(start|begin|end|stop|length|duration|steps?|frames?)$")
+
+MAX_FILE_BYTES, MAX_LINES = 10_000_000, 1_100_000
+_DELIMITERS = ",;\t| "
+_MAX_TITLE_LINES, _MAX_HEADER_LENGTH, _MAX_COLUMNS = 100, 100_000, 1000
+
+
+@dataclass(frozen=True)
+class Table:
+    """A label file's text, which encodes to the same bytes."""
+
+    path: Path
+    lines: list[str]
+    header: int
+    delimiter: str
+    names: list[str]
+    kind: Kind
+
+    def encode(self) -> bytes:
+        return "".join(self.lines).encode(errors="surrogateescape")
+
+    def refusal(self, index: int, cause: object) -> LeaseError:
+        return LeaseError(f"{self.path}, line {index + 1}: {cause}")
+
+    def records(self) -> Iterator[tuple[range, dict[str, str]]]:
+        """Each row's lines, and its cells in the known columns that the file has."""
+        columns = {name: i for i, name in enumerate(self.names) if name in KNOWN[self.kind]}
+        index = first = self.header + 1
+        reader = csv.reader(self.lines[first:], delimiter=self.delimiter, skipinitialspace=True)
+        try:
+            for cells in reader:
+                span = range(index, first + reader.line_num)
+                if len(span) > 1 and self._quote_runs_on(span, cells):
+                    raise csv.Error("a quotation mark is never closed. Close or remove it.")
+                if any(cells):
+                    named = {
+                        n: cells[i].strip() if i < len(cells) else "" for n, i in columns.items()
+                    }
+                    if self.kind == "rating" and "".join(cells[len(self.names) :]).isdigit():
+                        raise csv.Error("there are more cells than columns. Write 4.5, not 4,5.")
+                    filled = any(cell for name, cell in named.items() if name != "predicted")
+                    if filled and not self._repeats_header(named):
+                        yield span, named
+                index = span.stop
+        except csv.Error as error:
+            raise self.refusal(index, error) from None
+
+    def _repeats_header(self, named: dict[str, str]) -> bool:
+        return all(name == _column_name(cell) for name, cell in named.items())
+
+    def _quote_runs_on(self, span: range, cells: list[str]) -> bool:
+        """Whether a record of several lines comes from a stray quotation mark, not from a long
+        note: the mark is never closed, or it has swallowed a line that is itself a row."""
+        inner = (line.split(self.delimiter) for cell in cells for line in cell.splitlines()[1:])
+        return "".join(self.lines[span.start : span.stop]).count('"') % 2 == 1 or any(
+            map(self._looks_like_a_row, inner)
+        )
+
+    def _looks_like_a_row(self, parts: list[str]) -> bool:
+        named = dict(zip(self.names, map(_column_name, parts), strict=False))
+        if self.kind == "preferred":
+            return named.get("preferred") in _ANSWER_WORDS
+        return self.kind in named and named.get("episode", "").isdigit()
+
+
+def read_table(path: Path) -> Table:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise LeaseError(f"{path} is over the limit of 10 MB for a label file. Use fewer rows.")
+    # Our columns are ASCII, so a byte that is not UTF-8 can only be in a column we ignore.
+    with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
+        lines = file.readlines()
+    if len(lines) > MAX_LINES:
+        raise LeaseError(f"{path} is over the limit of {MAX_LINES:,} lines. Remove the empty ones.")
+    table = max(_possible_headers(path, lines or [""]), key=_likeness)
+    _check_header(table)
+    return table
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().strip('\ufeff"# ').lower())
+
+
+def _possible_headers(path: Path, lines: list[str]) -> Iterator[Table]:
+    """Whatever stands above the header is a title. NumPy starts a header with `#`."""
+    for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
+        text = [line[:_MAX_HEADER_LENGTH].lstrip("\ufeff").removeprefix("# ")]
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader(text, delimiter=delimiter, skipinitialspace=True), [])
+            names = [*map(_column_name, cells[:_MAX_COLUMNS])]
+            for kind in KNOWN:
+                yield Table(path, lines, index, delimiter, names, kind)
+
+
+def _required(table: Table) -> list[str]:
+    """A file gives the starts and lengths of its clips, or neither."""
+    names = {*table.names}
+    if table.kind != "preferred":
+        return ["episode", table.kind, *["start", "length"] * bool(names & {"start", "length"})]
+    if not names & {"first_start", "second_start", "length", "first_length", "second_length"}:
+        return ["first_episode", "second_episode", "preferred"]
+    lengths = ["first_length", "second_length"] if "first_length" in names else ["length"]
+    return [*COLUMNS[:4], *lengths, "preferred"]
+
+
+def _likeness(table: Table) -> tuple[bool, bool, int, bool, int]:
+    """Any sentence is a row of cells between spaces, so that delimiter comes last."""
+    known = {*table.names} & {*KNOWN[table.kind]}
+    answered = table.kind in known and len(known) > 1
+    spaced = table.delimiter == " "
+    return answered and not spaced, answered, len(known), not spaced, -len(table.names)
+
+
+def _check_header(table: Table) -> None:
+    names, known, required = table.names, KNOWN[table.kind], _required(table)
+    if not {*names} & {*known}:
+        raise LeaseError(
+            f"{table.path} has no header line, or is not UTF-8 text. Save it as CSV (UTF-8) with "
+            f"the header {_HEADERS}."
+        )
+    answers = [kind for kind in KNOWN if kind in names]
+    places = [name for name in names if _PLACE.search(name)]
+    if missing := [name for name in required if name not in names]:
+        needs = ",".join(required) if answers else _HEADERS
+        cause = f"the header lacks {', '.join(missing)}. It needs {needs}."
+    elif twice := [name for name in known if names.count(name) > 1 and name != "predicted"]:
+        cause = f"name the column {twice[0]} exactly once."
+    elif table.kind != "preferred" and len(answers) > 1:
+        cause = f"it has both {' and '.join(answers)}. Keep one, or give each a file of its own."
+    elif places and not {*places} & {*known}:
+        cause = (
+            f"the column {places[0]} seems to mark a part of an episode. Give starts and lengths "
+            "in the columns named for them, or remove it to label whole episodes."
+        )
+    else:
+        return
+    raise table.refusal(table.header, cause)
