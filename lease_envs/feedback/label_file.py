@@ -17,7 +17,7 @@ from lease_envs.feedback.csv_labels import Clip, Pair, Rating, Row, read_rows
 from lease_envs.feedback.csv_table import COLUMNS, Kind, Table, read_table
 from lease_envs.feedback.fingerprints import clip_fingerprint, to_text
 
-Answer = TypeVar("Answer", Row, Rating)
+Answer = TypeVar("Answer", bound=Row | Rating)
 _CONTENTS = {"preferred": "pairs", "rating": "ratings", "success": "success flags", "rank": "ranks"}
 
 
@@ -61,8 +61,8 @@ class _AnswerFile(Generic[Answer]):
 
     def rows(self) -> list[Answer]:
         """Skips included, where their clips are in the data now. Those that are gone are not."""
-        with self._reading() as reading:
-            return [*reading[1].values()]
+        with self._reading() as (_, rows):
+            return [*rows.values()]
 
     def _subject(self, row: Answer) -> Pair | Clip:
         raise NotImplementedError
