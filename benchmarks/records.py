@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -48,13 +49,14 @@ def command() -> str:
 def context() -> dict[str, Any]:
     """The code that is running, and what it runs on."""
     commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True, text=True)
-    processor = torch.cpu.get_capabilities()
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     return {
         "commit": commit.stdout.strip(),
         "defaults": digest(PRESETS, iql.PRESETS, cql.PRESETS),
         "hardware": {
-            "processor": processor["cpu_name"],
-            "bfloat16": processor.get("avx512_bf16", False),
+            "processor": names[0] if names else platform.processor(),
+            "bfloat16": torch.cpu._is_avx512_bf16_supported(),
             "cores": os.cpu_count(),
             "threads": torch.get_num_threads(),
             "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,

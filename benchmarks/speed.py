@@ -27,7 +27,7 @@ import lease_envs
 from benchmarks.records import RESULTS, Results
 from lease_agents import acceleration, cql, iql
 from lease_agents.data import TrainingData
-from lease_envs import load_training_set
+from lease_envs import choose_device, load_training_set
 
 Work = Callable[[], Any]
 Part = Literal["iql", "cql", "envs", "rewards", "imports"]
@@ -177,7 +177,7 @@ def main(
     output: Path = RESULTS,
 ) -> None:
     """Time each part for `seconds` a runner, on a hopper `build`."""
-    place = acceleration.choose_device(device)
+    place = choose_device(device)
     timers: dict[str, Work] = {
         "iql": partial(time_agent, iql, build, place, seconds),
         "cql": partial(time_agent, cql, build, place, seconds),

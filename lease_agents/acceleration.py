@@ -5,13 +5,14 @@ import platform
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.exc import ShortenTraceback
 
-from lease_envs import LeaseError, LeaseWarning
+from lease_envs import LeaseWarning
 
 Update = Callable[[], dict[str, Tensor]]
 """One training step over fixed buffers. It returns its metrics."""
@@ -21,49 +22,44 @@ LONG_RUN = 50_000
 WARM_UP_STEPS = 3
 
 
-def choose_device(name: str | None) -> torch.device:
-    try:
-        return torch.empty(
-            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
-    except (RuntimeError, AssertionError) as error:
-        raise LeaseError(f"Cannot use --device {name} ({error}). Try cpu or cuda.") from error
-
-
 @contextmanager
 def matrix_products(precision: str, device: torch.device) -> Iterator[None]:
     """Choose how float32 matrices are multiplied: under `auto` on CUDA, in TF32.
 
-    On a CPU with AVX-512 BF16, "medium" moves products from MKL to oneDNN, which is faster on AMD.
+    On a CPU with AVX-512 BF16, "bf16" moves products from MKL to oneDNN, which is faster on AMD.
     oneDNN rounds them only where it has AMX, so elsewhere they stay exact.
     """
+    backend: Any
     if device.type == "cuda":
-        level = "high" if precision == "auto" else "highest"
+        backend, level = torch.backends.cuda.matmul, "tf32" if precision == "auto" else "ieee"
     else:
-        cpu = torch.cpu.get_capabilities()
-        level = "medium" if cpu.get("avx512_bf16") and not cpu.get("amx_tile") else "highest"
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision(level)
+        exact = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+        backend, level = getattr(torch.backends.mkldnn, "matmul"), "bf16" if exact else "ieee"  # noqa: B009
+    # torch.get_float32_matmul_precision would raise if the caller has set any backend's own value.
+    before, backend.fp32_precision = backend.fp32_precision, level
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(before)
+        backend.fp32_precision = before
 
 
 def compiled(losses: Callable[..., Any], mode: str, steps: int, device: torch.device) -> Any:
     """`losses` and their gradients as one compiled graph, if `mode` asks and a compiler works."""
     if mode == "off" or (mode == "auto" and device.type != "cuda" and steps < LONG_RUN):
         return losses
-    function = torch.compile(losses, fullgraph=True, dynamic=False)
+    # Torch counts compilations for each code object, and refuses the ninth. A copy starts afresh.
+    fresh = FunctionType(losses.__code__.replace(), losses.__globals__, closure=losses.__closure__)
+    function = torch.compile(fresh, fullgraph=True, dynamic=False)
 
     def call(*arguments: Any) -> Any:
         nonlocal function
         try:
             return function(*arguments)
-        except (BackendCompilerFailed, torch._inductor.exc.InductorError) as error:
+        except ShortenTraceback as error:  # The base of every failure of the compiler itself.
             cause = str(error).strip().splitlines()[0]
             warnings.warn(
-                f"torch.compile failed ({cause}), so training is slower. It needs a C++ compiler.",
+                f"torch.compile failed ({cause}), so training is slower. It needs a C++ "
+                "compiler, and on CUDA also Triton and a recent GPU.",
                 LeaseWarning,
                 stacklevel=2,
             )

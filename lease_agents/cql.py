@@ -28,6 +28,7 @@ from lease_envs import (
     Seed,
     Share,
     Weight,
+    choose_device,
     effective_episodes,
     episode_weights,
     hidden_type,
@@ -349,7 +350,7 @@ def make_update(
 def train(args: Args) -> dict[str, Any]:
     """Train, evaluate and save. Returns what the run folder's result.json holds."""
     args = flags.checked(args)
-    device = acceleration.choose_device(args.device)
+    device = choose_device(args.device)
     training_set = load_training_set(args.env_id, args.dataset_id)
     data, refiner = TrainingData(training_set, device), None
     if args.refine:

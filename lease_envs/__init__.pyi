@@ -15,11 +15,11 @@ from .envs.model_env import ModelEnv
 from .envs.vector_env import ModelVectorEnv
 from .feedback.loading import load_preferences
 from .feedback.pairs import Preferences
+from .learning.devices import choose_device, hidden_type
 from .learning.policy import Policy, load_policy
 from .learning.rewards.fitting import fit_reward
 from .learning.rewards.reward import Reward
 from .learning.settings import PRESETS, Settings
-from .learning.training import hidden_type
 from .learning.weighting import effective_episodes, episode_weights
 from .learning.world import WorldModel
 from .tasks.simulation import episode_returns, make_simulator
@@ -49,6 +49,7 @@ __all__ = [
     "Weight",
     "WorldModel",
     "build",
+    "choose_device",
     "effective_episodes",
     "episode_returns",
     "episode_weights",

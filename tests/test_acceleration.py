@@ -1,16 +1,19 @@
 """The tuned update against the eager one."""
 
+import inspect
 import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from lease_agents import acceleration, iql
 from lease_agents.data import TrainingData
-from lease_envs import load_training_set
+from lease_envs import LeaseWarning, load_training_set
 from tests.test_agents import SMALL, both, train, weights
 
 pytestmark = pytest.mark.usefixtures("builds")
@@ -58,7 +61,7 @@ def test_coarser_products_stay_close_and_end_with_the_update(agent, monkeypatch)
     coarse, exact = (updates(agent, precision=p)[0] for p in ("auto", "float32"))
     torch.testing.assert_close(coarse, exact, rtol=0.03, atol=0.03)
     assert (coarse - exact).abs().max() > 1e-4  # Or nothing was rounded at all.
-    assert torch.get_float32_matmul_precision() == "highest"
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"
 
 
 def test_without_a_compiler_an_agent_runs_and_says_that_it_is_slower(tmp_path):
@@ -91,3 +94,34 @@ def test_refining_and_resuming_work_under_capture(agent, stop):
     resumed = train(agent, **options, resume=part["folder"])
     assert whole["refinement"]["pairs_kept"] > 0
     torch.testing.assert_close(weights(resumed), weights(whole))
+
+
+def fake_compiler(monkeypatch, backend):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+
+
+@pytest.mark.parametrize("failure", ["TritonMissing", "GPUTooOldForTriton"])
+def test_without_triton_an_agent_runs_and_says_that_it_is_slower(monkeypatch, failure):
+    def backend(*_):
+        old = [SimpleNamespace(name="K80", major=3, minor=7)] * (failure != "TritonMissing")
+        raise getattr(torch._inductor.exc, failure)(*old, inspect.currentframe())
+
+    fake_compiler(monkeypatch, backend)
+    with pytest.warns(LeaseWarning, match="training is slower"):
+        torch.testing.assert_close(updates(iql, compile="on"), updates(iql))
+
+
+def test_one_process_compiles_any_number_of_runs(monkeypatch):
+    graphs = []
+    fake_compiler(monkeypatch, lambda graph, _: graphs.append(graph) or graph)
+    for size in range(1, 12):
+        ones = torch.ones(size)
+        function = acceleration.compiled(lambda: ones.sum(), "on", 1, ones.device)  # noqa: B023
+        assert function() == size == len(graphs)
+
+
+def test_a_callers_own_precision_setting_is_left_as_it_was(monkeypatch):
+    expected = updates(iql)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    torch.testing.assert_close(updates(iql), expected)
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -10,8 +10,9 @@ from gymnasium.vector.utils import batch_space
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.envs.model_env import build_for_env, check_actions, penalised, uncertainties
+from lease_envs.learning.devices import hidden_type
 from lease_envs.learning.rewards.reward import Reward
-from lease_envs.learning.training import hidden_type, to_tensors, with_hidden_type
+from lease_envs.learning.training import to_tensors, with_hidden_type
 
 TensorStep = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]
 

@@ -10,6 +10,7 @@ from lease_envs.base.arrays import chunks, column_range, moments, new_layers
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint
 from lease_envs.data.transitions import Transitions
+from lease_envs.learning.devices import hidden_type
 from lease_envs.learning.dynamics import (
     Dynamics,
     DynamicsRecord,
@@ -19,13 +20,7 @@ from lease_envs.learning.dynamics import (
     split_rows,
 )
 from lease_envs.learning.settings import DynamicsSettings, Settings
-from lease_envs.learning.training import (
-    hidden_type,
-    minimise,
-    to_numpy,
-    to_tensors,
-    with_hidden_type,
-)
+from lease_envs.learning.training import minimise, to_numpy, to_tensors, with_hidden_type
 
 MAX_HELD_OUT_ROWS = 4096
 PATIENCE = 5

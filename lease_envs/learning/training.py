@@ -9,20 +9,10 @@ import torch
 
 from lease_envs.base.arrays import Model, map_arrays
 from lease_envs.base.console import progress
-from lease_envs.base.options import check_choice
 
 
 def to_tensors(model: Model, device: str | torch.device = "cpu") -> Model:
     return map_arrays(model, lambda array: torch.tensor(array, device=device))
-
-
-def hidden_type(precision: str, device: torch.device) -> torch.dtype:
-    """The type for products between hidden layers. Inputs and outputs stay in float32."""
-    check_choice("precision", precision, ("auto", "float32", "bfloat16"))
-    if precision == "auto":  # On a CPU that lacks it, bfloat16 is slower than float32.
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-        precision = "bfloat16" if native else "float32"
-    return getattr(torch, precision)
 
 
 def with_hidden_type(network: Model, dtype: torch.dtype) -> Model:

@@ -1,0 +1,25 @@
+"""Where training runs, and in which number type."""
+
+import torch
+
+from lease_envs.base.errors import LeaseError
+from lease_envs.base.options import check_choice
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """The named device, once it has proved to exist. By default CUDA where present."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).split(". ")[0].splitlines()[0]
+        raise LeaseError(f"Cannot use --device {name} ({cause}). Try cpu or cuda.") from error
+
+
+def hidden_type(precision: str, device: torch.device) -> torch.dtype:
+    """The type for products between hidden layers. Inputs and outputs stay in float32."""
+    check_choice("precision", precision, ("auto", "float32", "bfloat16"))
+    if precision == "auto":  # On a CPU that lacks it, bfloat16 is slower than float32.
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        precision = "bfloat16" if native else "float32"
+    return getattr(torch, precision)
