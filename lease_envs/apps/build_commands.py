@@ -1,15 +1,19 @@
 """The commands that make and manage builds. Each imports its work only when it runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import tyro
 
+from lease_envs.base.errors import LeaseError
 from lease_envs.base.options import import_function
+from lease_envs.data.options import ReadOptions
 from lease_envs.learning.settings import PRESETS, Settings
 
 Name = Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="NAME")]
+ReadFlags = Annotated[ReadOptions, tyro.conf.arg(name=""), tyro.conf.OmitArgPrefixes]
+"""In a command's dataclass: `read: ReadFlags = field(default_factory=ReadOptions)`."""
 
 
 @dataclass
@@ -24,24 +28,36 @@ class Build:
     """The task's data: recorded from our policies, or the paper's files."""
     dataset: str | None = None
     """Your own data: a Minari id or folder, or an HDF5 or NPZ file."""
-    labels: Path | None = None
-    """Your own comparisons: a CSV file or a Uni-RLHF folder."""
+    labels: tuple[Path, ...] = ()
+    """Your own comparisons: CSV files or a Uni-RLHF folder."""
     teacher: str | None = None
     """A function that labels in your place, as module:function."""
     preset: Literal["fast", "paper"] = "fast"
     """The settings that other flags override."""
     replace: bool = False
     """Overwrite a build of this name."""
+    update: bool = False
+    """Add --labels to the build of this name. Its data, settings and dynamics stay."""
+    read: ReadFlags = field(default_factory=ReadOptions)
     settings: Annotated[Settings, tyro.conf.arg(name=""), tyro.conf.OmitArgPrefixes] = PRESETS[
         "fast"
     ]
 
     def run(self) -> None:
-        from lease_envs.builds.pipeline import build
+        from lease_envs.builds.pipeline import build, update_build
         from lease_envs.builds.summary import describe
 
+        if self.update:
+            if self != Build(self.name, labels=self.labels, update=True):
+                raise LeaseError(
+                    "--update keeps the build's data and settings, so it takes only --labels. To "
+                    "change more, repeat the whole command with --replace."
+                )
+            print(describe(update_build(self.name, self.labels)))
+            return
+        labels: Any = self.labels[0] if len(self.labels) == 1 else self.labels or None
         built = build(
-            self.name, self.dataset, self.labels, self.task, source=self.source,
+            self.name, self.dataset, labels, self.task, source=self.source, read=self.read,
             teacher=import_function(self.teacher), replace=self.replace,
             preset=self.preset, **self.settings.flat(),
         )  # fmt: skip

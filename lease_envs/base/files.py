@@ -92,8 +92,11 @@ def home() -> Path:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Hold the right to write `folder`. The system frees it if this process dies."""
+def locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    """Hold the right to write `folder`. The system frees it if this process dies.
+
+    If another process holds it, wait for that one, or refuse if not `wait`.
+    """
     from filelock import FileLock, Timeout  # Its import would slow every `import lease_envs`.
 
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -101,6 +104,10 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock.acquire(timeout=1)
     except Timeout:
+        if not wait:
+            raise LeaseError(
+                f"Another process is writing {folder}. Let it finish, or choose another place."
+            ) from None
         print(f"Waiting for another process to finish {folder.name}.", file=sys.stderr)
         lock.acquire()
     try:

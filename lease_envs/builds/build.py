@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
@@ -15,9 +15,10 @@ from lease_envs.base.arrays import Model, from_named_arrays
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import require_known_format, whole_folder
 from lease_envs.base.options import adapter, check_choice
+from lease_envs.builds.logs import source_problem, stored_data
 from lease_envs.builds.manifest import BUILD_FORMAT, Manifest
 from lease_envs.builds.names import MANIFEST, build_folder, build_names, register
-from lease_envs.data.transitions import STORED_FIELDS, Transitions
+from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import Preferences
 from lease_envs.learning.dynamics import Dynamics, Termination, split_rows
 from lease_envs.learning.rewards.reward import MODELS, Reward
@@ -88,8 +89,16 @@ class Build:
     @cached_property
     def data(self) -> Transitions:
         """Without the source's rewards: see `true_rewards`."""
-        arrays: dict[str, Any] = self.arrays("transitions")
-        return Transitions(**{name: arrays[name] for name in STORED_FIELDS})
+        return stored_data(self.manifest, self.arrays("transitions"), self.arrays("numbering"))
+
+    @property
+    def discrete(self) -> bool:
+        return "description" in self.manifest and self.manifest["description"]["discrete"]
+
+    @property
+    def source_problem(self) -> str | None:
+        """Why the logs cannot be opened again for their pictures, if that shows without reading."""
+        return source_problem(self.manifest.get("location"))
 
     @property
     def true_rewards(self) -> np.ndarray | None:
@@ -137,9 +146,10 @@ class Build:
         return self._env["start_states"]
 
     @property
-    def spaces(self) -> tuple[Box, Box]:
-        """Of observations and of actions."""
-        actions = Box(self._env["action_low"], self._env["action_high"])
+    def spaces(self) -> tuple[Box, Any]:
+        """Of observations, and of actions: a Box, or Discrete."""
+        low, high = self._env["action_low"], self._env["action_high"]
+        actions: Box | Discrete = Discrete(len(low)) if self.discrete else Box(low, high)
         return Box(self.dynamics.low, self.dynamics.high), actions
 
     @cached_property

@@ -59,6 +59,7 @@ def check_id_is_free(name: str) -> None:
 def _episodes(build: Build) -> Iterator[EpisodeBuffer]:
     data = build.data
     rewards, complete = build.reward(data.observations, data.actions), data.complete
+    actions = data.actions.argmax(axis=1) if data.discrete else data.actions
     for start, end in zip(data.episode_starts, data.episode_ends, strict=True):
         end -= not complete[end - 1]
         if end > start:
@@ -68,7 +69,7 @@ def _episodes(build: Build) -> Iterator[EpisodeBuffer]:
                 "observations": np.vstack(
                     [data.observations[start:end], data.next_observations[end - 1]]
                 ),
-                "actions": data.actions[start:end],
+                "actions": actions[start:end],
                 "rewards": rewards[start:end],
                 "terminations": terminations,
                 "truncations": truncations,

@@ -2,22 +2,28 @@
 
 from dataclasses import dataclass, replace
 from os import PathLike
+from pathlib import Path
 
 import numpy as np
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint
 from lease_envs.base.options import check_choice
+from lease_envs.builds.build import Build
 from lease_envs.builds.labels import (
     LabelsLike,
     resolve_labels,
 )
-from lease_envs.builds.manifest import Origin
+from lease_envs.builds.logs import locate
+from lease_envs.builds.manifest import Location, Origin
 from lease_envs.data.loading import DatasetLike, load_dataset
+from lease_envs.data.options import ReadOptions
 from lease_envs.data.transitions import Transitions
+from lease_envs.feedback.loading import load_preferences
 from lease_envs.feedback.pairs import TIE, Preferences
 from lease_envs.feedback.teacher import Teacher
 from lease_envs.learning.policy import load_policy
+from lease_envs.learning.rewards.fitting import check_labels
 from lease_envs.learning.settings import Settings
 from lease_envs.tasks.bundled import load_bundled
 from lease_envs.tasks.downloads import fetch_dataset, fetch_labels
@@ -34,6 +40,8 @@ class BuildInputs:
     settings: Settings
     data_origin: str
     label_origin: str
+    location: Location | None = None
+    label_files: tuple[Path, ...] = ()
 
     @property
     def fingerprint(self) -> str:
@@ -82,19 +90,23 @@ def choose_task_and_source(
 
 
 def load_data(
-    task: Task | None, source: str, dataset: DatasetLike | None, bundled_steps: int
+    task: Task | None,
+    source: str,
+    dataset: DatasetLike | None,
+    bundled_steps: int,
+    read: ReadOptions | None = None,
 ) -> tuple[Transitions, str]:
     """The transitions, and where they came from."""
     if dataset is not None:
-        data = load_dataset(dataset)
+        data = load_dataset(dataset, read)
         named = isinstance(dataset, str | PathLike)
         origin = data.file.name if data.file else str(dataset) if named else "data in memory"
     elif task is not None and source == "bundled":
-        data = load_bundled(task, load_policy, bundled_steps)
+        data = load_dataset(load_bundled(task, load_policy, bundled_steps), read)
         origin = f"recorded from our policies {' and '.join(task.bundled_policies)}; not D4RL's"
     else:
         assert task is not None
-        data, origin = load_dataset(fetch_dataset(task)), f"D4RL's {task.d4rl_file}"
+        data, origin = load_dataset(fetch_dataset(task), read), f"D4RL's {task.d4rl_file}"
     return (_fit_to_task(data, task) if task else data), origin
 
 
@@ -125,11 +137,12 @@ def resolve(
     labels: LabelsLike | None,
     teacher: Teacher | None,
     settings: Settings,
+    read: ReadOptions | None = None,
 ) -> BuildInputs:
     if labels is not None and teacher is not None:
         raise LeaseError("Labels and a teacher both say what is better. Pass only one.")
     settings = settings.for_task(task)
-    data, data_origin = load_data(task, source, dataset, settings.bundled_steps)
+    data, data_origin = load_data(task, source, dataset, settings.bundled_steps, read)
     if task and task.crowd_labels and source == "d4rl" and labels is None and teacher is None:
         labels, settings = fetch_labels(task), settings.filled(num_labels=100, test_labels=200)
     train, test, label_origin = resolve_labels(labels, teacher, data, settings)
@@ -137,4 +150,40 @@ def resolve(
     settings = settings.filled(
         num_labels=len(train), test_labels=len(test), max_episode_steps=limit
     )
-    return BuildInputs(task, source, data, train, test, settings, data_origin, label_origin)
+    return BuildInputs(
+        task, source, data, train, test, settings, data_origin, label_origin,
+        locate(dataset, read or ReadOptions(), data), label_paths(labels),
+    )  # fmt: skip
+
+
+def label_paths(labels: object) -> tuple[Path, ...]:
+    given = labels if isinstance(labels, list | tuple) else [labels]
+    paths = [Path(path) for path in given if isinstance(path, str | PathLike)]
+    return tuple(path.expanduser().resolve() for path in paths)
+
+
+def with_more_labels(built: Build, files: tuple[Path, ...]) -> BuildInputs:
+    """The inputs of a stored build, with the labels of `files` added to its training labels."""
+    manifest, test = built.manifest, built.test_preferences
+    data, train = replace(built.data, rewards=built.true_rewards), built.preferences
+    for file in files:
+        given = load_preferences(file, data)
+        # A label that the build holds out must not come back in as a training label.
+        held_out = set(_identities(test))
+        fresh = np.array([label not in held_out for label in _identities(given)], bool)
+        train = train.merged(given[fresh])
+    check_labels(train.labels)
+    known = tuple(map(Path, manifest.get("label_files", ())))
+    origin = " and ".join(
+        [manifest["labels"]["origin"], *(f.name for f in files if f not in known)]
+    )
+    return BuildInputs(
+        built.task, manifest["source"], data, train, test,
+        built.settings.updated(num_labels=len(train)), manifest["data"]["origin"], origin,
+        manifest.get("location"), tuple(dict.fromkeys([*known, *files])),
+    )  # fmt: skip
+
+
+def _identities(pairs: Preferences) -> list[tuple[int, ...]]:
+    rows = zip(pairs.first, pairs.second, pairs.lengths, strict=True)
+    return [(*sorted((first[0], second[0])), length) for first, second, length in rows]

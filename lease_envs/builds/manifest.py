@@ -26,6 +26,29 @@ class LabelRecord(TypedDict):
     held_out: int
 
 
+class Description(TypedDict):
+    """What is known of the data besides its values. No fingerprint covers it."""
+
+    observation_names: list[str]
+    action_names: list[str]
+    observation_keys: dict[str, list[int]]
+    discrete: bool
+    rate: float | None
+    cameras: list[str]
+    format: str
+    simulator: dict[str, str | float]
+
+
+class Location(TypedDict):
+    """Where the logs were, and how they were read."""
+
+    paths: list[str]
+    options: dict[str, Value | list[str] | list[float]]
+    file: str | None
+    stamp: list[int]
+    """The size and modification time that `file` had."""
+
+
 class Transform(TypedDict):
     scale: float
     offset: float
@@ -46,7 +69,16 @@ class Origin(TypedDict):
     settings: dict[str, Value]
 
 
-class Contents(Origin):
+class Notes(TypedDict, total=False):
+    """What can change without changing the build. The first release recorded none of it."""
+
+    description: Description
+    location: Location
+    label_files: list[str]
+    """Absolute paths."""
+
+
+class Contents(Origin, Notes):
     inputs_fingerprint: str
     overrides: NotRequired[list[str]]
     """The settings of Table II that the user gave. The first release did not record them."""

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import asdict
+from os import PathLike
 
 from lease_envs.base.arrays import named_arrays
 from lease_envs.base.errors import LeaseError
@@ -11,13 +13,20 @@ from lease_envs.base.files import fingerprint, locked, recover_folder
 from lease_envs.base.options import flag
 from lease_envs.builds.build import Build, find_build, load_build
 from lease_envs.builds.export import check_id_is_free, dataset_exists, export_dataset
-from lease_envs.builds.inputs import BuildInputs, choose_task_and_source, resolve
+from lease_envs.builds.inputs import (
+    BuildInputs,
+    choose_task_and_source,
+    label_paths,
+    resolve,
+    with_more_labels,
+)
 from lease_envs.builds.labels import LabelsLike
-from lease_envs.builds.manifest import Contents, Transform
+from lease_envs.builds.logs import data_files, describe_data
+from lease_envs.builds.manifest import Contents, Notes, Transform
 from lease_envs.builds.names import build_folder, build_names, dataset_id
 from lease_envs.builds.store import Files, write_build
 from lease_envs.data.loading import DatasetLike
-from lease_envs.data.transitions import STORED_FIELDS
+from lease_envs.data.options import OPTION_NAMES, ReadOptions
 from lease_envs.feedback.teacher import Teacher
 from lease_envs.learning.dynamics import Dynamics, DynamicsRecord
 from lease_envs.learning.refinement import RefinementRecord
@@ -37,6 +46,7 @@ def build(
     teacher: Teacher | None = None,
     preset: str = "fast",
     replace: bool = False,
+    read: ReadOptions | None = None,
     **settings: object,
 ) -> Build:
     """Learn dynamics and a reward, and publish them as `LEASE-{name}-v0` and `lease/{name}-v0`.
@@ -53,8 +63,11 @@ def build(
         preset: `fast` or `paper`.
         replace: Overwrite a build of this name. Without it, the same inputs reuse the build and
             other inputs are refused.
-        settings: Any field of the preset, such as `seed` or `num_labels`.
+        read: How to read the dataset, where its format does not say.
+        settings: Any field of the preset, such as `seed` or `num_labels`, or of `ReadOptions`.
     """
+    reading = {key: settings.pop(key) for key in OPTION_NAMES if key in settings}
+    read = (read or ReadOptions()).updated(**reading)
     folder, chosen = build_folder(name), preset_settings(preset, **settings)
     found_task, source = choose_task_and_source(name, task, source, dataset is not None)
     if name in TASKS and not (
@@ -62,6 +75,7 @@ def build(
         and labels is None
         and teacher is None
         and chosen == PRESETS["fast"]
+        and read == ReadOptions()
     ):
         raise LeaseError(
             f"{name} always means that task's default recipe. For other data, labels or settings, "
@@ -71,7 +85,7 @@ def build(
         recover_folder(folder)
         check_id_is_free(name)
         built = None if replace else find_build(name)
-        inputs = resolve(found_task, source, dataset, labels, teacher, chosen)
+        inputs = resolve(found_task, source, dataset, labels, teacher, chosen, read)
         overrides = [key for key in asdict(GENERIC_SELECTION) if chosen.flat()[key] is not None]
         if built is None:
             built = write_build(name, *_learn(name, inputs, overrides))
@@ -82,6 +96,28 @@ def build(
             )
         del inputs  # The export reads the stored transitions; one copy in memory is enough.
         _ = built.world  # A damaged build must not pass as reused.
+        export_dataset(built)
+    return load_build(name)
+
+
+def update_build(name: str, labels: Sequence[str | PathLike[str]]) -> Build:
+    """Learn the reward of the build `name` again, from its own labels and those in these files.
+
+    Its data, task, settings and dynamics stay.
+    """
+    if name in TASKS:
+        raise LeaseError(
+            f"{name} always means that task's default recipe. For other labels, choose another "
+            f"name: `lease build my-{name} --task {name} --labels FILE`."
+        )
+    if not labels:
+        raise LeaseError("--update adds labels to a build. Name their files with --labels.")
+    with locked(build_folder(name)):
+        recover_folder(build_folder(name))
+        built = load_build(name)
+        inputs = with_more_labels(built, label_paths(list(labels)))
+        if inputs.train != built.preferences:
+            built = write_build(name, *_learn(name, inputs, built.overrides))
         export_dataset(built)
     return load_build(name)
 
@@ -132,6 +168,15 @@ def _stored_dynamics(name: str, inputs: BuildInputs) -> tuple[Dynamics, Dynamics
     return None
 
 
+def _notes(inputs: BuildInputs) -> Notes:
+    notes: Notes = {"description": describe_data(inputs.data)}
+    if inputs.location:
+        notes["location"] = inputs.location
+    if inputs.label_files:
+        notes["label_files"] = [str(path) for path in inputs.label_files]
+    return notes
+
+
 def _learn(name: str, inputs: BuildInputs, overrides: list[str]) -> tuple[Contents, Files]:
     from lease_envs.learning.algorithm import lease  # Opening a build needs no torch.
 
@@ -143,6 +188,7 @@ def _learn(name: str, inputs: BuildInputs, overrides: list[str]) -> tuple[Conten
     contents: Contents = {
         **inputs.origin(),
         "inputs_fingerprint": inputs.fingerprint,
+        **_notes(inputs),
         "overrides": overrides,
         "max_episode_steps": settings.max_episode_steps,
         "transforms": {which: _transform(reward) for which, reward in stored.items()},
@@ -161,7 +207,7 @@ def _learn(name: str, inputs: BuildInputs, overrides: list[str]) -> tuple[Conten
         **{f"reward_{which}": reward.model for which, reward in stored.items()},
     }
     files = {stem: dict(named_arrays(item)) for stem, item in records.items() if item is not None}
-    files["transitions"] = {field: getattr(data, field) for field in STORED_FIELDS}
+    files |= data_files(data)
     files["env"] = {
         "start_states": data.observations[data.episode_starts],
         "action_low": data.action_low,

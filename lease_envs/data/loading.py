@@ -1,6 +1,7 @@
 """One door for every kind of dataset."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,20 +11,31 @@ from minari import MinariDataset
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.data import d4rl_layout, minari_reader
+from lease_envs.data.options import ReadOptions
 from lease_envs.data.transitions import Transitions, check_finite
 
-DatasetLike: TypeAlias = str | PathLike[str] | Mapping[str, Any] | MinariDataset | Transitions
+DatasetLike: TypeAlias = (
+    str | PathLike[str] | Mapping[str, Any] | MinariDataset | Transitions | Sequence["DatasetLike"]
+)
 
 
-def load_dataset(dataset: DatasetLike) -> Transitions:
+def load_dataset(
+    dataset: DatasetLike, options: ReadOptions | None = None, **changes: object
+) -> Transitions:
     """Read and check logged episodes.
 
     `dataset` is a Minari id, folder or dataset, an HDF5 or NPZ file with D4RL's keys, or a mapping
-    of arrays with those keys.
+    of arrays with those keys. Each field of `ReadOptions` is also a keyword.
     """
+    options = (options or ReadOptions()).updated(**changes)
     data = _read(dataset)
     check_finite(data)
-    return data
+    return replace(
+        data,
+        observation_names=options.observation_names or data.observation_names,
+        action_names=options.action_names or data.action_names,
+        rate=options.rate or data.rate,
+    )
 
 
 def _read(dataset: DatasetLike) -> Transitions:

@@ -1,17 +1,19 @@
 """Logged steps in memory, and the limits on them."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lease_envs.base.arrays import chunks, column_range, moments
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint
+from lease_envs.base.options import check_choice
 
 MAX_STEPS = 20_000_000
 MAX_OBSERVATION_SIZE = 512
@@ -26,6 +28,22 @@ STORED_FIELDS = (
 """All that a build learns from. The source's rewards are not among them."""
 
 
+Frames = Callable[[np.ndarray], np.ndarray]
+"""A camera: T rows to their pictures, as uint8 [T, H, W, 3]."""
+
+
+@dataclass(frozen=True, eq=False)
+class Numbering:
+    """Where each of E episodes stands in its source."""
+
+    episodes: np.ndarray
+    """[E]: the source's own number or name. The pieces of a cut episode share it."""
+    first_steps: np.ndarray
+    """[E]: the source's number for the episode's first step."""
+    files: np.ndarray | None = None
+    """[E]: the file's name, where the dataset joins several."""
+
+
 @dataclass(frozen=True, eq=False)
 class Transitions:
     """N steps, episode after episode, as raw float32 values. Every episode ends with a flag."""
@@ -33,7 +51,7 @@ class Transitions:
     observations: np.ndarray
     """[N, O]"""
     actions: np.ndarray
-    """[N, A]"""
+    """[N, A]. Discrete actions are one-hot, with bounds 0 and 1."""
     next_observations: np.ndarray
     """[N, O]. Repeats the observation where `has_next` is false."""
     terminations: np.ndarray
@@ -45,6 +63,54 @@ class Transitions:
     rewards: np.ndarray | None = None
     """[N]: the source's own, or None. Only scripted teachers and evaluation may read them."""
     file: Path | None = None
+    observation_names: Sequence[str] = ()
+    """[O]. By default `observation[0]` and so on."""
+    action_names: Sequence[str] = ()
+    """[A]"""
+    observation_keys: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Each part's shape, in flattened order, if observations are dicts. `a/b` is a nested key."""
+    discrete: bool = False
+    rate: float | None = None
+    """Steps a second."""
+    numbering: Numbering | None = None
+    """None if the source counts episodes and steps as we do. See `source_numbers`."""
+    videos: Mapping[str, Frames] = field(default_factory=dict)
+    """See `cameras` and `frames`."""
+    format: str = "arrays"
+    simulator: Mapping[str, str | float] = field(default_factory=dict)
+    """A Minari source's `eval_env_spec` and reference scores, to pass on to an export."""
+
+    def __post_init__(self) -> None:
+        for kind, values in (("observation", self.observations), ("action", self.actions)):
+            names = tuple(getattr(self, f"{kind}_names"))
+            if len(names) != values.shape[-1]:
+                names = numbered(kind, values.shape[-1])
+            object.__setattr__(self, f"{kind}_names", names)
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        """[O + A]: the names of the columns of `inputs`."""
+        return (*self.observation_names, *self.action_names)
+
+    @property
+    def cameras(self) -> tuple[str, ...]:
+        return tuple(self.videos)
+
+    def frames(self, camera: str, rows: ArrayLike) -> np.ndarray:
+        """Exactly these rows' pictures, as uint8 [T, H, W, 3]. Nothing else is decoded.
+
+        Where the video is missing, a `LeaseError` gives the reason.
+        """
+        check_choice("camera", camera, self.videos)
+        return self.videos[camera](np.atleast_1d(np.asarray(rows, np.int64)))
+
+    def source_numbers(self, rows: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """The source's own episode (a number or a name) and step number of each row."""
+        episodes = np.searchsorted(self.episode_ends, np.asarray(rows), side="right")
+        steps = np.asarray(rows) - self.episode_starts[episodes]
+        if self.numbering is None:
+            return episodes, steps
+        return self.numbering.episodes[episodes], self.numbering.first_steps[episodes] + steps
 
     def __len__(self) -> int:
         return len(self.observations)
@@ -90,7 +156,24 @@ class Transitions:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(*(getattr(self, name) for name in STORED_FIELDS))
+        arrays = [getattr(self, name) for name in STORED_FIELDS]
+        return fingerprint(*arrays, *(["discrete"] if self.discrete else []))
+
+
+def numbered(key: str, count: int) -> tuple[str, ...]:
+    return tuple(f"{key}[{index}]" for index in range(count))
+
+
+def one_hot(choices: ArrayLike, count: int) -> np.ndarray:
+    """Whole numbers [...] from 0 to `count` - 1, as float32 [..., count]. `argmax` undoes it."""
+    values = np.asarray(choices)
+    hot = values[..., None] == np.arange(count)
+    if not (valid := hot.any(axis=-1)).all():
+        raise LeaseError(
+            f"{values[~valid].flat[0]} is not one of the {count} discrete actions. Use a whole "
+            f"number from 0 to {count - 1}."
+        )
+    return hot.astype(np.float32)
 
 
 def check_size(steps: int, observation_size: int, action_size: int) -> None:

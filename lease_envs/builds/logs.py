@@ -1,0 +1,119 @@
+"""How a build keeps its logs: the values, what is known of them, and the way to their video."""
+
+import json
+import warnings
+from dataclasses import asdict
+from functools import cached_property, partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lease_envs.base.errors import LeaseError, LeaseWarning
+from lease_envs.builds.manifest import Description, Location, Notes
+from lease_envs.data.loading import DatasetLike, load_dataset
+from lease_envs.data.options import ReadOptions
+from lease_envs.data.transitions import STORED_FIELDS, Numbering, Transitions
+
+_REMEDY = "Repeat the `lease build` command with their present path to see their pictures."
+
+
+def describe_data(data: Transitions) -> Description:
+    return {
+        "observation_names": list(data.observation_names),
+        "action_names": list(data.action_names),
+        "observation_keys": {key: list(shape) for key, shape in data.observation_keys.items()},
+        "discrete": data.discrete,
+        "rate": data.rate,
+        "cameras": list(data.cameras),
+        "format": data.format,
+        "simulator": dict(data.simulator),
+    }
+
+
+def _stamp(file: Path) -> list[int]:
+    return [file.stat().st_size, file.stat().st_mtime_ns]
+
+
+def locate(dataset: DatasetLike | None, read: ReadOptions, data: Transitions) -> Location | None:
+    """None for data that came from no path."""
+    given: list[object] = [dataset if isinstance(dataset, str | PathLike) else data.file]
+    if isinstance(dataset, list | tuple):
+        given = list(dataset)
+    paths = [Path(path).expanduser() for path in given if isinstance(path, str | PathLike)]
+    if len(paths) != len(given) or not all(path.exists() for path in paths):
+        return None
+    file = data.file.resolve() if data.file and data.file.is_file() else None
+    return {
+        "paths": [str(path.resolve()) for path in paths],
+        "options": json.loads(json.dumps({k: v for k, v in asdict(read).items() if v})),
+        "file": str(file) if file else None,
+        "stamp": _stamp(file) if file else [],
+    }
+
+
+def source_problem(location: Location | None) -> str | None:
+    if location is None:
+        return f"The build does not know where its logs are. {_REMEDY}"
+    for path in location["paths"]:
+        if not Path(path).exists():
+            return f"The logs are no longer at {path}. {_REMEDY}"
+    if location["file"] and _stamp(Path(location["file"])) != location["stamp"]:
+        return f"The logs at {location['file']} have changed since the build. {_REMEDY}"
+    return None
+
+
+class _Source:
+    """The logs, read again when a picture is first asked for."""
+
+    def __init__(self, location: Location | None, observations: np.ndarray) -> None:
+        self._location, self._observations = location, observations
+
+    @cached_property
+    def _data(self) -> Transitions | str:
+        if self._location is None or not all(map(Path.exists, map(Path, self._location["paths"]))):
+            return str(source_problem(self._location))
+        paths, options = self._location["paths"], ReadOptions().updated(**self._location["options"])
+        try:
+            with warnings.catch_warnings(action="ignore", category=LeaseWarning):
+                data = load_dataset(paths[0] if len(paths) == 1 else paths, options)
+        except LeaseError as error:
+            return f"The logs can no longer be read. {error}"
+        # Episodes that were recorded later leave the build's rows where they were.
+        if not np.array_equal(data.observations[: len(self._observations)], self._observations):
+            return f"The logs at {paths[0]} have changed since the build. {_REMEDY}"
+        return data
+
+    def frames(self, camera: str, rows: np.ndarray) -> np.ndarray:
+        if isinstance(self._data, str):
+            raise LeaseError(self._data)
+        return self._data.frames(camera, rows)
+
+
+def data_files(data: Transitions) -> dict[str, dict[str, np.ndarray]]:
+    files = {"transitions": {field: getattr(data, field) for field in STORED_FIELDS}}
+    if data.numbering:  # Episodes may have names, and safetensors holds no text.
+        files["numbering"] = {
+            key: np.frombuffer(json.dumps(values.tolist()).encode(), np.uint8)
+            for key, values in vars(data.numbering).items()
+            if values is not None
+        }
+    return files
+
+
+def stored_data(
+    notes: Notes, arrays: dict[str, np.ndarray], numbering: dict[str, np.ndarray]
+) -> Transitions:
+    known: dict[str, Any] = dict(notes.get("description", {}))
+    location = notes.get("location")
+    source = _Source(location, arrays["observations"])
+    known["videos"] = {name: partial(source.frames, name) for name in known.pop("cameras", ())}
+    known["observation_keys"] = {k: tuple(v) for k, v in known.get("observation_keys", {}).items()}
+    if numbering:
+        columns = {key: np.array(json.loads(text.tobytes())) for key, text in numbering.items()}
+        known["numbering"] = Numbering(**columns)
+    if location and location["file"] and not source_problem(location):
+        known["file"] = Path(location["file"])
+    known |= {name: arrays[name] for name in STORED_FIELDS}
+    return Transitions(**known)
