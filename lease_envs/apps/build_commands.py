@@ -17,6 +17,21 @@ ReadFlags = Annotated[ReadOptions, tyro.conf.arg(name=""), tyro.conf.OmitArgPref
 
 
 @dataclass
+class Inspect:
+    """Say what is understood of some logs: episodes, rate, cameras and channels."""
+
+    data: Annotated[tuple[str, ...], tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
+    """Files, a folder or a Minari id."""
+    read: ReadFlags = field(default_factory=ReadOptions)
+
+    def run(self) -> None:
+        from lease_envs.data.loading import load_dataset
+        from lease_envs.data.summary import describe_logs
+
+        print(describe_logs(load_dataset(self.data, self.read)))
+
+
+@dataclass
 class Build:
     """Learn dynamics and a reward; make the env LEASE-NAME and the dataset lease/NAME-v0."""
 
@@ -26,8 +41,8 @@ class Build:
     """Adds this task's simulator, termination rule and reference scores."""
     source: Literal["bundled", "d4rl"] | None = None
     """The task's data: recorded from our policies, or the paper's files."""
-    dataset: str | None = None
-    """Your own data: a Minari id or folder, or an HDF5 or NPZ file."""
+    dataset: tuple[str, ...] = ()
+    """Your own logs: files, a folder or a Minari id. `lease inspect` shows how they are read."""
     labels: tuple[Path, ...] = ()
     """Your own comparisons: CSV files or a Uni-RLHF folder."""
     teacher: str | None = None
@@ -56,8 +71,9 @@ class Build:
             print(describe(update_build(self.name, self.labels)))
             return
         labels: Any = self.labels[0] if len(self.labels) == 1 else self.labels or None
+        dataset = self.dataset[0] if len(self.dataset) == 1 else self.dataset or None
         built = build(
-            self.name, self.dataset, labels, self.task, source=self.source, read=self.read,
+            self.name, dataset, labels, self.task, source=self.source, read=self.read,
             teacher=import_function(self.teacher), replace=self.replace,
             preset=self.preset, **self.settings.flat(),
         )  # fmt: skip
@@ -66,16 +82,23 @@ class Build:
 
 @dataclass
 class Export:
-    """Write a build's Minari dataset again."""
+    """Write a build's Minari dataset again, or its rewards as a table."""
 
     name: Name
+    rewards: Path | None = None
+    """A .parquet or .csv file for each logged step's reward, uncertainty and episode weight."""
 
     def run(self) -> None:
         from lease_envs.builds.build import load_build
         from lease_envs.builds.export import export_dataset
         from lease_envs.builds.names import dataset_id
+        from lease_envs.builds.reward_table import export_rewards
 
         build = load_build(self.name)
+        if self.rewards:
+            rows = export_rewards(build, self.rewards.expanduser())
+            print(f"Wrote the learned rewards of {rows:,} steps to {self.rewards}")
+            return
         folder = export_dataset(build, again=True)
         print(f"Wrote {dataset_id(self.name)} (source: {build.manifest['source']}) to {folder}")
 
@@ -116,4 +139,4 @@ class Remove:
         print(f"Removed {self.name}.")
 
 
-COMMANDS = {"build": Build, "export": Export, "list": List, "show": Show, "remove": Remove}
+COMMANDS = {"inspect": Inspect, "build": Build, "export": Export, "list": List, "show": Show, "remove": Remove}

@@ -3,11 +3,15 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import sys
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from platformdirs import user_data_path
@@ -15,14 +19,51 @@ from platformdirs import user_data_path
 from lease_envs.base.errors import LeaseError
 
 
+class DiskFullError(LeaseError, OSError):
+    """Also an `OSError`, so that code which handles a failed write handles this one."""
+
+
+@contextmanager
+def draft_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes `path`'s place, and its permissions, if the block ends well."""
+    path = path.resolve()  # A link keeps pointing at the file.
+    draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
+    try:
+        with explained_writing(path), draft.open("wb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        for pause in (0.01, 0.03, 0.1, 0.3, 1, 2) if sys.platform == "win32" else ():
+            with suppress(PermissionError):  # Windows refuses while a reader has the file open.
+                draft.replace(path)
+                return
+            time.sleep(pause)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Readers see the old content or the new, even if this process is killed."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    with draft.open("wb") as file:
+    with draft_file(path) as file:
         file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+
+
+@contextmanager
+def explained_writing(path: Path) -> Iterator[None]:
+    """safetensors and h5py each report a full disk as an error of their own kind."""
+    try:
+        yield
+    except Exception as error:
+        causes = f"{error} {error.__context__}"
+        if not re.search("No space left|not enough space|[Qq]uota exceeded|File too large", causes):
+            raise
+        raise DiskFullError(
+            f"Cannot write {path}: the disk is full. Free some space, or write elsewhere "
+            "(LEASE_HOME and MINARI_DATASETS_PATH place the stores). What was there is unchanged."
+        ) from error
 
 
 def _aside(folder: Path, role: str) -> Path:
@@ -49,9 +90,10 @@ def draft_folder(folder: Path) -> Iterator[Path]:
     """An empty folder that takes `folder`'s place if the block ends well. Needs the lock."""
     recover_folder(folder)
     draft = _aside(folder, "draft")
-    draft.mkdir(parents=True)
     try:
-        yield draft
+        with explained_writing(folder):
+            draft.mkdir(parents=True)
+            yield draft
         if folder.exists():
             folder.rename(_aside(folder, "old"))
         draft.rename(folder)

@@ -16,6 +16,7 @@ from lease_envs.builds.labels import (
 )
 from lease_envs.builds.logs import locate
 from lease_envs.builds.manifest import Location, Origin
+from lease_envs.data.actions import within_limits
 from lease_envs.data.loading import DatasetLike, load_dataset
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.transitions import Transitions
@@ -99,15 +100,17 @@ def load_data(
     """The transitions, and where they came from."""
     if dataset is not None:
         data = load_dataset(dataset, read)
-        named = isinstance(dataset, str | PathLike)
-        origin = data.file.name if data.file else str(dataset) if named else "data in memory"
+        given = dataset if isinstance(dataset, list | tuple) else [dataset]
+        paths = [str(part) for part in given if isinstance(part, str | PathLike)]
+        more = f" and {len(given) - 1} more" * (len(given) > 1)
+        origin = data.file.name if data.file else paths[0] + more if paths else "data in memory"
     elif task is not None and source == "bundled":
         data = load_dataset(load_bundled(task, load_policy, bundled_steps), read)
         origin = f"recorded from our policies {' and '.join(task.bundled_policies)}; not D4RL's"
     else:
         assert task is not None
         data, origin = load_dataset(fetch_dataset(task), read), f"D4RL's {task.d4rl_file}"
-    return (_fit_to_task(data, task) if task else data), origin
+    return (_fit_to_task(data, task, dataset is not None) if task else data), origin
 
 
 def load_task_data(task: str, bundled_steps: int = Settings().bundled_steps) -> Transitions:
@@ -116,7 +119,7 @@ def load_task_data(task: str, bundled_steps: int = Settings().bundled_steps) -> 
     return load_data(found, found.default_source, None, bundled_steps)[0]
 
 
-def _fit_to_task(data: Transitions, task: Task) -> Transitions:
+def _fit_to_task(data: Transitions, task: Task, own: bool) -> Transitions:
     found = (data.observations.shape[1], data.actions.shape[1])
     wanted = (task.robot.observation_size, task.robot.action_size)
     if found != wanted:
@@ -124,10 +127,10 @@ def _fit_to_task(data: Transitions, task: Task) -> Transitions:
             f"The dataset has {found[0]} observation and {found[1]} action values a step, but "
             f"{task.name} has {wanted[0]} and {wanted[1]}. Name the right --task, or none."
         )
-    bound, actions = np.ones(wanted[1], np.float32), data.actions
-    if actions.min() < -1 or actions.max() > 1:
-        actions = actions.clip(-1, 1)  # As the simulator did when they were logged.
-    return replace(data, actions=actions, action_low=-bound, action_high=bound)
+    if data.discrete:
+        raise LeaseError(f"The actions are discrete, and {task.name}'s are not. Name no --task.")
+    # The tasks' own logs hold actions from before the simulator clipped them.
+    return within_limits(data, -1, 1, quiet=not own)
 
 
 def resolve(

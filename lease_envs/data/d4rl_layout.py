@@ -1,163 +1,213 @@
-"""Flat arrays under D4RL's keys: an HDF5 file, an NPZ file, or a mapping in memory."""
+"""Arrays by key, as D4RL stores them: an HDF5 file, an NPZ file, or a mapping in memory."""
 
 import math
-import warnings
 import zipfile
-import zlib
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
-from lease_envs.base.arrays import chunks
-from lease_envs.base.errors import LeaseError, LeaseWarning
-from lease_envs.data.transitions import (
-    Transitions,
-    action_bounds,
-    check_size,
-    discrete_actions,
-    observation_size,
-)
-
-STEP_KEYS = ("observations", "actions", "next_observations", "rewards", "terminals", "timeouts")
-KEYS = (*STEP_KEYS, "action_low", "action_high")
-GYMNASIUM_KEYS = {"terminations": "terminals", "truncations": "timeouts"}
+from lease_envs.base.errors import LeaseError
+from lease_envs.data.log import Column, Log, conventional
+from lease_envs.data.transitions import numbered
+from lease_envs.data.video import array_frames, by_part
 
 Header = tuple[tuple[int, ...], np.dtype]
 """An array's shape and type, known before its values are read."""
+_LIMITS = {"action_low": -np.inf, "action_high": np.inf}
+_EPISODE, _PADDING, _NEXT = "\0episode", "\0padding", "\0next"
 
 
-def read_file(path: Path) -> Transitions:
-    try:
-        data = _read_npz(path) if path.suffix.lower() == ".npz" else _read_hdf5(path)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise LeaseError(
-            f"Cannot read {path}: it is truncated, damaged, or not an HDF5 or NPZ file "
-            f"({error}). Copy or save it again; an NPZ file's name must end in .npz."
-        ) from error
-    return replace(data, file=path)
+def hdf5_headers(group: h5py.Group) -> dict[str, Header]:
+    headers: dict[str, Header] = {}
+
+    def note(key: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset):
+            headers[key] = (item.shape or (), item.dtype)
+
+    group.visititems(note)
+    for key in group.keys() - headers.keys():  # Links are not visited.
+        note(key, group.get(key))
+    return headers
 
 
-def read_mapping(arrays: Mapping[str, Any]) -> Transitions:
-    try:
-        known = {key: np.array(arrays[key]) for key in _known(arrays) if arrays[key] is not None}
-    except ValueError as error:
-        raise LeaseError(
-            f"The arrays have rows of mismatched lengths ({error}). Join the episodes into one "
-            "array for each key, with one row a step."
-        ) from error
-    return _assemble({key: (a.shape, a.dtype) for key, a in known.items()}, known.__getitem__)
+def hdf5_frames(path: Path, key: str, rows: np.ndarray) -> np.ndarray:
+    with h5py.File(path, "r") as file:
+        return array_frames(file[key], rows)
 
 
-def _known(keys: Any) -> list[str]:
-    return [key for key in (*KEYS, *GYMNASIUM_KEYS) if key in keys]
-
-
-def _read_hdf5(path: Path) -> Transitions:
+def read_hdf5(path: Path) -> Log:
     with h5py.File(path, "r") as file:
         if "episode_0" in file:
             raise LeaseError(f"{path} is part of a Minari dataset. Pass its id or its folder.")
-        arrays = {key: file[key] for key in _known(file) if isinstance(file[key], h5py.Dataset)}
-        return _assemble({k: (a.shape, a.dtype) for k, a in arrays.items()}, lambda k: file[k][()])
+        headers = hdf5_headers(file)
+
+    def read(key: str) -> np.ndarray:
+        with h5py.File(path, "r") as file:
+            return file[key][()]
+
+    return _log("HDF5", headers, read, partial(hdf5_frames, path))
 
 
-def _read_npz(path: Path) -> Transitions:
+def read_npz(path: Path) -> Log:
+    headers = {}
     with zipfile.ZipFile(path) as archive:
-        headers = {}
-        for key in _known([name.removesuffix(".npy") for name in archive.namelist()]):
-            with archive.open(f"{key}.npy") as member:
+        for name in (name for name in archive.namelist() if name.endswith(".npy")):
+            with archive.open(name) as member:
                 np.lib.format.read_magic(member)
                 shape, _, dtype = np.lib.format.read_array_header_1_0(member)
-                headers[key] = (shape, dtype)
-    with np.load(path, allow_pickle=False) as file:
-        return _assemble(headers, file.__getitem__)
+                headers[name.removesuffix(".npy")] = (shape, dtype)
 
-
-def _check_headers(headers: dict[str, Header]) -> None:
-    for key in ("observations", "actions"):
-        if key not in headers:
-            raise LeaseError(
-                f"The dataset has no array named {key!r}. It needs 'observations', 'actions', "
-                "and 'terminals' or 'timeouts', each with one row a step."
-            )
-    if not headers.keys() & {"terminals", "timeouts", "next_observations"}:
-        raise LeaseError(
-            "The dataset does not say where episodes end. Add 'timeouts' (or 'terminals'), "
-            "true on each episode's last step."
-        )
-    for key, (shape, dtype) in headers.items():
-        if dtype.kind not in "biuf" or (key in STEP_KEYS and not shape):
+    def read(key: str) -> np.ndarray:
+        if headers[key][1].hasobject:
             raise LeaseError(f"{key!r} is not an array of numbers. Store it as one.")
-    (shape, dtype), (action_shape, action_dtype) = headers["observations"], headers["actions"]
-    action_size = math.prod(action_shape[1:])
-    check_size(shape[0], observation_size(shape[1:], dtype), action_size)
-    if action_dtype.kind != "f":
-        raise discrete_actions(f"of type {action_dtype}")
-    for key, (found, _) in headers.items():
-        allowed: list[tuple[int, ...]] = {
-            "observations": [shape],
-            "next_observations": [shape],
-            "actions": [(shape[0], action_size), shape[:1]],
-            "action_low": [(action_size,), ()],
-            "action_high": [(action_size,), ()],
-        }.get(key, [shape[:1], (shape[0], 1)])
-        if found not in allowed:
-            raise LeaseError(
-                f"Mismatched lengths: {key!r} has shape {found}, where {allowed[0]} belongs "
-                f"beside observations of shape {shape}. Give every array one row a step."
-            )
+        with np.load(path, allow_pickle=False) as file:
+            return file[key]
+
+    return _log("NPZ", headers, read, lambda key, rows: array_frames(read(key), rows))
 
 
-def _assemble(headers: dict[str, Header], read: Callable[[str], np.ndarray]) -> Transitions:
-    stored_as = {GYMNASIUM_KEYS.get(key, key): key for key in reversed(headers)}
-    _check_headers({key: headers[name] for key, name in stored_as.items()})
-    steps = headers["observations"][0][0]
+def read_mapping(arrays: Mapping[str, Any]) -> Log:
+    found: dict[str, np.ndarray] = {}
+    needed = conventional(map(str, arrays))
+    for key, value in leaves(arrays).items():
+        try:
+            found[key] = np.asarray(value)
+        except ValueError as error:
+            if key in (*needed["observations"], *needed["actions"], *needed["roles"].values()):
+                raise LeaseError(
+                    f"{key!r} has rows of mismatched lengths ({error}). Join the episodes into "
+                    "one array for each key, with one row a step."
+                ) from error
+    headers = {key: (array.shape, array.dtype) for key, array in found.items()}
+    return _log("arrays", headers, lambda k: found[k].copy(), lambda k, r: array_frames(found[k], r))
 
-    def floats(key: str) -> np.ndarray:
-        with np.errstate(over="ignore"):
-            return np.ascontiguousarray(read(stored_as[key]), np.float32)
 
-    def flags(key: str) -> np.ndarray:
-        values = floats(key).ravel() if key in stored_as else np.zeros(steps)
-        if (wrong := np.flatnonzero((values != 0) & (values != 1))).size:
-            raise LeaseError(f"{key!r} holds {values[wrong[0]]} in row {wrong[0]}. Use 0 or 1.")
-        return values == 1
+def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dicts as one, with keys such as `observations/goal`."""
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= leaves(value, f"{prefix}{key}/")
+        elif value is not None:
+            flat[f"{prefix}{key}"] = value
+    return flat
 
-    observations, actions = (floats(key).reshape(steps, -1) for key in ("observations", "actions"))
-    terminations, truncations = flags("terminals"), flags("timeouts")
-    truncations[-1] |= ~terminations[-1]
-    if "next_observations" in stored_as:
-        successors = floats("next_observations").reshape(steps, -1)
-        has_next = np.ones(steps, dtype=bool)
-        unmarked = _jumps(observations, successors) & ~(terminations | truncations)
-        if unmarked.any() and "timeouts" in stored_as:
-            warnings.warn(
-                f"In {unmarked.sum()} rows (first: {unmarked.argmax()}) the next observation is "
-                "not the following row's, yet no flag is set. Episodes are cut there.",
-                LeaseWarning,
-                stacklevel=2,
-            )
-        truncations |= unmarked
-    else:
-        has_next = ~(terminations | truncations)
-        successors = observations[np.arange(steps) + has_next]
-    declared = {key[7:]: read(key) for key in ("action_low", "action_high") if key in stored_as}
-    return Transitions(
-        observations, actions, successors, terminations, truncations, has_next,
-        *action_bounds(actions, **declared),
-        rewards=floats("rewards").ravel() if "rewards" in stored_as else None,
+
+def _leading(headers: Mapping[str, Header], known: Mapping[str, Any]) -> tuple[int, ...]:
+    """(steps,), or (episodes, steps) for arrays that are stacked by episode."""
+    shapes = [shape for key, (shape, _) in headers.items() if shape and key not in _LIMITS]
+    observed, acted = (
+        headers[known[role][0]][0] if known[role] else () for role in ("observations", "actions")
+    )
+    flags = [headers[key][0] for key in known["roles"].values()]
+    if len(acted) >= 2 and len(observed) >= 2 and observed[1] - acted[1] in (0, 1):
+        whole = acted[1] > 1 and len(observed) == 3 and headers[known["actions"][0]][1].kind != "f"
+        flagged = acted[1] > 1 and any(shape[:2] == acted[:2] for shape in flags)
+        if len(acted) == 3 or flagged or (whole and not flags):
+            return acted[:2]
+    rows = [shape[0] for shape in shapes]
+    return observed[:1] or (max(rows, key=rows.count, default=0),)
+
+
+def _log(
+    format: str,
+    headers: dict[str, Header],
+    read: Callable[[str], np.ndarray],
+    frames: Callable[[str, np.ndarray], np.ndarray],
+) -> Log:
+    known = conventional([*headers, *(key.partition("/")[0] for key in headers)])
+    stored = {key: key for key in headers}
+    group = known["observations"][0] if known["observations"] else None
+    keyed = group is not None and group not in headers
+    if keyed:  # Dict observations go by their own keys.
+        parts = {key.partition("/")[2]: key for key in headers if key.startswith(f"{group}/")}
+        parts = {key if part in headers else part: key for part, key in parts.items()}
+        stored = {key: key for key in headers if key not in parts.values()} | parts
+        after = known["successors"].get(group)
+        known["successors"] = {p: f"{after}/{p}" for p in parts if f"{after}/{p}" in headers}
+        known["observations"] = tuple(
+            p for p, key in parts.items() if not Column(headers[key][0][1:], headers[key][1]).is_image
+        )
+        headers = {name: headers[key] for name, key in stored.items()}
+    known["actions"] = tuple(key for key in known["actions"] if key in headers)
+    known["roles"] = {role: key for role, key in known["roles"].items() if key in headers}
+    leading = _leading(headers, known)
+    stacked, steps, depth = len(leading) == 2, math.prod(leading), len(leading)
+    fits = [leading, (leading[0], leading[-1] + 1)] if stacked else [leading]
+    columns = {
+        key: Column(shape[depth:], dtype)
+        for key, (shape, dtype) in headers.items()
+        if shape[:depth] in fits and key not in _LIMITS
+    }
+    if stacked:  # One value for each episode says nothing that the stacking does not.
+        known["roles"] = {r: k for r, k in known["roles"].items() if headers[k][0] != leading[:1]}
+    _check_lengths(headers, columns, known, leading)
+    for role in ("actions",) if keyed else ("observations", "actions"):
+        for key in known[role]:
+            if not (column := columns[key]).is_image:
+                names = numbered(role[:-1], math.prod(column.shape))
+                columns[key] = Column(column.shape, column.dtype, names)
+    if stacked:
+        known["roles"]["episode"] = _EPISODE
+        known["roles"] |= {"padding": _PADDING} if known["observations"] else {}
+        longer = [key for key in known["observations"] if headers[key][0][1] > leading[1]]
+        known["successors"] |= {key: _NEXT + key for key in longer}
+
+    def column_values(key: str) -> np.ndarray:
+        if key == _EPISODE:
+            return np.repeat(np.arange(leading[0]), leading[1])
+        if key == _PADDING:
+            both = (column_values(k) for k in (*known["observations"], *known["actions"]))
+            blank = [~np.nan_to_num(x).reshape(*leading, -1).any(axis=2) for x in both]
+            return np.minimum.accumulate(np.all(blank, axis=0)[:, ::-1], axis=1)[:, ::-1].ravel()
+        values = read(stored[key.removeprefix(_NEXT)])
+        if stacked:
+            values = values[:, 1:] if key.startswith(_NEXT) else values[:, : leading[1]]
+        return values.reshape(steps, *values.shape[depth:])
+
+    def read_all(keys: Collection[str]) -> dict[str, np.ndarray]:
+        return {key: column_values(key) for key in keys}
+
+    cameras = [k for k, c in columns.items() if c.is_image and len(c.shape) < 4 and not stacked]
+    low, high = (read(key) if key in headers else none for key, none in _LIMITS.items())
+    return Log(
+        format, steps, columns, read_all, **known, keyed=keyed, skips_gaps=False, limits=(low, high),
+        discrete=any(columns[key].dtype.kind in "biu" for key in known["actions"]),
+        videos={
+            key: by_part([steps], partial(_whole, frames, stored[key]))
+            for key in cameras if not key.startswith("next_")
+        },
     )  # fmt: skip
 
 
-def _jumps(observations: np.ndarray, successors: np.ndarray) -> np.ndarray:
-    """Rows whose stored successor is not the next row. NaN is left for the finiteness check."""
-    jumps = np.zeros(len(observations), dtype=bool)
-    with np.errstate(invalid="ignore"):
-        for rows in chunks(len(observations) - 1):
-            following = observations[1:][rows]
-            gap = np.abs(successors[rows] - following)
-            jumps[rows] = (gap > 1e-6 * np.abs(following) + 1e-30).any(axis=1)
-    return jumps
+def _whole(frames: Callable[..., np.ndarray], key: str, _: int, rows: np.ndarray) -> np.ndarray:
+    return frames(key, rows)
+
+
+def _check_lengths(
+    headers: Mapping[str, Header],
+    columns: Mapping[str, Column],
+    known: Mapping[str, Any],
+    leading: tuple[int, ...],
+) -> None:
+    wanted: dict[str, list[tuple[int, ...]] | None] = dict.fromkeys(
+        (*known["observations"], *known["actions"])
+    )
+    wanted |= {key: [leading, (*leading, 1)] for key in known["roles"].values()}
+    wanted |= {after: [headers[key][0]] for key, after in known["successors"].items()}
+    for key in known["actions"]:
+        size = math.prod(headers[key][0][len(leading) :])
+        wanted |= {limit: [(size,), ()] for limit in _LIMITS if limit in headers}
+    for key, shapes in wanted.items():
+        shape, dtype = headers[key]
+        if dtype.kind not in "biuf" and key != known["roles"].get("episode"):
+            raise LeaseError(f"{key!r} is not an array of numbers. Store it as one.")
+        if shape not in shapes if shapes else key not in columns:
+            raise LeaseError(
+                f"Mismatched lengths: {key!r} has shape {shape}, but the others hold "
+                f"{' x '.join(map(str, leading))} steps. Give every array one row a step."
+            )

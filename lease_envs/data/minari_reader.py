@@ -1,31 +1,38 @@
 """Minari datasets, by id or by folder."""
 
+import json
+import math
+import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import h5py
 import minari
 import numpy as np
 from gymnasium import spaces
+from minari.dataset._storages import get_minari_storage
 from minari.dataset.minari_dataset import DATASET_ID_RE
+from minari.dataset.minari_storage import MinariStorage
+from minari.serialization import deserialize_space
 from minari.storage import get_dataset_path
 
 from lease_envs.base.errors import LeaseError
-from lease_envs.data.transitions import (
-    Transitions,
-    action_bounds,
-    check_size,
-    discrete_actions,
-    flatten,
-    observation_size,
-)
+from lease_envs.data.d4rl_layout import leaves
+from lease_envs.data.log import Column, Log
+from lease_envs.data.transitions import numbered
+from lease_envs.data.video import array_frames, by_part
 
-_UNREADABLE = (OSError, ValueError, KeyError, AssertionError, ImportError)
+PROVENANCE_KEY = "lease"
+_ACTIONS = "step actions"
+_REMOTE = re.compile(r"^(hf|gcp)://[^/]+/")
+_UNREADABLE = (OSError, ValueError, KeyError, AssertionError, ImportError, TypeError)
 
 
 def is_minari_id(text: str) -> bool:
-    match = DATASET_ID_RE.fullmatch(text)
+    match = DATASET_ID_RE.fullmatch(_REMOTE.sub("", text))
     return match is not None and match["version"] is not None
 
 
@@ -35,7 +42,7 @@ def open_id(dataset_id: str) -> minari.MinariDataset:
         raise LeaseError(
             f"{dataset_id!r} is not a Minari id. An id ends in a version, as in D4RL/door/human-v2."
         )
-    folder = get_dataset_path(dataset_id)
+    folder = get_dataset_path(_REMOTE.sub("", dataset_id))
     if not folder.exists():
         if dataset_id.startswith("lease/"):
             raise LeaseError(
@@ -59,9 +66,34 @@ def _download(dataset_id: str, folder: Path) -> None:
         ) from error
 
 
+def _stored_space(item: h5py.Group | h5py.Dataset) -> spaces.Space:
+    if isinstance(item, h5py.Group):
+        return spaces.Dict({key: _stored_space(part) for key, part in item.items()})
+    return spaces.Box(-np.inf, np.inf, item.shape[1:], np.float64)
+
+
+def _storage(folder: Path) -> MinariStorage:
+    """Where the metadata lacks a space, Minari would make the env, which runs the dataset's code.
+    The stored arrays tell enough."""
+    metadata = MinariStorage.read_raw_metadata(folder)
+    if {"observation_space", "action_space"} <= metadata.keys():
+        return MinariStorage.read(folder)
+    found = []
+    with h5py.File(folder / "main_data.hdf5", "r") as file:
+        for kind in ("observation", "action"):
+            first = file[f"episode_0/{kind}s"]
+            if f"{kind}_space" in metadata:
+                found.append(deserialize_space(metadata[f"{kind}_space"]))
+            elif kind == "action" and first.ndim == 1 and first.dtype.kind in "iu":
+                found.append(spaces.Discrete(1 + max(e["actions"][()].max() for e in file.values())))
+            else:
+                found.append(_stored_space(first))
+    return get_minari_storage("hdf5")(folder, found[0], found[1])
+
+
 def open_folder(folder: Path) -> minari.MinariDataset:
     try:
-        return minari.MinariDataset(folder / "data" if (folder / "data").is_dir() else folder)
+        return minari.MinariDataset(_storage(folder / "data" if (folder / "data").is_dir() else folder))
     except _UNREADABLE as error:
         raise LeaseError(
             f"{folder} is not a Minari dataset that can be read ({error}). Pass the folder that "
@@ -69,65 +101,120 @@ def open_folder(folder: Path) -> minari.MinariDataset:
         ) from error
 
 
-def _width(space: spaces.Space) -> int:
-    if isinstance(space, spaces.Dict):
-        return sum(_width(part) for part in space.values())
-    if not isinstance(space, spaces.Box):
-        raise LeaseError(
-            f"The observations hold {space}, but only a Box or a Dict of them is supported. "
-            "Encode them as numbers in a Box."
-        )
-    return observation_size(space.shape, space.dtype)
+def _simulator(metadata: Mapping[str, Any]) -> dict[str, str | float]:
+    """The spec stays text, so nothing that it names is imported. A learned env is no simulator."""
+    found: dict[str, str | float] = {}
+    for key in ("env_spec", "eval_env_spec"):
+        entry_point = json.loads(metadata.get(key) or "{}").get("entry_point")
+        if entry_point and not re.match(r"lease_envs\b.*:Model", entry_point):
+            found["eval_env_spec"] = metadata[key]
+    for key in ("ref_min_score", "ref_max_score"):
+        if isinstance(metadata.get(key), int | float) and math.isfinite(metadata[key]):
+            found[key] = float(metadata[key])
+    return found
 
 
-def _lengths(values: Any) -> set[int]:
-    if isinstance(values, Mapping):
-        return set().union(*map(_lengths, values.values()))
-    return {len(values)}
+def _observed(observations: Any) -> dict[str, Any]:
+    """The parts of a space, or of its values, by key."""
+    return leaves(observations if isinstance(observations, Mapping) else {"observations": observations})
 
 
-def read_dataset(dataset: minari.MinariDataset) -> Transitions:
+def _columns(dataset: minari.MinariDataset, known: Mapping[str, Any]) -> dict[str, Column]:
+    columns = {}
+    for key, space in _observed(dataset.observation_space).items():
+        if not isinstance(space, spaces.Box):
+            raise LeaseError(
+                f"The observations hold {space}, but only a Box or a Dict of them is supported. "
+                "Encode them as numbers in a Box."
+            )
+        columns[key] = Column(space.shape, space.low.dtype)
+    if (whole := columns.get("observations")) and not whole.is_image:
+        names = known.get("observation_names") or numbered("observation", math.prod(whole.shape))
+        columns["observations"] = Column(whole.shape, whole.dtype, tuple(names))
     space = dataset.action_space
-    if not isinstance(space, spaces.Box) or space.low.dtype.kind != "f" or len(space.shape) > 1:
-        raise discrete_actions(space)
-    total, width = int(dataset.total_steps), _width(dataset.observation_space)
-    check_size(total, width, space.low.size)
-    observations, successors = (np.empty((total, width), np.float32) for _ in range(2))
-    actions, rewards = np.empty((total, space.low.size), np.float32), np.empty(total, np.float32)
-    terminations, truncations = np.zeros(total, bool), np.zeros(total, bool)
-    start = done = 0
+    if isinstance(space, spaces.Discrete) and space.start == 0:
+        return columns | {_ACTIONS: Column((), np.dtype(np.int64), ("action",))}
+    if not isinstance(space, spaces.Box) or len(space.shape) > 1:
+        raise LeaseError(
+            f"The actions are {space}, but only a Box of one dimension and a Discrete that starts "
+            "at 0 are supported. Encode them as one of these."
+        )
+    names = known.get("action_names") or numbered("action", space.low.size)
+    return columns | {_ACTIONS: Column(space.shape, space.low.dtype, tuple(names))}
+
+
+def _episode_values(episode: Any) -> dict[str, Any]:
+    steps, observed = len(episode.actions), _observed(episode.observations)
+    if odd := {len(values) for values in observed.values()} - {steps + 1}:
+        raise ValueError(f"its {steps} actions need {steps + 1} observations, but it has {min(odd)}")
+    own = {role: getattr(episode, role) for role in ("rewards", "terminations", "truncations")}
+    if steps == 0 or any(len(column) != steps for column in own.values()):
+        raise ValueError("it is empty, or its rewards or flags have mismatched lengths")
+    return {
+        **{key: values[:-1] for key, values in observed.items()},
+        **{f"next {key}": values[1:] for key, values in observed.items()},
+        **{f"step {role}": values for role, values in own.items()},
+        "step episode": np.full(steps, episode.id),
+        _ACTIONS: episode.actions,
+    }
+
+
+def _read(
+    dataset: minari.MinariDataset, columns: Mapping[str, Column], lengths: list[int], keys: Collection[str]
+) -> dict[str, np.ndarray]:
+    total, start, arrays = int(dataset.total_steps), 0, dict[str, np.ndarray]()
     try:
         for episode in dataset.iterate_episodes():
-            steps = len(episode.actions)
-            if _lengths(episode.observations) != {steps + 1}:
-                raise ValueError(
-                    f"its {steps} actions need {steps + 1} observations, but it has "
-                    f"{min(_lengths(episode.observations) - {steps + 1})}"
-                )
-            columns = (episode.rewards, episode.terminations, episode.truncations)
-            if steps == 0 or any(len(column) != steps for column in columns):
-                raise ValueError("it is empty, or its rewards or flags have mismatched lengths")
-            rows, last = slice(start, start + steps), start + steps - 1
-            with np.errstate(over="ignore"):
-                flat = flatten(episode.observations, (steps + 1,))
-                if flat.shape[1] != width or np.size(episode.actions) != actions[rows].size:
+            values, steps = _episode_values(episode), len(episode.actions)
+            for key in keys:
+                column = columns.get(key.removeprefix("next "))
+                part, width = np.asarray(values[key]), math.prod(column.shape) if column else 1
+                if key not in arrays:
+                    plain = np.float64 if key == "step rewards" else part.dtype
+                    arrays[key] = np.empty((total, width), np.result_type(part, column.dtype if column else plain))
+                if part.size != (target := arrays[key][start : start + steps]).size:
                     raise ValueError("its arrays do not match the dataset's spaces or step count")
-                observations[rows], successors[rows] = flat[:-1], flat[1:]
-                actions[rows] = np.reshape(episode.actions, (steps, -1))
-                rewards[rows] = np.ravel(episode.rewards)
-            terminations[last] = np.ravel(episode.terminations)[-1]
-            truncations[last] = np.ravel(episode.truncations)[-1] or not terminations[last]
-            start, done = start + steps, done + 1
+                target[:] = part.reshape(steps, width)
+            start += steps
+            lengths.append(steps)
         if start != total:
             raise ValueError(f"the episodes end after {start} of the {total} declared steps")
     except _UNREADABLE as error:
         raise LeaseError(
-            f"Cannot read episode {done} of {dataset.id}: {error}. Repair or remove the episode, "
-            "or copy the dataset again if its file is truncated."
+            f"Cannot read episode {len(lengths)} of {dataset.id}: {error}. Repair or remove the "
+            "episode, or copy the dataset again if its file is truncated."
         ) from error
-    return Transitions(
-        observations, actions, successors, terminations, truncations, np.ones(total, bool),
-        *action_bounds(actions, space.low.ravel(), space.high.ravel()),
-        # Minari requires rewards, so a log without any holds zeros or NaN throughout.
-        rewards=rewards if np.nan_to_num(rewards).any() else None,
+    if not np.nan_to_num(arrays["step rewards"]).any():
+        arrays["step rewards"][:] = np.nan  # Minari requires rewards, so zeros stand for none.
+    return arrays
+
+
+def _frames(dataset: minari.MinariDataset, key: str, episode: int, rows: np.ndarray) -> np.ndarray:
+    return array_frames(_observed(dataset[episode].observations)[key], rows)
+
+
+def description(dataset: minari.MinariDataset) -> dict[str, Any]:
+    """The names, keys and rate that a build's export carries."""
+    return dataset.storage.metadata.get(PROVENANCE_KEY, {}).get("description", {})
+
+
+def read_dataset(dataset: minari.MinariDataset) -> Log:
+    metadata, space = dataset.storage.metadata, dataset.action_space
+    known = description(dataset)
+    columns, lengths = _columns(dataset, known), list[int]()
+    cameras = [key for key, column in columns.items() if column.is_image]
+    observed = [key for key in columns if key != _ACTIONS and key not in cameras] or cameras
+    facts: dict[str, Any] = {"simulator": _simulator(metadata)}
+    if known:
+        keys = {key: tuple(shape) for key, shape in known["observation_keys"].items()}
+        facts |= {"observation_keys": keys, "rate": known["rate"]}
+    box = isinstance(space, spaces.Box)
+    return Log(
+        "Minari", int(dataset.total_steps), columns, partial(_read, dataset, columns, lengths),
+        tuple(observed), (_ACTIONS,), {key: f"next {key}" for key in observed},
+        {role: f"step {role}" for role in ("rewards", "terminations", "truncations", "episode")},
+        {key: by_part(lengths, partial(_frames, dataset, key)) for key in cameras},
+        keyed=isinstance(dataset.observation_space, spaces.Dict), skips_gaps=False, exact_ends=True,
+        discrete=not box or columns[_ACTIONS].dtype.kind != "f", facts=facts,
+        limits=(space.low, space.high) if isinstance(space, spaces.Box) else (0, spaces.flatdim(space) - 1),
     )  # fmt: skip

@@ -77,6 +77,8 @@ class Transitions:
     videos: Mapping[str, Frames] = field(default_factory=dict)
     """See `cameras` and `frames`."""
     format: str = "arrays"
+    unused: Sequence[str] = ()
+    """The source's columns or keys that were not read."""
     simulator: Mapping[str, str | float] = field(default_factory=dict)
     """A Minari source's `eval_env_spec` and reference scores, to pass on to an export."""
 
@@ -102,7 +104,10 @@ class Transitions:
         Where the video is missing, a `LeaseError` gives the reason.
         """
         check_choice("camera", camera, self.videos)
-        return self.videos[camera](np.atleast_1d(np.asarray(rows, np.int64)))
+        asked = np.ravel(np.asarray(rows, np.int64))
+        if not asked.size or asked.min() < 0 or asked.max() >= len(self):
+            raise LeaseError(f"Ask for the frames of one or more rows from 0 to {len(self) - 1}.")
+        return self.videos[camera](asked)
 
     def source_numbers(self, rows: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """The source's own episode (a number or a name) and step number of each row."""
@@ -144,10 +149,7 @@ class Transitions:
 
     def spread_rows(self, count: int) -> np.ndarray:
         """At most `count` rows from all over the data, the same at every call, for statistics."""
-        if len(self) <= count:
-            return np.arange(len(self))
-        # Steps of the golden ratio cannot fall in phase with episodes or a gait.
-        return np.sort((np.arange(count) * (math.sqrt(5) - 1) / 2 % 1 * len(self)).astype(int))
+        return spread(len(self), count)
 
     @cached_property
     def observation_moments(self) -> tuple[np.ndarray, np.ndarray]:
@@ -158,6 +160,13 @@ class Transitions:
     def fingerprint(self) -> str:
         arrays = [getattr(self, name) for name in STORED_FIELDS]
         return fingerprint(*arrays, *(["discrete"] if self.discrete else []))
+
+
+def spread(total: int, count: int) -> np.ndarray:
+    if total <= count:
+        return np.arange(total)
+    # Steps of the golden ratio cannot fall in phase with episodes or a gait.
+    return np.sort((np.arange(count) * (math.sqrt(5) - 1) / 2 % 1 * total).astype(int))
 
 
 def numbered(key: str, count: int) -> tuple[str, ...]:
@@ -194,52 +203,20 @@ def check_size(steps: int, observation_size: int, action_size: int) -> None:
         )
 
 
-def observation_size(shape: tuple[int, ...], dtype: np.dtype | None) -> int:
-    """The number of values in one step's observation of this shape, unless it is an image."""
-    if len(shape) > 2 or (len(shape) == 2 and (dtype == np.uint8 or min(shape) >= 16)):
-        raise LeaseError(
-            f"Observations of shape {shape} look like images, which are not supported. "
-            "Encode each as a vector of numbers first."
-        )
-    return math.prod(shape)
-
-
-def discrete_actions(found: object) -> LeaseError:
-    return LeaseError(
-        f"The actions are {found}, but only vectors of continuous actions are supported, not "
-        "discrete ones. If they are continuous, store them as floats (a Box in Minari)."
-    )
-
-
-def check_finite(data: Transitions) -> None:
-    for name in ("observations", "actions", "next_observations", "rewards"):
-        values = getattr(data, name)
-        for rows in chunks(len(data), 65536) if values is not None else ():
-            if not (finite := np.isfinite(values[rows])).all():
-                episode, step = data.locate(rows.start + np.argwhere(~finite)[0, 0])
-                raise LeaseError(
-                    f"The {name} of episode {episode} hold NaN, infinity or a value too large "
-                    f"for float32 at step {step}. Repair or remove that episode."
-                )
-
-
-def action_bounds(
-    actions: np.ndarray, low: np.ndarray | float = np.inf, high: np.ndarray | float = -np.inf
-) -> tuple[np.ndarray, np.ndarray]:
-    """The declared bounds where they are finite, widened to hold every logged action."""
-    least, greatest = column_range(actions)
-    low = np.minimum(np.where(np.isfinite(low), low, np.inf), least)
-    high = np.maximum(np.where(np.isfinite(high), high, -np.inf), greatest)
-    # An action that never varied still needs a range to be scaled by.
-    margin = np.where(low == high, 1e-3 * (1 + np.abs(actions[0])), 0)
-    return (low - margin).astype(np.float32), (high + margin).astype(np.float32)
-
-
 def flatten(observations: Any, leading: tuple[int, ...] = ()) -> np.ndarray:
-    """An array or a dict of them to float32 [*leading, O]: keys sorted, each part row by row."""
+    """An array, a dict of them or a list of dicts, to float32 [*leading, O].
+
+    Keys are sorted, whatever order they come in, and each part is read row by row.
+    """
     if isinstance(observations, Mapping):
         parts = [flatten(observations[key], leading) for key in sorted(observations)]
         return np.concatenate(parts, axis=-1)
+    listed = isinstance(observations, list | tuple) or getattr(observations, "dtype", 0) == "O"
+    if listed and len(observations) and isinstance(observations[0], Mapping):
+        if any(one.keys() != observations[0].keys() for one in observations):
+            raise LeaseError("The observations of a batch have different keys. Give all the same.")
+        rows = np.stack([flatten(one) for one in observations])
+        return rows.reshape(*leading, -1) if leading else rows
     return np.asarray(observations, np.float32).reshape(*leading, -1)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from lease_envs.base.console import progress
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint, home, write_atomically
-from lease_envs.data.d4rl_layout import read_mapping
+from lease_envs.data.loading import load_dataset
 from lease_envs.data.transitions import Act, Transitions
 from lease_envs.tasks.simulation import make_simulator, with_noise
 from lease_envs.tasks.table import Task
@@ -28,7 +28,7 @@ def load_bundled(
     parts = [
         _recording(task, load_policy, name, steps_per_policy) for name in task.bundled_policies
     ]
-    return read_mapping({key: np.concatenate([part[key] for part in parts]) for key in _COLUMNS})
+    return load_dataset({key: np.concatenate([part[key] for part in parts]) for key in _COLUMNS})
 
 
 def _recording(
