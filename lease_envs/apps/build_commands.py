@@ -139,4 +139,11 @@ class Remove:
         print(f"Removed {self.name}.")
 
 
-COMMANDS = {"inspect": Inspect, "build": Build, "export": Export, "list": List, "show": Show, "remove": Remove}
+COMMANDS = {
+    "inspect": Inspect,
+    "build": Build,
+    "export": Export,
+    "list": List,
+    "show": Show,
+    "remove": Remove,
+}

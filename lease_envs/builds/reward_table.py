@@ -45,7 +45,9 @@ def export_rewards(build: Build, path: Path) -> int:
         raise LeaseError(f"Cannot tell the format of {path}. End its name in .parquet or .csv.")
     location, target = build.manifest.get("location"), path.resolve()
     inputs = [*(location["paths"] if location else ()), *build.manifest.get("label_files", ())]
-    if any(target == Path(own) or (target.parent == Path(own) and target.exists()) for own in inputs):
+    if any(
+        target == Path(own) or (target.parent == Path(own) and target.exists()) for own in inputs
+    ):
         raise LeaseError(f"{path} is among the build's logs or labels. Choose another name.")
     columns = reward_columns(build)
     with draft_file(path) as file:

@@ -15,7 +15,12 @@ from lease_envs.data.transitions import MAX_ACTION_SIZE, Transitions, one_hot
 def as_choices(data: Transitions, count: int) -> Transitions:
     """One column of whole numbers to one-hot. With a count of 0, the greatest is the last."""
     choices, names = data.actions[:, 0], data.action_names
-    if len(names) > 1 or choices.min() < 0 or (choices % 1).any() or choices.max() >= MAX_ACTION_SIZE:
+    if (
+        len(names) > 1
+        or choices.min() < 0
+        or (choices % 1).any()
+        or choices.max() >= MAX_ACTION_SIZE
+    ):
         raise LeaseError(
             f"A discrete action is one whole number from 0 to {MAX_ACTION_SIZE - 1} a step, but "
             f"there are {len(names)} a step, from {data.actions.min():g} to {data.actions.max():g}. "
@@ -35,7 +40,9 @@ def as_choices(data: Transitions, count: int) -> Transitions:
     )  # fmt: skip
 
 
-def within_limits(data: Transitions, low: ArrayLike, high: ArrayLike, quiet: bool = False) -> Transitions:
+def within_limits(
+    data: Transitions, low: ArrayLike, high: ArrayLike, quiet: bool = False
+) -> Transitions:
     """Declared limits are what the robot allows, so logged actions past them are clipped, as the
     robot clipped them. Where no usable limit is declared, the logged range stands in."""
     actions, names = data.actions, np.array(data.action_names)
@@ -45,7 +52,10 @@ def within_limits(data: Transitions, low: ArrayLike, high: ArrayLike, quiet: boo
     low, high = (np.broadcast_to(np.asarray(side, float), len(names)) for side in (low, high))
     # A limit such as 1e30 means "none", and would leave a policy no resolution.
     reach = 100 * np.maximum(1, np.maximum(abs(least), abs(greatest)), dtype=float)
-    low, high = np.where(abs(low) <= reach, low, -np.inf), np.where(abs(high) <= reach, high, np.inf)
+    low, high = (
+        np.where(abs(low) <= reach, low, -np.inf),
+        np.where(abs(high) <= reach, high, np.inf),
+    )
     if (odd := (low > high) | ((low == high) & ((least != low) | (greatest != low)))).any():
         warn(
             f"The declared limits of {listing(names[odd].tolist(), 5)} are reversed or leave no "
@@ -72,11 +82,17 @@ def within_limits(data: Transitions, low: ArrayLike, high: ArrayLike, quiet: boo
         if beyond.any() and not quiet:
             warn(f"{problem} They are clipped.")
         least, greatest = least.clip(low, high), greatest.clip(low, high)
-    bottom, top = np.where(np.isfinite(low), low, least), np.where(np.isfinite(high), high, greatest)
+    bottom, top = (
+        np.where(np.isfinite(low), low, least),
+        np.where(np.isfinite(high), high, greatest),
+    )
     # An action that never varied still needs a range to be scaled by.
     margin = np.where(bottom == top, 1e-3 * (1 + np.abs(actions[0])), 0)
     free = low == high
     bottom, top = bottom - margin * (free | np.isinf(low)), top + margin * (free | np.isinf(high))
     return replace(
-        data, actions=actions, action_low=bottom.astype(np.float32), action_high=top.astype(np.float32)
+        data,
+        actions=actions,
+        action_low=bottom.astype(np.float32),
+        action_high=top.astype(np.float32),
     )

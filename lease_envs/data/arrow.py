@@ -21,7 +21,9 @@ def _is_list(kind: Any) -> bool:
 def _plain(column: Any) -> Any:
     if isinstance(column.type, arrow().BaseExtensionType):
         return column.cast(column.type.storage_type)
-    return column.cast(column.type.value_type) if arrow().types.is_dictionary(column.type) else column
+    return (
+        column.cast(column.type.value_type) if arrow().types.is_dictionary(column.type) else column
+    )
 
 
 def describe(head: Any) -> dict[str, Column]:

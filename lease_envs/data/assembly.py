@@ -62,7 +62,9 @@ def assemble(log: Log, options: ReadOptions) -> Transitions:
     return replace(data, **facts)
 
 
-def _kept_rows(log: Log, arrays: Sequence[np.ndarray], padding: np.ndarray | None) -> np.ndarray | None:
+def _kept_rows(
+    log: Log, arrays: Sequence[np.ndarray], padding: np.ndarray | None
+) -> np.ndarray | None:
     """[N], or None for all."""
     kept = None if padding is None or not padding.any() else ~padding
     if log.skips_gaps and not all(map(all_finite, arrays)):
@@ -215,7 +217,9 @@ def join(parts: Mapping[str, Transitions]) -> Transitions:
         )
     stepwise = ["observations", "actions", "next_observations", "terminations", "truncations"]
     stepwise += ["has_next", *(["rewards"] if all(p.rewards is not None for p in every) else [])]
-    joined: dict[str, Any] = {key: np.concatenate([getattr(part, key) for part in every]) for key in stepwise}
+    joined: dict[str, Any] = {
+        key: np.concatenate([getattr(part, key) for part in every]) for key in stepwise
+    }
     own, steps = zip(*(part.source_numbers(part.episode_starts) for part in every), strict=True)
     files = np.repeat(list(parts), [len(part.episode_starts) for part in every])
     lengths = [len(part) for part in every]
@@ -231,5 +235,7 @@ def join(parts: Mapping[str, Transitions]) -> Transitions:
     )  # fmt: skip
 
 
-def _part_frames(parts: Sequence[Transitions], camera: str, part: int, rows: np.ndarray) -> np.ndarray:
+def _part_frames(
+    parts: Sequence[Transitions], camera: str, part: int, rows: np.ndarray
+) -> np.ndarray:
     return parts[part].frames(camera, rows)

@@ -83,7 +83,9 @@ def read_mapping(arrays: Mapping[str, Any]) -> Log:
                     "one array for each key, with one row a step."
                 ) from error
     headers = {key: (array.shape, array.dtype) for key, array in found.items()}
-    return _log("arrays", headers, lambda k: found[k].copy(), lambda k, r: array_frames(found[k], r))
+    return _log(
+        "arrays", headers, lambda k: found[k].copy(), lambda k, r: array_frames(found[k], r)
+    )
 
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -130,7 +132,9 @@ def _log(
         after = known["successors"].get(group)
         known["successors"] = {p: f"{after}/{p}" for p in parts if f"{after}/{p}" in headers}
         known["observations"] = tuple(
-            p for p, key in parts.items() if not Column(headers[key][0][1:], headers[key][1]).is_image
+            p
+            for p, key in parts.items()
+            if not Column(headers[key][0][1:], headers[key][1]).is_image
         )
         headers = {name: headers[key] for name, key in stored.items()}
     known["actions"] = tuple(key for key in known["actions"] if key in headers)

@@ -122,7 +122,11 @@ def resolve_flags(
         ends = np.flatnonzero(last)
         lengths = np.diff(ends, prepend=-1)
         longest = ends[(lengths == lengths.max()) & dones[ends]]
-        if len(longest) > 1 and dones[ends[:-1]].all() and not (jumped is not None and (jumped & ~last).any()):
+        if (
+            len(longest) > 1
+            and dones[ends[:-1]].all()
+            and not (jumped is not None and (jumped & ~last).any())
+        ):
             terminations[longest] = False
             warn(
                 f"{len(longest):,} episodes are done after exactly {lengths.max():,} steps, which "

@@ -14,7 +14,14 @@ import numpy as np
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.arrow import arrow, values
 from lease_envs.data.episodes import warn
-from lease_envs.data.log import Column, Log, conventional, is_lfs_pointer, natural_order, refuse_lfs_pointer
+from lease_envs.data.log import (
+    Column,
+    Log,
+    conventional,
+    is_lfs_pointer,
+    natural_order,
+    refuse_lfs_pointer,
+)
 from lease_envs.data.video import by_part, encoded_frames, movie_frames
 
 _PICTURES = ("video", "image")
@@ -60,7 +67,9 @@ class _Cameras:
             place = {name: own[f"videos/{key}/{name}"] for name in ("chunk_index", "file_index")}
             start = own[f"videos/{key}/from_timestamp"]
         else:
-            raise LeaseError(f"meta/episodes does not list episode {episode}. Download all of meta.")
+            raise LeaseError(
+                f"meta/episodes does not list episode {episode}. Download all of meta."
+            )
         path = self.folder / self.info["video_path"].format(video_key=key, **place)
         return path, round(start * self.info["fps"])
 
@@ -112,7 +121,10 @@ def read_lerobot(folder: Path) -> Log:
         for key, feature in features.items()
         if feature["dtype"] not in _PICTURES and key in kinds
     }
-    known, cameras = conventional(columns), _Cameras(folder.resolve(), info, [f.resolve() for f in files])
+    known, cameras = (
+        conventional(columns),
+        _Cameras(folder.resolve(), info, [f.resolve() for f in files]),
+    )
     observed = [k for k, c in columns.items() if k.startswith("observation.") and not c.is_image]
     roles = {"episode": "episode_index", "step": "frame_index"}
     # `next.done` is true at the end of every episode, however it went, so it marks no termination.

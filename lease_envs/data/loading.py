@@ -31,9 +31,23 @@ class DataFrame(Protocol):
 
 
 DatasetLike: TypeAlias = (
-    str | PathLike[str] | Mapping[str, Any] | MinariDataset | DataFrame | Transitions | Sequence["DatasetLike"]
+    str
+    | PathLike[str]
+    | Mapping[str, Any]
+    | MinariDataset
+    | DataFrame
+    | Transitions
+    | Sequence["DatasetLike"]
 )
-_UNREADABLE = (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
+_UNREADABLE = (
+    OSError,
+    ValueError,
+    KeyError,
+    EOFError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def load_dataset(
@@ -49,7 +63,9 @@ def load_dataset(
     if isinstance(dataset, Transitions):
         data = dataset
         if options.observations or options.actions or options.episode or options.time:
-            raise LeaseError("These transitions are already read. Choose columns when loading them.")
+            raise LeaseError(
+                "These transitions are already read. Choose columns when loading them."
+            )
         check_finite(data)
         if options.action_low or options.action_high or options.action_type:
             data = data if data.discrete else _settle_actions(data, options)
@@ -86,7 +102,9 @@ def _is_discrete(data: Transitions, options: ReadOptions) -> bool:
 def _settle_actions(data: Transitions, options: ReadOptions) -> Transitions:
     high = np.array(options.action_high or data.action_high)
     if not _is_discrete(data, options):
-        return within_limits(replace(data, discrete=False), options.action_low or data.action_low, high)
+        return within_limits(
+            replace(data, discrete=False), options.action_low or data.action_low, high
+        )
     return as_choices(data, int(high[0]) + 1 if np.isfinite(high[0]) else len(options.action_names))
 
 
@@ -155,7 +173,9 @@ def _read_all(sources: list[Any], options: ReadOptions) -> Transitions:
     root = os.path.commonpath([path.parent for path in paths]) if paths else ""
     parts, steps = {}, 0
     for place, source in enumerate(sources):
-        name = os.path.relpath(source.resolve(), root) if isinstance(source, Path) else f"part {place}"
+        name = (
+            os.path.relpath(source.resolve(), root) if isinstance(source, Path) else f"part {place}"
+        )
         try:
             with warnings.catch_warnings(record=True, action="always") as caught:
                 parts[name] = part = _read(source, options)

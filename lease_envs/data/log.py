@@ -84,7 +84,10 @@ def conventional(keys: Iterable[str]) -> dict[str, Any]:
     """The fields of a `Log` that follow from the usual names among `keys`."""
     lower = {key.lower(): key for key in keys}
     roles = {
-        role: lower[name] for role, usual in CONVENTIONS.items() for name in usual[::-1] if name in lower
+        role: lower[name]
+        for role, usual in CONVENTIONS.items()
+        for name in usual[::-1]
+        if name in lower
     }
     observed, acted, following = (
         roles.pop(role, None) for role in ("observations", "actions", "successors")

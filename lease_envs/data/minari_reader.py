@@ -85,7 +85,9 @@ def _storage(folder: Path) -> MinariStorage:
             if f"{kind}_space" in metadata:
                 found.append(deserialize_space(metadata[f"{kind}_space"]))
             elif kind == "action" and first.ndim == 1 and first.dtype.kind in "iu":
-                found.append(spaces.Discrete(1 + max(e["actions"][()].max() for e in file.values())))
+                found.append(
+                    spaces.Discrete(1 + max(e["actions"][()].max() for e in file.values()))
+                )
             else:
                 found.append(_stored_space(first))
     return get_minari_storage("hdf5")(folder, found[0], found[1])
@@ -93,7 +95,9 @@ def _storage(folder: Path) -> MinariStorage:
 
 def open_folder(folder: Path) -> minari.MinariDataset:
     try:
-        return minari.MinariDataset(_storage(folder / "data" if (folder / "data").is_dir() else folder))
+        return minari.MinariDataset(
+            _storage(folder / "data" if (folder / "data").is_dir() else folder)
+        )
     except _UNREADABLE as error:
         raise LeaseError(
             f"{folder} is not a Minari dataset that can be read ({error}). Pass the folder that "
@@ -116,7 +120,9 @@ def _simulator(metadata: Mapping[str, Any]) -> dict[str, str | float]:
 
 def _observed(observations: Any) -> dict[str, Any]:
     """The parts of a space, or of its values, by key."""
-    return leaves(observations if isinstance(observations, Mapping) else {"observations": observations})
+    return leaves(
+        observations if isinstance(observations, Mapping) else {"observations": observations}
+    )
 
 
 def _columns(dataset: minari.MinariDataset, known: Mapping[str, Any]) -> dict[str, Column]:
@@ -146,7 +152,9 @@ def _columns(dataset: minari.MinariDataset, known: Mapping[str, Any]) -> dict[st
 def _episode_values(episode: Any) -> dict[str, Any]:
     steps, observed = len(episode.actions), _observed(episode.observations)
     if odd := {len(values) for values in observed.values()} - {steps + 1}:
-        raise ValueError(f"its {steps} actions need {steps + 1} observations, but it has {min(odd)}")
+        raise ValueError(
+            f"its {steps} actions need {steps + 1} observations, but it has {min(odd)}"
+        )
     own = {role: getattr(episode, role) for role in ("rewards", "terminations", "truncations")}
     if steps == 0 or any(len(column) != steps for column in own.values()):
         raise ValueError("it is empty, or its rewards or flags have mismatched lengths")
@@ -160,7 +168,10 @@ def _episode_values(episode: Any) -> dict[str, Any]:
 
 
 def _read(
-    dataset: minari.MinariDataset, columns: Mapping[str, Column], lengths: list[int], keys: Collection[str]
+    dataset: minari.MinariDataset,
+    columns: Mapping[str, Column],
+    lengths: list[int],
+    keys: Collection[str],
 ) -> dict[str, np.ndarray]:
     total, start, arrays = int(dataset.total_steps), 0, dict[str, np.ndarray]()
     try:
@@ -171,7 +182,9 @@ def _read(
                 part, width = np.asarray(values[key]), math.prod(column.shape) if column else 1
                 if key not in arrays:
                     plain = np.float64 if key == "step rewards" else part.dtype
-                    arrays[key] = np.empty((total, width), np.result_type(part, column.dtype if column else plain))
+                    arrays[key] = np.empty(
+                        (total, width), np.result_type(part, column.dtype if column else plain)
+                    )
                 if part.size != (target := arrays[key][start : start + steps]).size:
                     raise ValueError("its arrays do not match the dataset's spaces or step count")
                 target[:] = part.reshape(steps, width)

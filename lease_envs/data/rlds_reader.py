@@ -22,7 +22,11 @@ _HEAD, _TAIL = 12, 4
 
 def _features(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
     for name, child in sorted(node.get("featuresDict", {}).get("features", {}).items()):
-        yield from _features(child, f"{prefix}{name}/") if "featuresDict" in child else [(prefix + name, child)]
+        yield from (
+            _features(child, f"{prefix}{name}/")
+            if "featuresDict" in child
+            else [(prefix + name, child)]
+        )
 
 
 def _parse(record: bytes) -> Any:
@@ -89,8 +93,12 @@ def read_rlds(folder: Path) -> Log:
     stored = {key.removeprefix("observation/"): key for key in features}
     if len(stored) < len(features):
         stored = {key: key for key in features}
-    tensors = {name: features[key]["tensor"] for name, key in stored.items() if "tensor" in features[key]}
-    shapes = {k: tuple(map(int, t.get("shape", {}).get("dimensions", ()))) for k, t in tensors.items()}
+    tensors = {
+        name: features[key]["tensor"] for name, key in stored.items() if "tensor" in features[key]
+    }
+    shapes = {
+        k: tuple(map(int, t.get("shape", {}).get("dimensions", ()))) for k, t in tensors.items()
+    }
     columns = {
         name: Column(shapes[name], np.dtype(tensor["dtype"]))
         for name, tensor in tensors.items()

@@ -24,29 +24,42 @@ def _camera(data: Transitions, camera: str) -> str:
 
 def _channels(data: Transitions) -> list[str]:
     rows = [("ROLE", "NAME", "LEAST", "GREATEST", "")]
-    for name, low, high in zip(data.observation_names, *column_range(data.observations), strict=True):
-        rows.append(("observation", name, f"{low:.5g}", f"{high:.5g}", "constant" * bool(low == high)))
+    for name, low, high in zip(
+        data.observation_names, *column_range(data.observations), strict=True
+    ):
+        rows.append(
+            ("observation", name, f"{low:.5g}", f"{high:.5g}", "constant" * bool(low == high))
+        )
     for place, (low, high) in enumerate(zip(*column_range(data.actions), strict=True)):
         name = data.action_names[place]
         if data.discrete:
             rows.append(("choice", name, "", "", f"{data.actions[:, place].mean():.1%} of steps"))
         else:
             note = f"limits {data.action_low[place]:.5g} to {data.action_high[place]:.5g}"
-            rows.append(("action", name, f"{low:.5g}", f"{high:.5g}", "constant" if low == high else note))
+            rows.append(
+                ("action", name, f"{low:.5g}", f"{high:.5g}", "constant" if low == high else note)
+            )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def describe_logs(data: Transitions) -> str:
     lengths, own = data.episode_lengths, data.source_numbers(data.episode_starts)[0]
-    numbers = f"; in the source, {own[0]} to {own[-1]}" if (own != np.arange(len(own))).any() else ""
-    rewards = "none" if data.rewards is None else f"{data.rewards.min():.5g} to {data.rewards.max():.5g}"
+    numbers = (
+        f"; in the source, {own[0]} to {own[-1]}" if (own != np.arange(len(own))).any() else ""
+    )
+    rewards = (
+        "none" if data.rewards is None else f"{data.rewards.min():.5g} to {data.rewards.max():.5g}"
+    )
     facts = [
         ("Format", data.format),
         ("Steps", f"{len(data):,}"),
         ("Episodes", f"{len(lengths):,}, of {lengths.min():,} to {lengths.max():,} steps{numbers}"),
         ("Ends", f"{data.terminations.sum():,} failed or finished; the others were cut off"),
-        ("Rate", f"{data.rate:g} steps a second" if data.rate else "unknown (see --time and --rate)"),
+        (
+            "Rate",
+            f"{data.rate:g} steps a second" if data.rate else "unknown (see --time and --rate)",
+        ),
         ("Rewards", rewards),
         *(("Camera", _camera(data, camera)) for camera in data.cameras),
     ]

@@ -28,7 +28,9 @@ def _names(header: list[str]) -> list[str]:
 def _log(format: str, table: Any) -> Log:
     table = table.rename_columns(_names(table.column_names))
     columns = describe(table[:1000])
-    return Log(format, len(table), columns, partial(values, table, columns), **conventional(columns))
+    return Log(
+        format, len(table), columns, partial(values, table, columns), **conventional(columns)
+    )
 
 
 def read_frame(frame: Any) -> Log:
@@ -36,7 +38,9 @@ def read_frame(frame: Any) -> Log:
     try:
         return _log("data frame", arrow().table(frame))
     except (ValueError, TypeError) as error:
-        raise LeaseError(f"Cannot read the data frame ({error}). Give each column one type.") from error
+        raise LeaseError(
+            f"Cannot read the data frame ({error}). Give each column one type."
+        ) from error
 
 
 def read_parquet(path: Path) -> Log:
@@ -87,9 +91,13 @@ def read_csv(path: Path) -> Log:
             lines = list(islice(iter(partial(file.readline, 1 << 17), ""), 200))
         delimiter, skipped, header = _layout(lines)
     except (UnicodeError, csv.Error) as error:
-        raise LeaseError(f"{path} is not a table in UTF-8 ({error}). Save it as CSV UTF-8.") from None
+        raise LeaseError(
+            f"{path} is not a table in UTF-8 ({error}). Save it as CSV UTF-8."
+        ) from None
     commas = delimiter != "," and re.search(r"\d,\d", "".join(lines[skipped:]))
-    if commas and not re.search(r",(\d{1,2}|\d{4,})(?!\d)|(?<!\d)(0|\d{4,}),", "".join(lines[skipped:])):
+    if commas and not re.search(
+        r",(\d{1,2}|\d{4,})(?!\d)|(?<!\d)(0|\d{4,}),", "".join(lines[skipped:])
+    ):
         commas = None  # 1,234 may be a thousand or a one, so it stays text and is named if used.
     options = arrow("csv")
     try:

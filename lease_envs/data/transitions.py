@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lease_envs.base.arrays import chunks, column_range, moments
+from lease_envs.base.arrays import moments
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint
 from lease_envs.base.options import check_choice
