@@ -92,7 +92,7 @@ def test_a_failed_replacement_loses_nothing(builds, monkeypatch):
 
     before = load_build("toy").fingerprint
     monkeypatch.setattr("lease_envs.builds.store.save_file", full_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(LeaseError, match="disk is full"):
         build("toy", toy.logs(), replace=True, **toy.TINY)
     assert ModelEnv("toy", fingerprint=before).reset()[0].shape == (2,)
 

@@ -89,6 +89,7 @@ def spoil(key, value):
 
 
 GOOD = toy.logs(3, 5)
+BARE = toy.without(GOOD, "next_observations")
 
 
 @pytest.mark.parametrize(
@@ -96,16 +97,15 @@ GOOD = toy.logs(3, 5)
     [
         (spoil("observations", np.nan), "observations of episode 1 hold NaN.* step 2"),
         (spoil("actions", np.inf), "actions of episode 1"),
-        (spoil("rewards", 1e300), "rewards of episode 1"),
         (spoil("terminals", 0.5), "holds 0.5 in row 7"),
         (GOOD | {"actions": GOOD["actions"][:-1]}, "Mismatched lengths: 'actions'"),
         (GOOD | {"timeouts": GOOD["timeouts"][1:]}, "Mismatched lengths: 'timeouts'"),
-        (GOOD | {"actions": np.ones(15, int)}, "not discrete"),
-        (GOOD | {"observations": np.zeros((15, 8, 8, 3), np.uint8)}, "images"),
-        (GOOD | {"observations": np.zeros((15, 600))}, "limits are 512"),
+        (GOOD | {"actions": np.ones((15, 2), int)}, "--action-type continuous"),
+        (BARE | {"observations": np.zeros((15, 8, 8, 3), np.uint8)}, "images"),
+        (BARE | {"observations": np.zeros((15, 600))}, "limits are 512"),
         (GOOD | {"actions": np.full(15, b"left")}, "not an array of numbers"),
         ({key: value[:0] for key, value in GOOD.items()}, "empty"),
-        (toy.without(GOOD, "actions"), "no array named 'actions'"),
+        (toy.without(GOOD, "actions"), "no column or array named 'actions'.*hold .*'rewards'"),
         (toy.without(GOOD, "terminals", "timeouts", "next_observations"), "where episodes end"),
     ],
 )
@@ -147,7 +147,7 @@ def test_a_minari_episode_without_its_last_observation_is_named():
 @pytest.mark.parametrize(
     ("observations", "actions", "message"),
     [
-        (None, spaces.Discrete(3), "not discrete"),
+        (None, spaces.MultiDiscrete([3, 2]), "only a Box of one dimension"),
         (spaces.Box(0, 255, (32, 32, 3), np.uint8), None, "images"),
         (spaces.Discrete(4), None, "only a Box or a Dict"),
         (None, None, "empty"),

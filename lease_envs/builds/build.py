@@ -16,7 +16,14 @@ from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import require_known_format, whole_folder
 from lease_envs.base.options import adapter, check_choice
 from lease_envs.builds.logs import source_problem, stored_data
-from lease_envs.builds.manifest import BUILD_FORMAT, Manifest
+from lease_envs.builds.manifest import (
+    BUILD_FORMAT,
+    LEARNED,
+    Manifest,
+    build_fingerprint,
+    file_hash,
+    manifest_hash,
+)
 from lease_envs.builds.names import MANIFEST, build_folder, build_names, register
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import Preferences
@@ -25,6 +32,16 @@ from lease_envs.learning.rewards.reward import MODELS, Reward
 from lease_envs.learning.settings import Settings
 from lease_envs.learning.world import WorldModel
 from lease_envs.tasks.table import TASKS, Task, get_task, never_ends
+
+_NEEDED = (
+    "transitions",
+    "labels",
+    "test_labels",
+    "dynamics",
+    "reward_pretrained",
+    "reward_selected",
+    "env",
+)
 
 
 def _damaged(name: str, path: Path, cause: object) -> LeaseError:
@@ -66,18 +83,48 @@ class Build:
         differing = [key for key, value in usual.items() if self.manifest["settings"][key] != value]
         return self.manifest.get("overrides", differing)
 
-    def arrays(self, stem: str) -> dict[str, np.ndarray]:
-        """The arrays of one file, or none if this build has no such file."""
+    def _read(self, stem: str) -> dict[str, np.ndarray]:
         if stem not in self.manifest["files"]:
             return {}
-        path = self.folder / f"{stem}.safetensors"
+        with safe_open(self.folder / f"{stem}.safetensors", "numpy") as file:
+            if (file.metadata() or {}).get("build") != self.fingerprint:
+                raise OSError("it belongs to another build")
+            return file.get_tensors()
+
+    def _is_intact(self, stem: str, arrays: dict[str, np.ndarray]) -> bool:
+        if "hashes" in self.manifest:
+            return self.manifest["hashes"].get(stem) == file_hash(arrays)
+        # The first release kept no hashes, but its fingerprints cover these files.
+        if stem in LEARNED:
+            files = {other: arrays if other == stem else self._read(other) for other in LEARNED}
+            return build_fingerprint(self.manifest, files) == self.fingerprint
+        if stem == "transitions":
+            return stored_data({}, arrays, {}).fingerprint == self.manifest["data"]["fingerprint"]
+        if stem == "labels":
+            labels = from_named_arrays(Preferences, arrays)
+            return labels.fingerprint == self.manifest["labels"]["fingerprint"]
+        return True
+
+    def arrays(self, stem: str) -> dict[str, np.ndarray]:
+        """The checked arrays of one file, or none if this build has no such file."""
+        if stem not in self.manifest["files"]:
+            return {}
         try:
-            with safe_open(path, "numpy") as file:
-                if (file.metadata() or {}).get("build") != self.fingerprint:
-                    raise OSError("it belongs to another build")
-                return file.get_tensors()
-        except (OSError, SafetensorError) as error:
-            raise _damaged(self.name, path, error) from error
+            if not self._is_intact(stem, arrays := self._read(stem)):
+                raise OSError("its values are not those that were stored")
+            return arrays
+        except (OSError, KeyError, SafetensorError) as error:
+            if (now := find_build(self.name)) is None or now.fingerprint != self.fingerprint:
+                raise LeaseError(
+                    f"The build {self.name} was {'replaced' if now else 'removed'} while this "
+                    "process had it open. Start again, or give each build a name of its own."
+                ) from error
+            raise _damaged(self.name, self.folder / f"{stem}.safetensors", error) from error
+
+    def verify(self) -> None:
+        """Read every file, and refuse a damaged one."""
+        for stem in self.manifest["files"]:
+            self.arrays(stem)
 
     def _record(self, kind: type[Model], stem: str) -> Model:
         return from_named_arrays(kind, self.arrays(stem))
@@ -159,6 +206,24 @@ class Build:
         return WorldModel(self.dynamics, self.reward, rule, low, high)
 
 
+def _checked(build: Build) -> Build:
+    """Raises a `ValueError` for a manifest that has the right types but was edited."""
+    manifest = build.manifest
+    if "hashes" in manifest and manifest["hashes"].get("manifest") != manifest_hash(manifest):
+        raise ValueError("it was edited")
+    if missing := {*_NEEDED} - {*manifest["files"]} or {"pretrained", "selected"} - {
+        *manifest["transforms"]
+    }:
+        raise ValueError(f"it does not list {min(missing)}")
+    if manifest["max_episode_steps"] < 1:
+        raise ValueError("max_episode_steps is below 1")
+    try:
+        _ = build.settings, build.task
+    except LeaseError as error:
+        raise ValueError(str(error).partition(" Choose from")[0]) from error
+    return build
+
+
 def find_build(name: str) -> Build | None:
     if (folder := whole_folder(build_folder(name))) is None:
         return None
@@ -167,11 +232,11 @@ def find_build(name: str) -> Build | None:
         manifest = json.loads(path.read_bytes())
         require_known_format(manifest["format"], BUILD_FORMAT, folder)
         adapter(Manifest).validate_python(manifest, strict=True)
-        return Build(name, folder, manifest)
+        return _checked(Build(name, folder, manifest))
     except ValidationError as errors:
         first = errors.errors()[0]
         raise _damaged(name, path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise _damaged(name, path, error) from error
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import h5py
 import minari
 import numpy as np
 from minari.data_collector import EpisodeBuffer
@@ -15,11 +16,11 @@ from minari.storage import get_dataset_path
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import draft_folder, locked, remove_folder, write_atomically
 from lease_envs.builds.build import Build
-from lease_envs.builds.manifest import Provenance
+from lease_envs.builds.manifest import Content, Provenance
 from lease_envs.builds.names import dataset_id, model_spec
+from lease_envs.data.minari_reader import PROVENANCE_KEY, content_hash, is_damaged
 from lease_envs.tasks.simulation import simulator_spec
 
-PROVENANCE_KEY = "lease"
 DATASET_FORMAT = 1
 
 
@@ -29,14 +30,21 @@ def _folder(name: str) -> Path:
 
 def _metadata(name: str) -> dict[str, Any]:
     try:
-        return MinariStorage.read_raw_metadata(_folder(name) / "data")
+        metadata = MinariStorage.read_raw_metadata(_folder(name) / "data")
     except (OSError, ValueError):
         return {}
+    return metadata if isinstance(metadata, dict) else {}
 
 
 def is_exported(build: Build) -> bool:
-    """Whether the dataset under the build's name came from this very build."""
-    return _metadata(build.name).get(PROVENANCE_KEY, {}).get("fingerprint") == build.fingerprint
+    """Whether the dataset under the build's name came from this very build, and opens."""
+    made = _metadata(build.name).get(PROVENANCE_KEY, {})
+    try:
+        h5py.File(_folder(build.name) / "data" / "main_data.hdf5", "r").close()
+    except OSError:
+        return False
+    same_names = made.get("description") == build.manifest.get("description")
+    return made.get("fingerprint") == build.fingerprint and same_names
 
 
 def dataset_exists(name: str) -> bool:
@@ -77,13 +85,13 @@ def _episodes(build: Build) -> Iterator[EpisodeBuffer]:
             yield EpisodeBuffer(**columns)
 
 
-def _describe(build: Build) -> dict[str, Any]:
+def _describe(build: Build, content: Content) -> dict[str, Any]:
     manifest = build.manifest
     provenance = Provenance(
         format=DATASET_FORMAT, build=build.name, fingerprint=build.fingerprint,
         transform=manifest["transforms"]["selected"], task=manifest["task"],
         source=manifest["source"], data=manifest["data"], labels=manifest["labels"],
-        settings=manifest["settings"],
+        settings=manifest["settings"], content=content,
     )  # fmt: skip
     metadata = {
         "dataset_id": dataset_id(build.name),
@@ -92,6 +100,9 @@ def _describe(build: Build) -> dict[str, Any]:
         "description": f"Source: {manifest['source']}. Rewards learned from preferences.",
         PROVENANCE_KEY: provenance,
     }
+    if "description" in manifest:
+        provenance["description"] = manifest["description"]
+        metadata |= manifest["description"]["simulator"]
     if build.task is not None:
         robot = build.task.robot
         metadata["eval_env_spec"] = simulator_spec(robot).to_json()
@@ -103,7 +114,11 @@ def export_dataset(build: Build, again: bool = False) -> Path:
     """Write the dataset aside and rename it into place, unless it is there and not `again`."""
     folder = _folder(build.name)
     with locked(folder):
-        if is_exported(build) and not again:
+        if (
+            not again
+            and is_exported(build)
+            and not is_damaged(folder / "data", _metadata(build.name))
+        ):
             return folder
         check_id_is_free(build.name)
         namespace = folder.with_name(NAMESPACE_METADATA_FILENAME)
@@ -113,8 +128,9 @@ def export_dataset(build: Build, again: bool = False) -> Path:
         spec = model_spec(build.name, build.max_episode_steps, fingerprint=build.fingerprint)
         with draft_folder(folder) as draft:
             storage = MinariStorage.new(draft / "data", *build.spaces, spec, "hdf5")
-            storage.update_metadata(_describe(build))
             storage.update_episodes(_episodes(build))
+            content = Content(steps=int(storage.total_steps), hash=content_hash(draft / "data"))
+            storage.update_metadata(_describe(build, content))
     return folder
 
 

@@ -20,7 +20,7 @@ from lease_envs.data.actions import within_limits
 from lease_envs.data.loading import DatasetLike, load_dataset
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.loading import load_preferences
+from lease_envs.feedback.loading import LabelPaths, describe_source, label_paths, load_preferences
 from lease_envs.feedback.pairs import TIE, Preferences
 from lease_envs.feedback.teacher import Teacher
 from lease_envs.learning.policy import load_policy
@@ -155,38 +155,39 @@ def resolve(
     )
     return BuildInputs(
         task, source, data, train, test, settings, data_origin, label_origin,
-        locate(dataset, read or ReadOptions(), data), label_paths(labels),
+        locate(dataset, read or ReadOptions(), data), _label_files(labels),
     )  # fmt: skip
 
 
-def label_paths(labels: object) -> tuple[Path, ...]:
-    given = labels if isinstance(labels, list | tuple) else [labels]
-    paths = [Path(path) for path in given if isinstance(path, str | PathLike)]
-    return tuple(path.expanduser().resolve() for path in paths)
+def _label_files(labels: LabelsLike | None) -> tuple[Path, ...]:
+    if labels is None or isinstance(labels, Preferences):
+        return ()
+    return tuple(path.resolve() for path in label_paths(labels))
 
 
-def with_more_labels(built: Build, files: tuple[Path, ...]) -> BuildInputs:
-    """The inputs of a stored build, with the labels of `files` added to its training labels."""
+def with_more_labels(built: Build, labels: LabelPaths) -> BuildInputs:
+    """The inputs of a stored build, with these files' labels added to its training labels."""
     manifest, test = built.manifest, built.test_preferences
-    data, train = replace(built.data, rewards=built.true_rewards), built.preferences
-    for file in files:
-        given = load_preferences(file, data)
-        # A label that the build holds out must not come back in as a training label.
-        held_out = set(_identities(test))
-        fresh = np.array([label not in held_out for label in _identities(given)], bool)
-        train = train.merged(given[fresh])
-    check_labels(train.labels)
-    known = tuple(map(Path, manifest.get("label_files", ())))
-    origin = " and ".join(
-        [manifest["labels"]["origin"], *(f.name for f in files if f not in known)]
-    )
+    data = replace(built.data, rewards=built.true_rewards)
+    given = load_preferences(labels, data)
+    # A label that the build holds out must not come back in as a training label.
+    held_out = set(_clips(test))
+    given = given[np.array([clips not in held_out for clips in _clips(given)], bool)]
+    check_labels(train := built.preferences.merged(given))
+    known, files = tuple(map(Path, manifest.get("label_files", ()))), _label_files(labels)
+    origins = [manifest["labels"]["origin"], *(describe_source(f) for f in files if f not in known)]
     return BuildInputs(
         built.task, manifest["source"], data, train, test,
-        built.settings.updated(num_labels=len(train)), manifest["data"]["origin"], origin,
-        manifest.get("location"), tuple(dict.fromkeys([*known, *files])),
+        built.settings.updated(num_labels=len(train)), manifest["data"]["origin"],
+        ", ".join(dict.fromkeys(origins)), manifest.get("location"),
+        tuple(dict.fromkeys([*known, *files])),
     )  # fmt: skip
 
 
-def _identities(pairs: Preferences) -> list[tuple[int, ...]]:
-    rows = zip(pairs.first, pairs.second, pairs.lengths, strict=True)
-    return [(*sorted((first[0], second[0])), length) for first, second, length in rows]
+def _clips(pairs: Preferences) -> list[frozenset[tuple[int, int]]]:
+    """The first row and the length of each label's clips."""
+    starts = zip(pairs.first[:, :1].ravel(), pairs.second[:, :1].ravel(), strict=True)
+    return [
+        frozenset(zip(*pair, strict=True))
+        for pair in zip(starts, pairs.side_lengths.T, strict=True)
+    ]

@@ -32,6 +32,12 @@ def describe_data(data: Transitions) -> Description:
     }
 
 
+def says_nothing(description: Description) -> bool:
+    names = [*description["observation_names"], *description["action_names"]]
+    plain = all(name.startswith(("observation[", "action[")) for name in names)
+    return plain and not (description["rate"] or description["cameras"] or description["simulator"])
+
+
 def _stamp(file: Path) -> list[int]:
     return [file.stat().st_size, file.stat().st_mtime_ns]
 

@@ -1,14 +1,22 @@
 """What manifest.json holds. It stays a plain dict, which pydantic checks against these types."""
 
+from collections.abc import Mapping
 from typing import NotRequired
 
+import numpy as np
 from typing_extensions import TypedDict
 
+from lease_envs.base.files import fingerprint
 from lease_envs.base.options import Value
 from lease_envs.learning.dynamics import DynamicsRecord, TerminationRecord
 from lease_envs.learning.validation import RewardResults
 
 BUILD_FORMAT = 1
+LEARNED = ("dynamics", "termination", "reward_selected")
+"""The files that a build's fingerprint covers, besides its inputs."""
+
+Files = Mapping[str, Mapping[str, np.ndarray]]
+"""Arrays by name, for each file's stem."""
 
 
 class DataRecord(TypedDict):
@@ -91,7 +99,14 @@ class Manifest(Contents):
     format: int
     fingerprint: str
     files: list[str]
+    hashes: NotRequired[dict[str, str]]
+    """Of each file's arrays, and under `manifest` of the entries that decide what the env does."""
     versions: dict[str, str]
+
+
+class Content(TypedDict):
+    steps: int
+    hash: str
 
 
 class Provenance(Origin):
@@ -101,3 +116,22 @@ class Provenance(Origin):
     build: str
     fingerprint: str
     transform: Transform
+    description: NotRequired[Description]
+    content: NotRequired[Content]
+
+
+def build_fingerprint(contents: Contents, files: Files) -> str:
+    learned = [array for stem in LEARNED for _, array in sorted(files.get(stem, {}).items())]
+    return fingerprint(contents["inputs_fingerprint"], *learned)
+
+
+def file_hash(arrays: Mapping[str, np.ndarray]) -> str:
+    return fingerprint(*(part for item in sorted(arrays.items()) for part in item))
+
+
+def manifest_hash(manifest: Manifest) -> str:
+    discrete = "description" in manifest and manifest["description"]["discrete"]
+    return fingerprint(
+        manifest["task"], manifest["transforms"], manifest["max_episode_steps"], manifest["files"],
+        discrete,
+    )  # fmt: skip

@@ -81,6 +81,6 @@ def register_all() -> None:
     for name in build_names():
         limit = None
         # A damaged build must not break the import; making its env explains the damage.
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
             limit = json.loads((build_folder(name) / MANIFEST).read_bytes())["max_episode_steps"]
-        register(name, limit)
+        register(name, limit if type(limit) is int and limit > 0 else None)

@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import asdict
-from os import PathLike
 
 from lease_envs.base.arrays import named_arrays
 from lease_envs.base.errors import LeaseError
@@ -16,17 +14,17 @@ from lease_envs.builds.export import check_id_is_free, dataset_exists, export_da
 from lease_envs.builds.inputs import (
     BuildInputs,
     choose_task_and_source,
-    label_paths,
     resolve,
     with_more_labels,
 )
 from lease_envs.builds.labels import LabelsLike
 from lease_envs.builds.logs import data_files, describe_data
-from lease_envs.builds.manifest import Contents, Notes, Transform
+from lease_envs.builds.manifest import Contents, Files, Notes, Transform
 from lease_envs.builds.names import build_folder, build_names, dataset_id
-from lease_envs.builds.store import Files, write_build
+from lease_envs.builds.store import annotate, write_build
 from lease_envs.data.loading import DatasetLike
 from lease_envs.data.options import OPTION_NAMES, ReadOptions
+from lease_envs.feedback.loading import LabelPaths
 from lease_envs.feedback.teacher import Teacher
 from lease_envs.learning.dynamics import Dynamics, DynamicsRecord
 from lease_envs.learning.refinement import RefinementRecord
@@ -94,13 +92,15 @@ def build(
                 f"The build {name} exists with other inputs ({', '.join(differences)}). "
                 "Pass --replace to overwrite it, or choose another name."
             )
+        else:
+            built.verify()  # A damaged build must not pass as reused.
+            built = annotate(built, _notes(inputs))
         del inputs  # The export reads the stored transitions; one copy in memory is enough.
-        _ = built.world  # A damaged build must not pass as reused.
         export_dataset(built)
     return load_build(name)
 
 
-def update_build(name: str, labels: Sequence[str | PathLike[str]]) -> Build:
+def update_build(name: str, labels: LabelPaths) -> Build:
     """Learn the reward of the build `name` again, from its own labels and those in these files.
 
     Its data, task, settings and dynamics stay.
@@ -115,7 +115,7 @@ def update_build(name: str, labels: Sequence[str | PathLike[str]]) -> Build:
     with locked(build_folder(name)):
         recover_folder(build_folder(name))
         built = load_build(name)
-        inputs = with_more_labels(built, label_paths(list(labels)))
+        inputs = with_more_labels(built, labels)
         if inputs.train != built.preferences:
             built = write_build(name, *_learn(name, inputs, built.overrides))
         export_dataset(built)
@@ -162,7 +162,9 @@ def _stored_dynamics(name: str, inputs: BuildInputs) -> tuple[Dynamics, Dynamics
     key = fingerprint(inputs.data.fingerprint, asdict(inputs.settings.dynamics))
     for other in sorted(build_names(), key=lambda other: other != name):
         with contextlib.suppress(LeaseError):  # An unreadable build has nothing to pass on.
-            record = (build := load_build(other)).manifest["results"]["dynamics"]
+            if (build := find_build(other)) is None:
+                continue
+            record = build.manifest["results"]["dynamics"]
             if record["key"] == key and (other == name or record["seed"] == inputs.settings.seed):
                 return build.dynamics, record
     return None

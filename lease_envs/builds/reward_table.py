@@ -11,15 +11,15 @@ from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import draft_file
 from lease_envs.builds.build import Build
 from lease_envs.data.arrow import arrow
+from lease_envs.learning.weighting import episode_weights
 
 
 def reward_columns(build: Build) -> dict[str, np.ndarray]:
-    from lease_envs.learning.cloning import episode_weights  # It imports torch.
-
     data, reward = build.data, build.reward
     rewards = reward(data.observations, data.actions)
     episodes, steps = data.source_numbers(np.arange(len(data)))
     doubts = [reward.uncertainty(data.inputs(rows)) for rows in chunks(len(data), 1024)]
+    weights = episode_weights(rewards, data, transform=build.settings.reward.reward_transform)
     files = data.numbering.files if data.numbering else None
     return {
         **({} if files is None else {"file": np.repeat(files, data.episode_lengths)}),
@@ -27,7 +27,7 @@ def reward_columns(build: Build) -> dict[str, np.ndarray]:
         "step": steps,
         "reward": rewards,
         "uncertainty": np.concatenate(doubts).astype(np.float32),
-        "episode_weight": np.repeat(episode_weights(rewards, data), data.episode_lengths),
+        "episode_weight": np.repeat(weights, data.episode_lengths),
     }
 
 

@@ -1,39 +1,56 @@
 """Putting a build into the store, and taking one out."""
 
 import json
-from collections.abc import Mapping
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 
 from lease_envs.base.errors import LeaseError
-from lease_envs.base.files import draft_folder, fingerprint, locked, recover_folder, remove_folder
+from lease_envs.base.files import (
+    draft_folder,
+    locked,
+    recover_folder,
+    remove_folder,
+    write_atomically,
+)
 from lease_envs.builds import names
 from lease_envs.builds.build import Build
 from lease_envs.builds.export import remove_dataset
-from lease_envs.builds.manifest import BUILD_FORMAT, Contents, Manifest
+from lease_envs.builds.logs import says_nothing
+from lease_envs.builds.manifest import (
+    BUILD_FORMAT,
+    Contents,
+    Files,
+    Manifest,
+    Notes,
+    build_fingerprint,
+    file_hash,
+    manifest_hash,
+)
 from lease_envs.builds.names import MANIFEST, build_folder
 
-Files = Mapping[str, Mapping[str, np.ndarray]]
-"""Arrays by name, for each file's stem."""
 
-_LEARNED = ("dynamics", "termination", "reward_selected")
+def _write_manifest(folder: Path, manifest: Manifest) -> None:
+    text = json.dumps(manifest, indent=2, allow_nan=False) + "\n"
+    write_atomically(folder / MANIFEST, text.encode())
 
 
 def write_build(name: str, contents: Contents, files: Files) -> Build:
     """Write aside, then rename into place. The caller holds the folder's lock."""
     folder = build_folder(name)
-    learned = [array for stem in _LEARNED for _, array in sorted(files.get(stem, {}).items())]
     manifest: Manifest = {
         **contents,
         "format": BUILD_FORMAT,
-        "fingerprint": fingerprint(contents["inputs_fingerprint"], *learned),
+        "fingerprint": build_fingerprint(contents, files),
         "files": sorted(files),
         "versions": {package: version(package) for package in ("lease-rl", "numpy", "torch")},
     }
+    hashes = {stem: file_hash(arrays) for stem, arrays in files.items()}
+    manifest["hashes"] = hashes | {"manifest": manifest_hash(manifest)}
     with draft_folder(folder) as draft:
-        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2, allow_nan=False) + "\n")
+        _write_manifest(draft, manifest)
         for stem, arrays in files.items():
             path = draft / f"{stem}.safetensors"
             contiguous = {key: np.asarray(array, order="C") for key, array in arrays.items()}
@@ -41,6 +58,20 @@ def write_build(name: str, contents: Contents, files: Files) -> Build:
             path.chmod((draft / MANIFEST).stat().st_mode)  # safetensors ignores the umask.
     names.register(name, manifest["max_episode_steps"])
     return Build(name, folder, manifest)
+
+
+def annotate(build: Build, notes: Notes) -> Build:
+    """Record new names, or a new place of the same logs or labels. The caller holds the lock."""
+    manifest = build.manifest.copy()
+    manifest.update(notes)
+    if says_nothing(notes["description"]):  # Names that were given once stay.
+        if "description" not in build.manifest:
+            return build
+        manifest["description"] = build.manifest["description"]
+    if manifest == build.manifest:
+        return build
+    _write_manifest(build.folder, manifest)
+    return Build(build.name, build.folder, manifest)
 
 
 def remove_build(name: str) -> None:

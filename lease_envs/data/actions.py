@@ -23,8 +23,9 @@ def as_choices(data: Transitions, count: int) -> Transitions:
     ):
         raise LeaseError(
             f"A discrete action is one whole number from 0 to {MAX_ACTION_SIZE - 1} a step, but "
-            f"there are {len(names)} a step, from {data.actions.min():g} to {data.actions.max():g}. "
-            "Number the choices so, or pass --action-type continuous if they are amounts."
+            f"there are {len(names)} a step, from {data.actions.min():g} to "
+            f"{data.actions.max():g}. Number the choices so, or pass --action-type continuous if "
+            "they are amounts."
         )
     count = count or int(choices.max()) + 1
     if not 2 <= count <= MAX_ACTION_SIZE:

@@ -128,10 +128,11 @@ def _steps(
         successors[~has_next] = observations[~has_next]
 
     starts = np.flatnonzero(np.roll(last, 1))
+    starts = starts if source_rows is None else source_rows[starts]
     return Transitions(
-        observations, actions, successors, terminations, truncations, has_next, actions[0], actions[0],
-        rewards=_rewards(roles, column), rate=rate,
-        numbering=_numbering(bool(flags or following), values, roles, starts if source_rows is None else source_rows[starts]),
+        observations, actions, successors, terminations, truncations, has_next,
+        actions[0], actions[0], rewards=_rewards(roles, column), rate=rate,
+        numbering=_numbering(bool(flags or following), values, roles, starts),
         videos={
             name: frames if source_rows is None else partial(_at, frames, source_rows)
             for name, frames in log.videos.items()
@@ -220,12 +221,13 @@ def join(parts: Mapping[str, Transitions]) -> Transitions:
     joined: dict[str, Any] = {
         key: np.concatenate([getattr(part, key) for part in every]) for key in stepwise
     }
+    joined.setdefault("rewards", None)
     own, steps = zip(*(part.source_numbers(part.episode_starts) for part in every), strict=True)
     files = np.repeat(list(parts), [len(part.episode_starts) for part in every])
     lengths = [len(part) for part in every]
     cameras = dict.fromkeys(camera for part in every for camera in part.cameras)
     return replace(
-        first, **({"rewards": None} | joined), rate=rates[0] if rates else None, file=None,
+        first, **joined, rate=rates[0] if rates else None, file=None,
         action_low=np.min([part.action_low for part in every], axis=0),
         action_high=np.max([part.action_high for part in every], axis=0),
         numbering=Numbering(np.concatenate(own), np.concatenate(steps), files),
@@ -238,4 +240,6 @@ def join(parts: Mapping[str, Transitions]) -> Transitions:
 def _part_frames(
     parts: Sequence[Transitions], camera: str, part: int, rows: np.ndarray
 ) -> np.ndarray:
+    if camera not in parts[part].cameras:
+        raise LeaseError(f"This episode's file has no camera {camera!r}.")
     return parts[part].frames(camera, rows)

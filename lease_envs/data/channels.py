@@ -52,8 +52,9 @@ def choose(log: Log, role: str, patterns: Sequence[str]) -> list[Channel]:
     """The channels of the `observations` or `actions`: those named, or else the format's."""
     if not (patterns := patterns or getattr(log, role)):
         raise LeaseError(
-            f"The logs have no array named {role!r}. Say what is what with --observations and "
-            f"--actions (in Python, `observations=` and `actions=`). They hold {listing(log.columns)}."
+            f"The logs have no column or array named {role!r}. Name them with --observations and "
+            f"--actions (in Python, `observations=` and `actions=`). They hold "
+            f"{listing(log.columns)}."
         )
     vectors = {key: column for key, column in log.columns.items() if not column.is_image}
     chosen: list[Channel] = []

@@ -90,7 +90,7 @@ def read_mapping(arrays: Mapping[str, Any]) -> Log:
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested dicts as one, with keys such as `observations/goal`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
             flat |= leaves(value, f"{prefix}{key}/")
@@ -179,7 +179,8 @@ def _log(
     cameras = [k for k, c in columns.items() if c.is_image and len(c.shape) < 4 and not stacked]
     low, high = (read(key) if key in headers else none for key, none in _LIMITS.items())
     return Log(
-        format, steps, columns, read_all, **known, keyed=keyed, skips_gaps=False, limits=(low, high),
+        format, steps, columns, read_all, **known, keyed=keyed, skips_gaps=False,
+        limits=(low, high),
         discrete=any(columns[key].dtype.kind in "biu" for key in known["actions"]),
         videos={
             key: by_part([steps], partial(_whole, frames, stored[key]))
@@ -211,7 +212,8 @@ def _check_lengths(
         if dtype.kind not in "biuf" and key != known["roles"].get("episode"):
             raise LeaseError(f"{key!r} is not an array of numbers. Store it as one.")
         if shape not in shapes if shapes else key not in columns:
+            expected = shapes[0] if shapes else (*leading, *shape[len(leading) :])
             raise LeaseError(
-                f"Mismatched lengths: {key!r} has shape {shape}, but the others hold "
-                f"{' x '.join(map(str, leading))} steps. Give every array one row a step."
+                f"Mismatched lengths: {key!r} has shape {shape}, where "
+                f"{expected} belongs. Give every array one row a step."
             )

@@ -50,7 +50,7 @@ class _Cameras:
     @cached_property
     def _episodes(self) -> dict[int, dict[str, Any]]:
         """In v3, where each episode's video starts, in a file that it shares with others."""
-        found, parquet = {}, arrow("parquet")
+        found, parquet = dict[int, dict[str, Any]](), arrow("parquet")
         for path in self.folder.glob("meta/episodes/*/*.parquet"):
             keys = [key for key in parquet.read_schema(path).names if key.startswith("videos/")]
             rows = parquet.read_table(path, columns=["episode_index", *keys]).to_pylist()

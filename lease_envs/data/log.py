@@ -16,7 +16,7 @@ from lease_envs.data.transitions import Frames, numbered
 
 CONVENTIONS = {
     "observations": ("observations", "observation", "obs", "observation.state", "states", "state"),
-    "successors": ("next_observations", "next_observation", "next_obs", "next_states", "next_state"),
+    "successors": ("next_observations", "next_observation", "next_obs", "next_state"),
     "actions": ("actions", "action", "acts"),
     "rewards": ("rewards", "reward", "next.reward"),
     "episode": ("episode_index", "episode_id", "episode"),

@@ -1,5 +1,6 @@
 """Minari datasets, by id or by folder."""
 
+import hashlib
 import json
 import math
 import re
@@ -206,6 +207,22 @@ def _frames(dataset: minari.MinariDataset, key: str, episode: int, rows: np.ndar
     return array_frames(_observed(dataset[episode].observations)[key], rows)
 
 
+def content_hash(folder: Path) -> str:
+    with (folder / "main_data.hdf5").open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_damaged(folder: Path, metadata: Mapping[str, Any]) -> bool:
+    """Whether a build's export differs from what was written, though no step was added to it."""
+    written = metadata.get(PROVENANCE_KEY, {}).get("content")
+    if not written or written["steps"] != metadata.get("total_steps"):
+        return False
+    try:
+        return content_hash(folder) != written["hash"]
+    except OSError:
+        return True
+
+
 def description(dataset: minari.MinariDataset) -> dict[str, Any]:
     """The names, keys and rate that a build's export carries."""
     return dataset.storage.metadata.get(PROVENANCE_KEY, {}).get("description", {})
@@ -214,6 +231,11 @@ def description(dataset: minari.MinariDataset) -> dict[str, Any]:
 def read_dataset(dataset: minari.MinariDataset) -> Log:
     metadata, space = dataset.storage.metadata, dataset.action_space
     known = description(dataset)
+    if is_damaged(dataset.storage.data_path, metadata):
+        raise LeaseError(
+            f"The file of {dataset.id} is truncated or damaged. Copy it again, or write it again "
+            "with `lease export NAME`."
+        )
     columns, lengths = _columns(dataset, known), list[int]()
     cameras = [key for key, column in columns.items() if column.is_image]
     observed = [key for key in columns if key != _ACTIONS and key not in cameras] or cameras
@@ -221,13 +243,15 @@ def read_dataset(dataset: minari.MinariDataset) -> Log:
     if known:
         keys = {key: tuple(shape) for key, shape in known["observation_keys"].items()}
         facts |= {"observation_keys": keys, "rate": known["rate"]}
-    box = isinstance(space, spaces.Box)
+    limits: tuple[Any, Any] = (0, spaces.flatdim(space) - 1)
+    if isinstance(space, spaces.Box):
+        limits = (space.low, space.high)
     return Log(
         "Minari", int(dataset.total_steps), columns, partial(_read, dataset, columns, lengths),
         tuple(observed), (_ACTIONS,), {key: f"next {key}" for key in observed},
         {role: f"step {role}" for role in ("rewards", "terminations", "truncations", "episode")},
         {key: by_part(lengths, partial(_frames, dataset, key)) for key in cameras},
         keyed=isinstance(dataset.observation_space, spaces.Dict), skips_gaps=False, exact_ends=True,
-        discrete=not box or columns[_ACTIONS].dtype.kind != "f", facts=facts,
-        limits=(space.low, space.high) if isinstance(space, spaces.Box) else (0, spaces.flatdim(space) - 1),
+        discrete=columns[_ACTIONS].dtype.kind != "f", facts=facts,
+        limits=limits,
     )  # fmt: skip

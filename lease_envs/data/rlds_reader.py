@@ -108,7 +108,8 @@ def read_rlds(folder: Path) -> Log:
     observed, acted = (
         tuple(
             name for name, column in columns.items()
-            if stored[name].partition("/")[0] == part and not column.is_image and "embedding" not in name
+            if stored[name].partition("/")[0] == part
+            and not column.is_image and "embedding" not in name
         )
         for part in ("observation", "action")
     )  # fmt: skip

@@ -46,7 +46,9 @@ def _channels(data: Transitions) -> list[str]:
 def describe_logs(data: Transitions) -> str:
     lengths, own = data.episode_lengths, data.source_numbers(data.episode_starts)[0]
     numbers = (
-        f"; in the source, {own[0]} to {own[-1]}" if (own != np.arange(len(own))).any() else ""
+        f"; in the source, {own[0]} to {own[-1]}"
+        if own[0] != own[-1] and (own != np.arange(len(own))).any()
+        else ""
     )
     rewards = (
         "none" if data.rewards is None else f"{data.rewards.min():.5g} to {data.rewards.max():.5g}"

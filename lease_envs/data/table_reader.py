@@ -104,7 +104,7 @@ def read_csv(path: Path) -> Log:
         table = options.read_csv(
             path,
             options.ReadOptions(skip_rows=skipped, column_names=_names(header)),
-            options.ParseOptions(delimiter, invalid_row_handler=_skip_if_blank),
+            options.ParseOptions(delimiter=delimiter, invalid_row_handler=_skip_if_blank),
             options.ConvertOptions(decimal_point="," if commas else ".", strings_can_be_null=True),
         )
     except ValueError as error:

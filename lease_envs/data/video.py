@@ -25,7 +25,7 @@ def by_part(lengths: Sequence[int], frames: PartFrames) -> Frames:
 
 def _across_parts(lengths: Sequence[int], frames: PartFrames, rows: np.ndarray) -> np.ndarray:
     starts = np.cumsum([0, *lengths])
-    parts, pictures = np.searchsorted(starts, rows, side="right") - 1, {}
+    parts, pictures = np.searchsorted(starts, rows, side="right") - 1, dict[int, np.ndarray]()
     for part in np.unique(parts):
         asked = np.unique(rows[parts == part])
         try:

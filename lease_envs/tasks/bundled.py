@@ -1,6 +1,7 @@
 """The `bundled` source: episodes recorded on the spot from the policies in `policies/`."""
 
 import io
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -42,8 +43,11 @@ def _recording(
         np.savez(content, allow_pickle=False, **_record(task, load_policy(weights), policy, steps))
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content.getvalue())
-    with np.load(path) as arrays:
-        return dict(arrays)
+    try:
+        with np.load(path) as arrays:
+            return dict(arrays)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise LeaseError(f"{path} is damaged ({error}). Delete it to record it again.") from error
 
 
 def _record(task: Task, policy: Act, name: str, steps: int) -> dict[str, np.ndarray]:

@@ -1,12 +1,14 @@
 """The `d4rl` source: the paper's files and Uni-RLHF's labels, fetched and verified."""
 
 import os
+import time
 from pathlib import Path, PurePosixPath
 
 import pooch
 
+from lease_envs.base.console import progress
 from lease_envs.base.errors import LeaseError
-from lease_envs.base.files import home
+from lease_envs.base.files import draft_file, home, locked
 from lease_envs.tasks.table import Task
 
 D4RL_URL = "http://rail.eecs.berkeley.edu/datasets/offline_rl"
@@ -14,6 +16,9 @@ UNI_RLHF_URL = (
     "https://raw.githubusercontent.com/pickxiguapi/Clean-Offline-RLHF/"
     "30535018317565115619a5d0063c9bbbad21043e"
 )
+TIMEOUT_SECONDS = 30
+"""The longest silence of a server."""
+RETRY_PAUSES = (0.5, 3.0)
 CHECKSUMS: dict[str, str] = dict(
     line.split()
     for line in Path(__file__).with_name("checksums.txt").read_text().splitlines()
@@ -48,12 +53,33 @@ def fetch_labels(task: Task) -> Path:
     return files[0].parent
 
 
+def _download(url: str, path: Path, checksum: str) -> None:
+    with draft_file(path) as file, progress(None, path.name, "B", total=1, unit_scale=True) as bar:
+        pooch.HTTPDownloader(bar, 1 << 16, timeout=TIMEOUT_SECONDS)(url, file, None)
+        file.flush()
+        if pooch.file_hash(file.name) != checksum:
+            raise OSError("its SHA-256 is not the expected one")
+
+
 def _fetch(base: str, name: str, remedy: str) -> Path:
     url, path = f"{base.rstrip('/')}/{name}", home() / "downloads" / name
-    try:
-        pooch.retrieve(url, CHECKSUMS[name], path.name, path.parent, progressbar=True)
-    except (OSError, ValueError) as error:
-        raise LeaseError(
-            f"Could not download {path.name} from {url} ({error}). {remedy}"
-        ) from error
+    with locked(home() / "downloads"):
+        if path.is_file() and pooch.file_hash(str(path)) == CHECKSUMS[name]:
+            return path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for killed in path.parent.glob(f".{path.name}.*"):
+            killed.unlink()
+        for pause in (*RETRY_PAUSES, None):
+            try:
+                _download(url, path, CHECKSUMS[name])
+                break
+            except LeaseError:
+                raise
+            except (OSError, ValueError) as error:
+                status = getattr(getattr(error, "response", None), "status_code", None)
+                if pause is None or status in (401, 403, 404):
+                    raise LeaseError(
+                        f"Could not download {path.name} from {url} ({error}). {remedy}"
+                    ) from error
+                time.sleep(pause)
     return path
