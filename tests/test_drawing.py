@@ -1,4 +1,5 @@
 import gymnasium
+import h5py
 import imageio.v3 as imageio
 import numpy as np
 import pytest
@@ -36,9 +37,12 @@ def test_real_episodes_are_drawn_in_view_and_moving(shared, task, file):
     assert abs(robot_pixels(last).mean(axis=0) / (HEIGHT, WIDTH) - 0.5).max() < 0.3
 
 
-def test_a_hand_without_logged_states_has_no_picture(shared):
-    data = load_dataset(shared / "recorded/door-human.hdf5")
-    assert robot_frames(data, TASKS["door-human"]) is None
+def test_the_doors_scene_follows_from_its_observations(shared):
+    renderer = Renderer(TASKS["door-human"])
+    with h5py.File(shared / "d4rl-slices/door-human-v1.hdf5") as file:
+        joints, places = zip(*map(renderer.door_state, file["observations"][()]), strict=True)
+        np.testing.assert_allclose(joints, file["infos/qpos"], atol=0.005)
+        np.testing.assert_allclose(places, file["infos/door_body_pos"], atol=0.005)
 
 
 def test_record_video_works_on_the_model_env(builds, tmp_path):

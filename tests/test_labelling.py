@@ -1,14 +1,20 @@
 """The labelling page's routes, and the file behind them."""
 
+import re
+import shlex
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from lease_envs.data.options import ReadOptions
 
-from lease_envs import LeaseError, load_dataset, load_preferences
+from lease_envs import LeaseError, cli, load_dataset, load_preferences
+from lease_envs.apps.labelling.advice import Checks, advise, agreement
 from lease_envs.apps.labelling.launch import prepare
+from lease_envs.apps.player.channels import channels
 from tests import toy
 
 ARRAYS = toy.logs()
@@ -152,6 +158,8 @@ def test_bad_requests_change_nothing_and_no_other_file_is_served(start):
         ({"chosen_channels": ["observation[2]=Height"]}, "N up to 1"),
         ({"draw": lambda observation: observation}, "must return uint8"),
         ({"draw": lambda: None}, "function failed"),
+        ({"camera": "wrist"}, "needs logs with a camera"),
+        ({"episodes": ["40"]}, "from 0 to 39"),
     ],
 )
 def test_bad_options_are_refused_before_a_file_is_made(start, options, message):
@@ -165,11 +173,78 @@ def test_a_taken_port_is_explained(start):
         start().listen("127.0.0.1", taken.getsockname()[1])
 
 
-def test_a_build_is_labelled_by_name(builds):
+def test_a_build_goes_on_from_its_own_labels(builds):
     page = prepare("hop", segment_length=5)
-    clips = page.app.test_client().get("/api/pair").json["clips"]
-    assert len(clips[1]["shapes"]) == 5
-    assert page.build_command == (
-        "lease build hop --task hopper-medium-expert --source bundled --bundled-steps 3000 "
-        "--labels hop-labels.csv --replace"
+    shown = page.app.test_client().get("/api/pair").json
+    assert len(shown["clips"][1]["shapes"]) == 5 and shown["status"]["labels"] == 100
+    assert page.build_command == "lease build hop --update --labels hop-labels.csv"
+
+
+def test_the_printed_command_repeats_how_the_logs_were_read(start, tmp_path):
+    read = ReadOptions(observation_names=("a b", "c"), action_low=(-1.0, 0.0), rate=5.0)
+    command = cli.parse(shlex.split(start(read=read).build_command)[1:])
+    assert (command.read, command.replace) == (read, False)
+
+
+def test_other_data_under_a_builds_name_is_not_added_to_it(builds):
+    page = prepare("toy", dataset=toy.write_hdf5(Path("new.h5"), ARRAYS), segment_length=5)
+    assert (
+        page.build_command == "lease build toy --dataset new.h5 --replace --labels toy-labels.csv"
     )
+    assert "replaces it" in page.notes[-1]
+    assert prepare("toy-paper", dataset="new.h5", segment_length=5).build_command.count("--update")
+
+
+def test_a_script_cannot_post_a_pair_of_other_data(start):
+    pair = start().app.test_client().get("/api/pair").json["pair"]
+    other = prepare("other", dataset=toy.logs(seed=1), segment_length=10).app.test_client()
+    assert "Reload" in answer(other, pair, "first")["error"]
+
+
+def test_a_tab_cannot_undo_the_same_answer_from_another(start):
+    client = start().app.test_client()
+    body = {"pair": client.get("/api/pair").json["pair"], "preferred": "tie"}
+    owned = [client.post("/api/answer", json=body | {"tab": tab}).json["own"] for tab in "aba"]
+    removed = [client.post("/api/undo", json=body | {"tab": tab}).json["removed"] for tab in "baa"]
+    assert (owned, removed) == ([True, False, True], [False, True, False])
+
+
+@pytest.mark.parametrize("mode", ["pairs", "ratings"])
+def test_clips_come_only_from_the_chosen_episodes(start, mode):
+    client = start(episodes=["3", "17"], mode=mode).app.test_client()
+    clips = [clip for _ in range(12) for clip in client.get("/api/pair").json["clips"]]
+    assert {clip["place"].split(",")[0] for clip in clips} == {"episode 3", "episode 17"}
+
+
+def test_ratings_teach_the_reward_and_its_guesses_are_checked(start):
+    for count in (12, 24):
+        client = start(mode="ratings").app.test_client()  # Starting fits the reward to the file.
+        shown = client.get("/api/pair").json
+        for _ in range(count):
+            stars = np.digitize(np.mean(shown["clips"][0]["values"][1]), 1000 + np.r_[-2, -1, 1, 2])
+            body = {"clip": shown["clip"], "rating": int(stars) + 1}
+            shown = client.post("/api/answer", json=body).json
+    assert client.post("/api/answer", json=body | {"rating": 6}).status_code == 400
+    status = start(mode="ratings").app.test_client().get("/api/pair").json["status"]
+    assert status["labels"] == 36 and float(re.search(r"0\.\d+", status["evidence"])[0]) > 0.8
+    assert len({*load_preferences("mine-ratings.csv", DATA).first[:, 0] // 40}) > 30
+
+
+def test_advice_needs_a_steady_reward_and_checks_far_above_chance():
+    assert agreement(np.array([1, 2, 3, 4]), np.array([1, 3, 2, 4])) == 5 / 6
+    good, lucky = Checks(60, 5.4, ""), Checks(60, 2.5, "")
+    assert advise(200, 0.99, good).stop and "still changing" in advise(200, 0.9, good).advice
+    assert not advise(200, 1.0, lucky).stop and not advise(12, 1.0, good).stop
+
+
+def test_channels_are_found_by_name_number_or_pattern_and_scaled_without_outliers():
+    values = DATA.observations.copy()
+    values[7, 0] = -9999
+    data = replace(DATA, observations=values, observation_names=["1", "a=b"], action_names="xy")
+
+    def chosen(*words):
+        return {c.key: c.title for c in channels(data, words) if c.shown}
+
+    assert chosen("1", "a=b=c=d") == {"1": "1", "a=b": "c=d"}
+    assert chosen("observation[1]", "action1=Up") == {"a=b": "a=b", "y": "Up"}
+    assert [*chosen("?")] == ["1", "x", "y"] and 980 < channels(data)[0].low < 1000

@@ -1,13 +1,27 @@
+import json
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from lease_envs import LeaseError, build
-from lease_envs.apps.report import plots
-from lease_envs.apps.report.page import extreme_clips, write_report
+from lease_envs import LeaseError, LeaseWarning, build, cli, load_dataset
+from lease_envs.apps.report import clips, plots, verdict
+from lease_envs.apps.report.clips import extreme_clips
+from lease_envs.apps.report.comparison import compare
+from lease_envs.apps.report.effects import curve
+from lease_envs.apps.report.page import write_report
+from lease_envs.apps.report.runs import common_unit, read_run
 from lease_envs.builds.build import load_build
+from lease_envs.learning.rewards.models import NetworkModel
+from lease_envs.learning.rewards.reward import Reward
 from tests import toy
+from tests.test_agents import iql, train
+
+ARRAYS = toy.logs()
+FEWER = toy.TINY | {"refinement": "fewer"}
+CHECKED = FEWER | {"folds": 3}
 
 
 def test_the_best_clips_are_truly_better_than_the_worst(builds):
@@ -31,15 +45,133 @@ def test_the_selection_plot_marks_the_pairs_that_were_kept(builds):
     assert np.all(selected[:, 0] > 0.6) and np.all(selected[:, 1] < 0.3)
 
 
-def test_a_report_without_true_rewards_or_generated_pairs_lists_the_suspects(tmp_path):
-    labels = toy.write_labels(tmp_path / "<i>labels.csv", toy.logs())
-    labels.write_text(labels.read_text().replace(",first\n", ",second\n", 1))
-    settings = toy.TINY | {"folds": 2, "refinement": "fewer"}
-    stored = build("plain", toy.without(toy.logs(), "rewards"), labels, **settings)
-    write_report("plain", path := tmp_path / "report.html")
-    page, suspect = path.read_text(), stored.manifest["results"]["suspected_mistakes"][0]
+def played(page, section):
+    """The clips of each player in a section of the report."""
+    part = page.split(f'<section id="{section}">')[1].split("</section>")[0]
+    return [*map(json.loads, re.findall(r'application/json">(.*?)</script>', part))]
+
+
+def test_all_suspects_are_listed_by_line_with_their_clips(tmp_path):
+    labels = toy.write_labels(tmp_path / "<i>labels.csv", ARRAYS, 150)
+    header, *lines = labels.read_text().split()
+    rows = np.array([line.split(",")[:4] for line in lines], int) @ [
+        [40, 0],
+        [1, 0],
+        [0, 40],
+        [0, 1],
+    ]
+    returns = ARRAYS["rewards"][rows[..., None] + np.arange(10)].sum(axis=-1)
+    clearest = np.argsort(np.ptp(returns, axis=1))[-60::5].tolist()
+    for index in clearest:
+        clips, word = lines[index].rsplit(",", 1)
+        lines[index] = f"{clips},{'first' if word == 'second' else 'second'}"
+    labels.write_text("\n".join([header, "0,0,1,0,10,skip", *lines]))
+    build("plain", toy.without(ARRAYS, "rewards"), labels, **CHECKED)
+    write_report("plain", path := tmp_path / "report.html", chosen_channels=["1"])
+    page = path.read_text()
     assert "no rewards of its own" in page and "no generated pairs" in page
-    assert "&lt;i&gt;labels.csv" in page
-    assert f"<td>episode {suspect['first_episode']}, step {suspect['first_start']}</td>" in page
+    listed = [int(line) - 3 for line in re.findall(r"&lt;i&gt;labels.csv, line (\d+)", page)]
+    assert {*clearest} <= {*listed}
+    for index, both in zip(listed, played(page, "suspects"), strict=True):
+        logged = ARRAYS["observations"][rows[index, :, None] + np.arange(10), 1]
+        np.testing.assert_allclose([clip["values"][1] for clip in both], logged, rtol=1e-7)
+
+
+def test_random_labels_open_the_report_with_a_warning(tmp_path, capsys):
+    labels, rng = toy.write_labels(tmp_path / "coins.csv", ARRAYS), np.random.default_rng(100)
+    coins = re.sub(
+        r"(first|second)$",
+        lambda _: rng.choice(["first", "second"]),
+        labels.read_text(),
+        flags=re.M,
+    )
+    labels.write_text(coins)
+    with pytest.warns(LeaseWarning):
+        build("coins", ARRAYS, labels, **CHECKED)
+    cli.main(["report", "coins"])
+    page = Path("coins-report.html").read_text()
+    assert re.search("<h2>(.*?)</h2>", page)[1] == "Do not trust this reward"
+    assert "No label is contradicted" not in page and "Do not trust" in capsys.readouterr().out
+
+
+def test_the_models_verdict_follows_its_errors(builds):
+    stored, still = load_build("toy"), np.array([1, 2, 3, 1, 3, 3] * 3)
+    assert verdict.reach(np.array([0.6, 0.7, 0.8, 0.9, 2, 0.1] * 3), still) == 4
+    found = [verdict.on_model(stored, still * share, still).level for share in (0.1, 0.9)]
+    stored.manifest["results"]["dynamics"]["held_out_error"] = 1e9
+    assert [*found, verdict.on_model(stored, still * 0.1, still).level] == ["good", "doubt", "bad"]
+
+
+def test_a_curve_is_the_inputs_own_effect_and_not_its_correlation():
+    data = load_dataset(ARRAYS)
+    data = replace(data, observations=data.observations[:, [1, 1]] - 1000)
+    weights = np.zeros((2, 4, 1), np.float32)
+    weights[:, 0, 0] = 1e-3, 3e-3  # So small that the network's tanh is the identity.
+    model = NetworkModel([weights], [np.zeros((2, 1, 1), np.float32)], np.zeros(4), np.ones(4))
+    cause, twin = (curve(Reward(model, 1000), data, column) for column in (0, 1))
+    shift = cause.values - data.observations[data.spread_rows(200), 0].mean()
+    np.testing.assert_allclose(cause.mean, 2 * shift, atol=0.01)
+    np.testing.assert_allclose(cause.spread, 2**0.5 * abs(shift), atol=0.01)
+    assert not twin.mean.any()
+
+
+def test_runs_that_are_not_the_builds_finished_result_are_marked(builds):
+    def marks(folder, name="toy"):
+        return " / ".join(read_run(Path(folder), load_build(name)).marks)
+
+    control = train(iql, "toy", control="constant")["folder"]
+    stopped = train(iql, "toy", stop_after=5)["folder"]
+    assert marks(control) == "Control run on the constant reward, not the learned one"
+    assert marks(stopped).startswith("Stopped at step 5 of")
+    assert "trained on the build toy" in marks(stopped, "toy-paper")
+    Path(stopped, "result.json").unlink()
+    assert marks(stopped).startswith("Stopped at step 5 of")
+    cli.main(["report", "toy", "--runs", control, "--runs", stopped])
+    assert Path("toy-report.html").read_text().count("<mark>") == 2
+    build("toy", toy.logs(cliff=toy.CLIFF), replace=True, **toy.TINY | {"num_labels": 20})
+    assert "has been replaced" in marks(control) and "Not of this build" in marks(stopped)
     with pytest.raises(LeaseError, match="Cannot read a result from nowhere"):
-        write_report("plain", path, [Path("nowhere")])
+        marks("nowhere")
+
+
+def test_scores_give_way_to_returns_if_a_run_has_none(builds):
+    runs = []
+    for name, point in (("a", {"return": 7.0, "score": 1.0}), ("b", {"return": 9.0})):
+        result = {"agent": "ppo", "dataset": "x", "settings": {}, "step": 1, "score": None}
+        Path(name).mkdir()
+        result |= point | {"evaluations": [{"step": 1, **point}]}
+        Path(name, "result.json").write_text(json.dumps(result))
+        runs.append(read_run(Path(name), load_build("toy")))
+    assert (common_unit(runs[:1]), common_unit(runs)) == ("score", "return")
+    write_report("toy", Path("report.html"), [run.folder for run in runs])
+    assert re.findall(r">(\w+ \d\.0)<", Path("report.html").read_text()) == [
+        "return 7.0",
+        "return 9.0",
+    ]
+
+
+def test_only_a_report_is_overwritten_and_pictures_stop_at_the_limit(builds, monkeypatch):
+    labels = toy.write_labels(Path("labels.csv"), ARRAYS)
+    before = labels.read_bytes()
+    with pytest.raises(LeaseError, match="is not a report"):
+        write_report("toy", labels)
+    assert labels.read_bytes() == before
+    write_report("toy", path := Path("report.html"))
+    monkeypatch.setattr(clips, "PICTURE_BYTES", 1)
+    write_report("hop", path)
+    first, second, *_ = played(path.read_text(), "extremes")[0]
+    assert "shapes" in first and second["missing"] == clips.LEFT_OUT
+
+
+def test_builds_are_compared_on_labels_that_neither_reward_has_seen(builds, tmp_path):
+    right = build("right", ARRAYS, toy.write_labels(tmp_path / "a.csv", ARRAYS, 40), **FEWER)
+    wrong = toy.write_labels(tmp_path / "b.csv", ARRAYS, 10, reverse=True)
+    found = compare(right, build("wrong", ARRAYS, wrong, **FEWER))
+    assert found.verdict == "right predicts the labels better than wrong"
+    assert found.labels == 40 and found.accuracies[0] > 0.85 and found.accuracies[1] < 0.4
+    cli.main(["report", "toy-paper", "--against", "wrong"])
+    assert "toy-paper predicts the labels better" in Path("toy-paper-report.html").read_text()
+    same = compare(load_build("toy"), load_build("toy"))
+    assert same.held_out and same.low < 0 < same.high and "cannot tell" in same.verdict
+    with pytest.raises(LeaseError, match="other logs"):
+        compare(right, load_build("hop"))

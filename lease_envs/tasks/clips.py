@@ -1,8 +1,6 @@
 """Segments of a dataset as something to look at."""
 
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import h5py
@@ -23,8 +21,8 @@ def robot_frames(data: Transitions, task: Task | None) -> Frames | None:
     """What draws the robot in some rows of `data`, if the data holds enough to do so."""
     if task is None:
         return None
-    placed = VIEWS[task.robot.name].placed
-    if placed is None:
+    view = VIEWS[task.robot.name]
+    if view.placed is None:
         renderer = Renderer(task)
 
         def run(rows: slice) -> list[list[Shape]]:
@@ -33,11 +31,14 @@ def robot_frames(data: Transitions, task: Task | None) -> Frames | None:
             return [*map(renderer.runner, observations, distances)]
 
         return run
-    states = _logged_states(data.file, ("qpos", placed[0]), len(data))
-    if states is None:
+    states = _logged_states(data.file, ("qpos", view.placed[0]), len(data))
+    if states is not None:
+        hand = Renderer(task).hand
+        return lambda rows: [*map(hand, states[0][rows], states[1][rows])]
+    if (recover := view.recover) is None:
         return None
-    hand = Renderer(task).hand
-    return lambda rows: [*map(hand, states[0][rows], states[1][rows])]
+    renderer = Renderer(task)
+    return lambda rows: [renderer.hand(*recover(renderer, row)) for row in data.observations[rows]]
 
 
 def _logged_states(path: Path | None, keys: Sequence[str], steps: int) -> list[np.ndarray] | None:
@@ -61,32 +62,3 @@ def draw_image(draw: Draw, observation: np.ndarray) -> Image.Image:
             "uint8 of shape (height, width, 3)."
         )
     return Image.fromarray(frame)
-
-
-@dataclass(frozen=True)
-class Channel:
-    """One input of the reward: a column of observations and actions side by side."""
-
-    key: str
-    title: str
-    shown: bool
-
-
-def channels(data: Transitions, chosen: Sequence[str]) -> list[Channel]:
-    """Every channel. `chosen` picks and names some, as `observation[5]=Forward speed`."""
-    keys = [f"observation[{i}]" for i in range(data.observations.shape[1])]
-    keys += [f"action[{i}]" for i in range(data.actions.shape[1])]
-    titles = {}
-    for text in chosen:
-        key, _, title = text.partition("=")
-        # Shells take brackets for patterns, so observation5 and plain 5 are accepted too.
-        match = re.fullmatch(r"(observation|action)?s?\[?([0-9]+)\]?", key.strip().lower())
-        key = f"{match[1] or 'observation'}[{int(match[2])}]" if match else key
-        if key not in keys:
-            raise LeaseError(
-                f"There is no channel {key!r}. Write observation[N]=Title with N up to "
-                f"{data.observations.shape[1] - 1}, or action[N]=Title with N up to "
-                f"{data.actions.shape[1] - 1}."
-            )
-        titles[key] = title.strip() or key
-    return [Channel(key, titles.get(key, key), key in titles) for key in keys]

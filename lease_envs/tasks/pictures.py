@@ -1,6 +1,6 @@
 """Robots as flat shapes, without OpenGL: MuJoCo places the parts, a projection flattens them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
@@ -61,6 +61,8 @@ class View:
     placed: tuple[str, str, str] | None = None
     """For a hand: the logged key, the model's field and the body that differ between episodes.
     None for a robot that is drawn from its observations."""
+    recover: Callable[["Renderer", np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
+    """For a hand whose state follows from an observation."""
 
 
 VIEWS = {
@@ -68,7 +70,14 @@ VIEWS = {
     "walker2d": View((0, 0, 0.85), 2.3),
     "halfcheetah": View((0, 0, 0.6), 1.9),
     "pen": View((0, -0.17, 0.22), 0.36, 0.9, 0.7, ("desired_orien", "body_quat", "target")),
-    "door": View((-0.1, 0.05, 0.17), 0.95, 0.9, 0.45, ("door_body_pos", "body_pos", "frame")),
+    "door": View(
+        (-0.1, 0.05, 0.24),
+        0.95,
+        0.9,
+        0.45,
+        ("door_body_pos", "body_pos", "frame"),
+        lambda renderer, observation: renderer.door_state(observation),
+    ),
     "hammer": View((0, -0.15, 0.15), 0.6, 0.5, 0.6, ("board_pos", "body_pos", "nail_board")),
 }
 
@@ -125,6 +134,16 @@ class Renderer:
         getattr(self._model, field)[self._model.body(body).id] = placement
         self._data.qpos[:] = positions
         return self._parts()
+
+    def door_state(self, observation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What `hand` takes, from the door task's observation. That lacks the arm's slide and the
+        door's place, but holds where they put the palm and the handle."""
+        model, data = self._model, self._data
+        data.qpos[:] = 0, *observation[:27], observation[28], observation[27]
+        mujoco.mj_kinematics(model, data)
+        slide = (observation[29:32] - data.site("S_grasp").xpos) @ data.xaxis[0]
+        place = model.body("frame").pos + observation[32:35] - data.site("S_handle").xpos
+        return np.array([slide, *data.qpos[1:]]), place
 
     def _parts(self) -> list[Shape]:
         mujoco.mj_kinematics(self._model, self._data)

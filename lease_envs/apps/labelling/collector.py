@@ -1,45 +1,66 @@
-"""Which pair to show next, and how well the reward predicts the person."""
+"""What to ask next, whose answer is whose, and how far the reward has come."""
 
 import threading
-from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
+from lease_envs.apps.labelling.advice import MIN_LABELS, advise, agreement
+from lease_envs.apps.labelling.questions import Questions, Subject, clips_of, subject_of
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.csv_labels import Pair, Row, to_preferences
-from lease_envs.feedback.label_file import LabelFile
+from lease_envs.feedback.csv_labels import Rating, Row, to_preferences
+from lease_envs.feedback.pairs import Preferences
 from lease_envs.learning.active import ActiveSampler, PoolPosterior
-from lease_envs.learning.rewards.trust import wilson_interval
-
-CHECK_EVERY = 3
-"""Every third pair is random. Active pairs are the hardest, so only these measure fairly."""
-RECENT_CHECKS = 20
 
 
 class LabelCollector:
-    """The file is the record: a pair is known by its five numbers, so a restart forgets nothing.
+    """The file is the record: a question is known by its numbers, so a restart forgets nothing.
 
-    Pairs come from the latest finished fit. The next fit runs aside, while the person watches.
+    Questions come from the latest finished fit. The next fit runs aside, while the person watches.
     """
 
     def __init__(
-        self, data: Transitions, file: LabelFile, length: int, rng: np.random.Generator
+        self,
+        data: Transitions,
+        questions: Questions,
+        sampler: ActiveSampler,
+        earlier: Preferences | None = None,
     ) -> None:
-        self._data, self._file, self._length, self._rng = data, file, length, rng
-        self._sampler = ActiveSampler(data, length, rng)
+        """`earlier` holds a build's labels, to which the file adds."""
+        self.questions, self._data, self._sampler = questions, data, sampler
+        self._file: Any = questions.file
+        self._earlier = earlier
         self._lock, self._fitter = threading.Lock(), ThreadPoolExecutor(1)
-        self._shown: dict[Pair, str] = {}
-        """Pairs that went to a page, each with the reward's guess if it was drawn at random."""
+        self._shown: dict[Subject, str] = {}
+        """What went to a page, each with the reward's guess if it is a check."""
+        self._owners: dict[Subject, str | None] = {}
         self._posterior: PoolPosterior | None = None
+        self._before: tuple[Preferences, PoolPosterior | None] | None = None
+        self._steadiness: float | None = None
         self._waiting: Future[None] | None = None
         self._fit()
 
+    def _labels(self, rows: list[Row | Rating]) -> Preferences:
+        given = to_preferences(rows, self._data)
+        return given if self._earlier is None else self._earlier.merged(given)
+
+    def _learn(self, labels: Preferences) -> PoolPosterior | None:
+        return self._sampler.learn(labels, np.random.default_rng(len(labels)))
+
     def _fit(self) -> None:
-        preferences = to_preferences(self._file.rows(), self._data)
-        self._posterior = self._sampler.learn(preferences, np.random.default_rng(len(preferences)))
+        labels = self._labels(self._file.rows())
+        self._posterior = now = self._learn(labels)
+        if now is None or len(labels) < MIN_LABELS:
+            self._steadiness = None
+            return
+        # About three quarters of the labels, in strides, so that most answers need no second fit.
+        fewer = labels[: len(labels) // 8 * 6]
+        if self._before is None or self._before[0] != fewer:
+            self._before = fewer, self._learn(fewer)
+        if (then := self._before[1]) is not None:
+            self._steadiness = agreement(then.returns.mean(axis=0), now.returns.mean(axis=0))
 
     def refit(self) -> Future[None]:
         """Start a fit on the file as it is by then. It replaces one that has not yet begun."""
@@ -49,51 +70,58 @@ class LabelCollector:
             self._waiting = self._fitter.submit(self._fit)
             return self._waiting
 
-    def first_rows(self, pair: Pair) -> list[int]:
+    def first_rows(self, subject: Subject) -> list[int]:
         starts = self._data.episode_starts
-        return [int(starts[episode] + start) for episode, start in pair.places]
+        return [int(starts[clip.episode] + clip.start) for clip in clips_of(subject)]
 
-    def next_pair(self) -> Pair | None:
-        """A pair that is neither answered nor open in another tab; None if there is none."""
+    def next_subject(self) -> Subject | None:
+        """One that is neither answered nor, if it can be helped, open in another tab."""
         with self._lock:
-            answered, posterior = [row.pair for row in self._file.rows()], self._posterior
-            at_random = posterior is None or len(self._shown) % CHECK_EVERY == CHECK_EVERY - 1
-            for taken in ([*answered, *self._shown], answered):
-                asked = {frozenset(self.first_rows(pair)) for pair in taken}
-                starts = self._sampler.propose(None if at_random else posterior, asked, self._rng)
-                if starts is not None:
-                    break
-            else:
-                return None
-            pair = Pair(*self._data.locate(starts[0]), *self._data.locate(starts[1]), self._length)
-            self._shown[pair] = ""
-            if at_random and posterior is not None:
-                second_wins = self._sampler.probability(posterior, starts) > 0.5
-                self._shown[pair] = "second" if second_wins else "first"
-            return pair
+            answered = {frozenset(self.first_rows(subject_of(row))) for row in self._file.rows()}
+            if (earlier := self._earlier) is not None:
+                answered |= {*map(frozenset, np.c_[earlier.first[:, 0], earlier.second[:, 0]])}
+            shown = {frozenset(self.first_rows(subject)) for subject in self._shown}
+            for taken in (answered | shown, answered):
+                if found := self.questions.propose(self._posterior, taken, len(self._shown)):
+                    subject, self._shown[subject] = found
+                    return subject
+            return None
 
-    def answer(self, pair: Pair, preferred: str) -> bool:
-        """Store the answer. False if the file holds another answer for this pair, which stays."""
-        row = Row(pair, preferred, self._shown.get(pair, ""))
-        return replace(self._file.add(row), predicted=row.predicted) == row
+    def answer(self, row: Row | Rating, tab: str | None) -> tuple[bool, bool]:
+        """Whether the file now holds this answer, and whether it came from this `tab`. An answer
+        that was there before stays."""
+        subject = subject_of(row)
+        row = replace(row, predicted=self._shown.get(subject, ""))
+        with self._lock:
+            held = self._file.add(row)
+            if held is row:
+                self._owners[subject] = tab
+            stored = replace(held, predicted=row.predicted) == row
+            return stored, stored and self._owners.get(subject, "") == tab
 
-    def undo(self, pair: Pair) -> bool:
-        return self._file.remove(pair)
+    def undo(self, row: Row | Rating, tab: str | None) -> bool:
+        """A tab takes back only the very answer that it gave. A script names no tab."""
+        subject = subject_of(row)
+        with self._lock:
+            held = [replace(other, predicted="") for other in self._file.rows()]
+            if tab is not None and (self._owners.get(subject, tab) != tab or row not in held):
+                return False
+            self._shown[subject] = ""  # The reward has learned from it, so it is no fair check.
+            return self._file.remove(subject)
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> dict[str, object]:
         rows = self._file.rows()
-        counts = Counter(row.preferred for row in rows)
+        given = sum(not row.skipped for row in rows)
+        labels = given if self._earlier is None else len(self._labels(rows))
         # A file that the user made may have no column to keep the guesses in.
-        guesses = [(row.predicted or self._shown.get(row.pair), row.preferred) for row in rows]
-        sides = ("first", "second")
-        hits = [guess == said for guess, said in guesses if guess in sides and said in sides]
-        hits = hits[-RECENT_CHECKS:]
+        guesses = (row.predicted or self._shown.get(subject_of(row), "") for row in rows)
+        guessed = [replace(row, predicted=guess) for row, guess in zip(rows, guesses, strict=True)]
+        checks, more = self.questions.checks(guessed)
         return {
-            "labels": len(rows) - counts["skip"],
-            "ties": counts["tie"],
-            "skips": counts["skip"],
-            "checks": len(hits),
-            "hits": sum(hits),
-            "interval": wilson_interval(sum(hits) / len(hits), len(hits)) if hits else None,
-            "last": asdict(rows[-1].pair) if rows else None,
+            "labels": labels,
+            "earlier": labels - given,
+            "skips": len(rows) - given,
+            "last": asdict(subject_of(rows[-1])) if rows else None,
+            **advise(labels, self._steadiness, checks)._asdict(),
+            **more,
         }

@@ -4,24 +4,32 @@ import logging
 import shlex
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lease_envs.apps.labelling.collector import LabelCollector
+from lease_envs.apps.labelling.episodes import episodes_named, episodes_with_video, only
+from lease_envs.apps.labelling.questions import MODES
 from lease_envs.apps.labelling.server import create_app
+from lease_envs.apps.player.channels import main_inputs
+from lease_envs.apps.player.viewer import Viewer
 from lease_envs.base.errors import LeaseError
-from lease_envs.builds.build import find_build
+from lease_envs.base.files import fingerprint
+from lease_envs.base.options import check_choice, flag
+from lease_envs.builds.build import Build, find_build
 from lease_envs.builds.inputs import choose_task_and_source, load_data
 from lease_envs.builds.names import build_folder
-from lease_envs.feedback.label_file import LabelFile
-from lease_envs.feedback.teacher import random_starts
+from lease_envs.data.options import ReadOptions
+from lease_envs.data.transitions import Transitions
+from lease_envs.learning.active import ActiveSampler
 from lease_envs.learning.settings import Settings
-from lease_envs.tasks.clips import Draw, channels, draw_image, robot_frames
-from lease_envs.tasks.table import TASKS
+from lease_envs.tasks.clips import Draw
+from lease_envs.tasks.table import TASKS, Task
 
+SEGMENT_LENGTH = 50
 MAX_SEGMENT_LENGTH = 400
 
 
@@ -30,6 +38,8 @@ class Page:
     app: Any
     labels: Path
     build_command: str
+    notes: tuple[str, ...] = ()
+    """What to tell the user before they start."""
 
     def listen(self, host: str, port: int) -> Any:
         """A bound server; `serve_forever` runs it."""
@@ -47,46 +57,97 @@ class Page:
             ) from error
 
 
+@dataclass(frozen=True)
+class _Logs:
+    data: Transitions
+    task: Task | None
+    built: Build | None
+    """The build that the answers add to."""
+    command: list[str]
+    """What makes a build from the answers, without --labels."""
+
+
+def _read_flags(read: ReadOptions) -> list[str]:
+    words = []
+    for name, value in asdict(read).items():
+        values = [*map(str, value if isinstance(value, tuple) else [value])]
+        words += [flag(name), *values] if value else []
+    return words
+
+
+def _open(
+    name: str, task: str | None, source: str | None, dataset: str | None, read: ReadOptions
+) -> _Logs:
+    target = f"my-{name}" if name in TASKS else name
+    taken, words = build_folder(target).exists(), ["lease", "build", target]
+    update = [*words, "--update"]
+    if name not in TASKS and not (task or source or dataset) and (built := find_build(name)):
+        if read != ReadOptions():
+            raise LeaseError(
+                f"The build {name} has read its logs already. Leave out {_read_flags(read)[0]}, "
+                "or name the logs with --dataset."
+            )
+        return _Logs(built.data, built.task, built, update)
+    found, source = choose_task_and_source(name, task, source, dataset is not None)
+    data, _ = load_data(found, source, dataset, Settings().bundled_steps, read)
+    if taken and (built := find_build(target)) and built.task == found:
+        same = built.manifest["data"]["fingerprint"] == data.fingerprint
+        if same and built.data.input_names == data.input_names:
+            return _Logs(data, found, built, update)
+    words += ["--task", found.name] if found else []
+    words += ["--dataset", str(dataset)] if source == "own" else ["--source", source]
+    return _Logs(
+        data, found, None, words + _read_flags(read) + ["--replace"] * (taken and target == name)
+    )
+
+
 def prepare(
     name: str,
     *,
     task: str | None = None,
     source: str | None = None,
     dataset: str | None = None,
+    read: ReadOptions | None = None,
     labels: Path | None = None,
-    segment_length: int = 50,
+    mode: str = "pairs",
+    segment_length: int = SEGMENT_LENGTH,
+    episodes: Sequence[str] = (),
     chosen_channels: Sequence[str] = (),
+    camera: str | None = None,
     draw: Draw | None = None,
     host: str = "127.0.0.1",
     seed: int | None = None,
 ) -> Page:
     """`name` alone stands for the data of that build or task."""
-    taken = name in TASKS or build_folder(name).exists()
+    check_choice("mode", mode, MODES)
     if not 1 <= segment_length <= MAX_SEGMENT_LENGTH or (seed or 0) < 0:
         raise LeaseError(
             f"Pass a --segment-length from 1 to {MAX_SEGMENT_LENGTH}, and a --seed of 0 or more."
         )
-    built = None if task or source or dataset or name in TASKS else find_build(name)
-    steps = Settings().bundled_steps
-    if built is None:
-        found, source = choose_task_and_source(name, task, source, dataset is not None)
-        data, _ = load_data(found, source, dataset, steps)
-    else:
-        found, source, data = built.task, built.manifest["source"], built.data
-        dataset, steps = built.manifest["data"]["origin"], built.settings.bundled_steps
+    logs = _open(name, task, source, dataset, read or ReadOptions())
+    data, built, notes = logs.data, logs.built, []
+    main = list(main_inputs(built)) if built else []
+    viewer = Viewer(data, logs.task, chosen_channels, main=main, camera=camera, draw=draw)
+    notes += [viewer.note] if viewer.note else []
+    if "--replace" in logs.command:
+        notes.append(f"The build {name} is of other data. The command below replaces it whole.")
 
-    rng, listed = np.random.default_rng(seed), channels(data, chosen_channels)
-    random_starts(data, 1, segment_length, rng)  # Every refusal comes before the file is made.
-    if draw is not None:
-        draw_image(draw, data.observations[0])
-    frames = robot_frames(data, found) if draw is None else None
-    path = labels or Path(f"{name}-labels.csv")
-    collector = LabelCollector(data, LabelFile(path, data), segment_length, rng)
+    asked = episodes_named(data, episodes) if episodes else None
+    if asked is None and viewer.camera and segment_length > 1:
+        asked = episodes_with_video(data, viewer.camera, segment_length)
+        if asked is not None:
+            notes.append(
+                f"Only {asked.sum():,} of the {len(asked):,} episodes can be shown on video, so "
+                "the clips come from there. --episodes chooses others."
+            )
+    rng = np.random.default_rng(seed)
+    sampler = ActiveSampler(only(data, asked, segment_length), segment_length, rng)
 
-    words = ["lease", "build", f"my-{name}" if name in TASKS else name]
-    words += ["--task", found.name] if found else []
-    words += ["--dataset", str(dataset)] if source == "own" else ["--source", str(source)]
-    words += ["--bundled-steps", str(steps)] * (steps != Settings().bundled_steps)
-    words += ["--labels", str(path)] + ["--replace"] * (taken and name not in TASKS)
-    app = create_app(name, data, collector, listed, frames, draw, host)
-    return Page(app, path, shlex.join(words))
+    # Every refusal comes before the file is made.
+    path = labels or Path(f"{name}-{'labels' if mode == 'pairs' else mode}.csv")
+    questions = MODES[mode](data, path, sampler, segment_length, rng)
+    collector = LabelCollector(data, questions, sampler, built.preferences if built else None)
+    known = built.fingerprint if built else data.fingerprint
+    session = "s" + fingerprint(known, str(questions.file.path), mode)[:16]
+    app = create_app(name, collector, viewer, session, host)
+    return Page(app, path, shlex.join([*logs.command, "--labels", str(path)]), tuple(notes))

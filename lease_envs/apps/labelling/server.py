@@ -1,21 +1,16 @@
 """The labelling page's routes."""
 
-import base64
-import io
 import ipaddress
 import socket
-import threading
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 from urllib.parse import urlsplit
 
 from lease_envs.apps.labelling.collector import LabelCollector
+from lease_envs.apps.labelling.questions import Subject, clips_of, subject_of
+from lease_envs.apps.player.viewer import STATIC, Viewer
 from lease_envs.base.errors import LeaseError
-from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.csv_labels import COLUMNS, Pair, Row, parse_row
-from lease_envs.tasks import pictures
-from lease_envs.tasks.clips import Channel, Draw, Frames, draw_image
+from lease_envs.feedback.csv_labels import Rating, Row
 
 try:
     import flask
@@ -54,54 +49,61 @@ def _refuse_other_sites(host: str) -> None:
         )
 
 
-def _image_address(draw: Draw, observation: Any) -> str:
-    image, content = draw_image(draw, observation), io.BytesIO()
-    image.thumbnail((2 * pictures.WIDTH, 2 * pictures.HEIGHT))
-    image.save(content, "JPEG", quality=88)
-    return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
-
-
 def create_app(
-    name: str,
-    data: Transitions,
-    collector: LabelCollector,
-    channels: Sequence[Channel],
-    frames: Frames | None = None,
-    draw: Draw | None = None,
-    host: str = "127.0.0.1",
+    name: str, collector: LabelCollector, viewer: Viewer, session: str, host: str = "127.0.0.1"
 ) -> flask.Flask:
-    app = flask.Flask(__name__)
+    """`session` stands for the data and the file. It goes out with each question, and an answer
+    that comes back with another is refused."""
+    app, questions = flask.Flask(__name__), collector.questions
     app.config["MAX_CONTENT_LENGTH"] = 4096
-    drawing = threading.Lock()
+    app.register_blueprint(flask.Blueprint("player", __name__, STATIC, "/player"))
 
-    def clip(start: int, length: int) -> dict[str, Any]:
-        rows = slice(start, start + length)
-        found: dict[str, Any] = {"values": data.inputs(rows).T.tolist()}
-        with drawing:
-            if draw is not None:
-                found["images"] = [_image_address(draw, row) for row in data.observations[rows]]
-            elif frames is not None:
-                found["shapes"] = frames(rows)
-        return found
+    def require_session(found: object) -> None:
+        if found not in (None, session):
+            flask.abort(
+                409,
+                "Nothing was saved: `lease label` now runs on other data or another file. "
+                "Reload this page.",
+            )
 
-    def showing(pair: Pair | None, **more: Any) -> flask.Response:
-        clips = [clip(start, pair.length) for start in collector.first_rows(pair)] if pair else []
-        shown = asdict(pair) if pair else None
-        return flask.jsonify(pair=shown, clips=clips, status=collector.status(), **more)
+    def showing(subject: Subject | None) -> dict[str, object]:
+        if subject is None:
+            return {questions.asks: None, "clips": [], "status": collector.status()}
+        camera = flask.request.args.get("camera") if viewer.cameras else None
+        parts = zip(questions.titles, collector.first_rows(subject), clips_of(subject), strict=True)
+        return {
+            questions.asks: asdict(subject) | {"session": session},
+            "clips": [viewer.clip(title, row, clip.length, camera) for title, row, clip in parts],
+            "status": collector.status(),
+        }
 
-    def then_refit(response: flask.Response) -> flask.Response:
+    def after_change(subject: Subject | None, **outcome: bool) -> flask.Response:
+        """The outcome, with `subject` or a new question. The file has changed, so the reply must
+        say so even if nothing more can be shown."""
+        try:
+            shown = showing(subject or collector.next_subject())
+        except (LeaseError, OSError) as error:
+            shown = {
+                questions.asks: None,
+                "clips": [],
+                "problem": f"{error} Then reload this page.",
+            }
+        response = flask.jsonify(shown | outcome)
         response.call_on_close(collector.refit)  # Afterwards, so that it cannot slow the reply.
         return response
 
-    def posted_row(**defaults: str) -> Row:
+    def posted(answer: str | None = None) -> tuple[Row | Rating, str | None]:
+        """The row, with `answer` if the request holds none, and the tab that sent it."""
         body = flask.request.get_json()
         try:
-            cells = {**defaults, **body, **body["pair"]}
-            return parse_row([str(cells[column]) for column in COLUMNS], data)
+            cells = {questions.answers: answer, **body, **body[questions.asks]}
+            require_session(cells.get("session"))
+            return questions.parse({k: str(v) for k, v in cells.items()}), body.get("tab")
         except (KeyError, TypeError, ValueError) as error:
-            flask.abort(400, f"Send the pair as it was shown, and what is preferred: {error}")
+            flask.abort(400, f"Send the {questions.asks} as it was shown, and the answer: {error}")
 
     app.before_request(lambda: _refuse_other_sites(host))
+    app.before_request(lambda: require_session(flask.request.args.get("session")))
 
     @app.after_request
     def add_headers(response: flask.Response) -> flask.Response:
@@ -122,28 +124,27 @@ def create_app(
         return app.send_static_file("index.html")
 
     @app.get("/api/setup")
-    def setup() -> dict[str, Any]:
-        return {
-            "name": name,
-            "channels": [*map(asdict, channels)],
-            "pictures": draw is not None or frames is not None,
-            "canvas": [pictures.WIDTH, pictures.HEIGHT, pictures.BACKGROUND],
-        }
+    def setup() -> dict[str, object]:
+        asking = {"mode": questions.mode, "asks": questions.asks, "answers": questions.answers}
+        return {"name": name, "session": session, **asking, **viewer.setup()}
 
     @app.get("/api/pair")
-    def pair() -> flask.Response:
-        return showing(collector.next_pair())
+    def pair() -> dict[str, object]:
+        return showing(collector.next_subject())
+
+    @app.post("/api/show")
+    def show() -> dict[str, object]:
+        return showing(subject_of(posted("skip")[0]))
 
     @app.post("/api/answer")
     def answer() -> flask.Response:
-        row = posted_row()
-        stored = collector.answer(row.pair, row.preferred)
-        return then_refit(showing(collector.next_pair(), stored=stored))
+        stored, own = collector.answer(*posted())
+        return after_change(None, stored=stored, own=own)
 
     @app.post("/api/undo")
     def undo() -> flask.Response:
-        pair = posted_row(preferred="skip").pair
-        removed = collector.undo(pair)
-        return then_refit(showing(pair, removed=removed))
+        row, tab = posted("skip")
+        removed = collector.undo(row, tab)
+        return after_change(subject_of(row) if removed or tab is None else None, removed=removed)
 
     return app

@@ -12,15 +12,22 @@ class Report:
 
     name: Name
     output: Path | None = None
-    """By default NAME-report.html."""
+    """By default NAME-report.html. Only an earlier report is overwritten."""
     runs: tuple[Path, ...] = ()
-    """Run folders whose learning curves to draw."""
+    """Run folders to show."""
     channels: tuple[str, ...] = ()
-    """Values to plot in the clips, with titles: "observation[5]=Speed"."""
+    """Values to plot in the clips, by name or number, with or without a title: "knee=Knee"."""
+    against: str | None = None
+    """Another build of the same logs, to compare with on the same labels."""
+    camera: str | None = None
+    """The logged camera to play. By default the first."""
 
     def run(self) -> None:
         from lease_envs.apps.report.page import write_report
 
         path = self.output or Path(f"{self.name}-report.html")
-        write_report(self.name, path, self.runs, self.channels)
+        verdicts = write_report(
+            self.name, path, self.runs, self.channels, self.against, self.camera
+        )
+        print(*(f"{verdict.headline}." for verdict in verdicts), sep="\n")
         print(f"Wrote {path}")

@@ -1,54 +1,76 @@
-"""The report's plots. Each function returns a figure, or None if the build holds nothing for it."""
+"""The report's plots, each small enough for a phone. They hold no user's text: names stand beside
+them in the page, where the browser finds a font for any script."""
 
-from collections.abc import Mapping, Sequence
+import base64
+import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from lease_envs.apps.report.effects import Curve
+from lease_envs.apps.report.runs import Run, Unit
 from lease_envs.builds.build import Build
 from lease_envs.learning.refinement import PseudoLabels, select
+from lease_envs.learning.rewards.reward import Reward
 
 BLUE, ORANGE, GREY = "#2b62b0", "#d6801f", "#9aa5b4"
+COLOURS = (BLUE, ORANGE, "#2f9467", "#b5446e", "#7a5fc0", "#8a6a3f", "#2aa0b5", "#5b6878")
 STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.titlesize": 10,
+    "axes.formatter.useoffset": False,
+    "axes.formatter.limits": (-4, 7),
     "font.size": 10,
     "legend.frameon": False,
-    "text.parse_math": False,  # A user's dollar signs are text.
+    "svg.hashsalt": "lease",
 }
 
 
-def _figure(
-    rows: int = 1, columns: int = 1, height: float = 3.4, **shared: Any
-) -> tuple[Figure, Any]:
-    figure = Figure((8.4, height), dpi=130, layout="constrained")
-    return figure, figure.subplots(rows, columns, **shared)
+def _figure(height: float = 2.9) -> tuple[Figure, Any]:
+    figure = Figure((4.2, height), dpi=200, layout="constrained")
+    axes = figure.subplots()
+    axes.locator_params(nbins=5)
+    return figure, axes
+
+
+def address(figure: Figure) -> str:
+    figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(content.getvalue()).decode()
+
+
+def effects(curves: Sequence[Curve]) -> list[Figure]:
+    """All on one scale, so that a weak input looks weak."""
+    bands = [(curve.mean - 2 * curve.spread, curve.mean + 2 * curve.spread) for curve in curves]
+    figures = []
+    for curve, band in zip(curves, bands, strict=True):
+        figure, axes = _figure(2.3)
+        axes.axhline(0, color=GREY, linewidth=0.8)
+        if curve.choices:
+            axes.errorbar(curve.values, curve.mean, 2 * curve.spread, fmt="o", color=BLUE)
+            axes.locator_params("x", integer=True)
+        else:
+            axes.fill_between(curve.values, *band, color=BLUE, alpha=0.2, linewidth=0)
+            axes.plot(curve.values, curve.mean, color=BLUE)
+        axes.update_datalim([(curve.values[0], end) for end in np.concatenate(bands, axis=None)])
+        axes.autoscale_view()
+        axes.set_ylabel("Change in reward")
+        figures.append(figure)
+    return figures
 
 
 def _unit(values: np.ndarray) -> np.ndarray:
     return (values - values.min()) / (np.ptp(values) or 1)
 
 
-def learned_against_true(build: Build) -> Figure | None:
+def learned_against_true(build: Build, reward: Reward, true: np.ndarray) -> Figure:
     """The paper's Fig. 4."""
-    if (true := build.true_rewards) is None:
-        return None
-    rows, correlations = (
-        build.data.spread_rows(500),
-        build.manifest["results"]["true_reward_correlation"],
-    )
-    figure, both = _figure(1, 2, sharey=True)
-    titles = {"pretrained": "Before refinement", "selected": "In use"}
-    for axes, which, reward in zip(both, titles, (build.pretrained, build.reward), strict=True):
-        axes.plot([0, 1], [0, 1], color=GREY, linewidth=1)
-        axes.scatter(
-            _unit(true[rows]), _unit(reward.of(build.data.inputs(rows))), 8, BLUE, alpha=0.5
-        )
-        found = "undefined" if correlations[which] is None else f"{correlations[which]:.3f}"
-        axes.set(title=f"{titles[which]}: correlation {found}", xlabel="True reward")
-    both[0].set_ylabel("Learned reward")
+    rows, (figure, axes) = build.data.spread_rows(500), _figure()
+    axes.plot([0, 1], [0, 1], color=GREY, linewidth=1)
+    learned = reward.of(build.data.inputs(rows))
+    axes.scatter(_unit(true[rows]), _unit(learned), 8, BLUE, alpha=0.5, rasterized=True)
+    axes.set(xlabel="True reward", ylabel="Learned reward")
     return figure
 
 
@@ -61,16 +83,23 @@ def selection(build: Build) -> Figure | None:
     figure, axes = _figure()
     for mask, colour, word in ((~kept, GREY, "Rejected"), (kept, BLUE, "Selected")):
         points = pseudo.confidence[mask], pseudo.uncertainty[mask]
-        axes.scatter(*points, 5, colour, alpha=0.5, linewidths=0, label=f"{word}: {mask.sum():,}")
-    axes.axvline(limits.min_confidence, color=ORANGE, linewidth=1, label="Thresholds")
+        axes.scatter(
+            *points,
+            5,
+            colour,
+            alpha=0.5,
+            linewidths=0,
+            rasterized=True,
+            label=f"{word}: {mask.sum():,}",
+        )
+    axes.axvline(limits.min_confidence, color=ORANGE, linewidth=1)
     axes.axhline(limits.max_uncertainty, color=ORANGE, linewidth=1)
     axes.set(xlabel="Confidence", ylabel="Uncertainty")
-    figure.legend(loc="outside upper center", ncols=3, markerscale=3)
+    figure.legend(loc="outside upper center", ncols=2, markerscale=3)
     return figure
 
 
-def model_error(build: Build) -> Figure:
-    model, still = build.world.errors_by_horizon(build.data, build.held_out_rows)
+def model_error(model: np.ndarray, still: np.ndarray) -> Figure:
     figure, axes = _figure()
     steps = np.arange(1, len(model) + 1)
     axes.plot(steps, model, ".-", color=BLUE, markersize=3, label="Model")
@@ -80,34 +109,15 @@ def model_error(build: Build) -> Figure:
     return figure
 
 
-def clip_channels(
-    build: Build, clips: Mapping[str, list[slice]], titles: Mapping[int, str]
-) -> Figure:
-    """One plot for each titled input column, with the best clips and the worst."""
-    figure, grid = _figure(len(titles), height=0.8 + 1.3 * len(titles), sharex=True, squeeze=False)
-    lines = {}
-    for axes, (column, title) in zip(grid[:, 0], titles.items(), strict=True):
-        for (word, found), colour in zip(clips.items(), (BLUE, ORANGE), strict=True):
-            for rows in found:
-                (lines[word],) = axes.plot(build.data.inputs(rows)[:, column], color=colour)
-        axes.set_title(title, loc="left")
-    grid[-1, 0].set_xlabel("Step of the clip")
-    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=2)
-    return figure
-
-
-def learning_curves(runs: Sequence[tuple[str, list[dict[str, float]]]]) -> Figure | None:
-    """From each run's title and evaluations."""
-    runs = [run for run in runs if run[1]]
-    if not runs:
+def learning_curves(runs: Sequence[Run], unit: Unit) -> Figure | None:
+    """Run i has colour i. A run with a mark is dashed."""
+    if not any(run.evaluations for run in runs):
         return None
-    key = "score" if all("score" in found[0] for _, found in runs) else "return"
-    figure, axes = _figure(height=3.2 + 0.2 * len(runs))
-    lines = [
-        axes.plot(*zip(*((e["step"], e[key]) for e in found), strict=True), "o-")[0]
-        for _, found in runs
-    ]
-    axes.set(xlabel="Updates", ylabel="Normalised score" if key == "score" else "Return", xlim=0)
+    figure, axes = _figure()
+    for index, run in enumerate(runs):
+        steps, values = ([point[key] for point in run.evaluations] for key in ("step", unit))
+        colour = COLOURS[index % len(COLOURS)]
+        axes.plot(steps, values, "o--" if run.marks else "o-", color=colour, markersize=4)
+    axes.set(xlabel="Updates", ylabel="Normalised score" if unit == "score" else "Return", xlim=0)
     axes.axhline(0, color=GREY, linewidth=0.8)  # Without it, a flat curve's noise fills the plot.
-    figure.legend(lines, [title for title, _ in runs], loc="outside upper center")
     return figure

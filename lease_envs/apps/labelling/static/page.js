@@ -1,19 +1,26 @@
 // The labelling page. Whatever a user wrote reaches the page through textContent or value only.
-import { paintPicture, paintPlot, short } from "./canvas.js";
+import { Player, make } from "/player/player.js";
 
-const STEPS_PER_SECOND = 30;
-const REST_STEPS = 12; // The last frame is held for this long before the clips start again.
+const SEEN_MS = 350; // An answer that comes sooner than this was meant for the clips before.
+const NOTICE_MS = 4000;
 const $ = (selector) => document.querySelector(selector);
-const make = (tag, properties = {}) => Object.assign(document.createElement(tag), properties);
-const sections = [...document.querySelectorAll(".clips section")];
 
-let setup, shown;
-let position = 0, playing = true, busy = false, painted = null;
-const answered = []; // This tab's answers, so that undo leaves those of other tabs alone.
+let setup, player;
+let asked = null; // The pair or the clip in view, as the server sent it.
+let waiting = false, seeing, fading;
+// This tab's name and its answers. They outlast a reload, and undo takes back nothing else.
+let tab;
 
-function notify(text) {
+function notify(text, passing = false) {
+  clearTimeout(fading);
   $("#notice").textContent = text;
   $("#notice").hidden = !text;
+  if (passing) fading = setTimeout(() => notify(""), NOTICE_MS);
+}
+
+function remember() {
+  sessionStorage.setItem(setup.session, JSON.stringify(tab));
+  for (const button of document.querySelectorAll(".undo")) button.disabled = !tab.answered.length;
 }
 
 async function call(route, body) {
@@ -28,180 +35,120 @@ async function call(route, body) {
 
 // One request at a time, and the page moves on only when the server has stored the answer.
 async function request(route, body, then = () => {}) {
-  if (busy) return;
-  document.body.ariaBusy = busy = true;
+  if (waiting) return;
+  clearTimeout(seeing);
+  document.body.ariaBusy = waiting = true;
   try {
-    const reply = await call(route, body);
-    notify(reply.pair ? "" : "Every pair of this data has been answered.");
+    const query = new URLSearchParams({ session: setup.session, camera: $("#camera").value });
+    const reply = await call(`${route}?${query}`, body);
+    notify("");
     then(reply);
+    remember();
     await show(reply);
   } catch (error) {
     notify(error.message);
   }
-  document.body.ariaBusy = busy = false;
+  waiting = false;
+  seeing = setTimeout(() => (document.body.ariaBusy = false), SEEN_MS);
 }
 
-function answer(preferred) {
-  const pair = shown?.pair;
-  if (!pair) return;
-  request("/api/answer", { pair, preferred }, (reply) => {
-    if (reply.stored) answered.push(pair);
-    else notify("That pair already had another answer, which was kept.");
+function answer(given) {
+  if (!asked || document.body.ariaBusy === "true") return;
+  const body = { [setup.asks]: asked, [setup.answers]: given, tab: tab.name };
+  request("/api/answer", body, ({ own }) => {
+    if (own) tab.answered.push(body);
+    else notify("That already had an answer, which was kept.", true);
   });
 }
 
 function undo() {
-  const pair = answered.at(-1) ?? shown?.status.last;
-  if (!pair) return;
-  request("/api/undo", { pair }, () => {
-    answered.pop();
-    notify("Your answer to this pair was taken back.");
+  if (!tab.answered.length) return notify("This tab has given no answer to take back.", true);
+  request("/api/undo", tab.answered.at(-1), ({ removed }) => {
+    tab.answered.pop();
+    const said = removed ? "Your answer was taken back." : "Nothing was taken back: that answer is no longer in the file.";
+    notify(said, true);
   });
-}
-
-async function decode(src) {
-  const image = make("img", { src });
-  await image.decode();
-  return image;
 }
 
 async function show(reply) {
-  for (const clip of reply.clips) clip.images &&= await Promise.all(clip.images.map(decode));
-  shown = reply;
-  position = 0;
-  painted = null;
-  showStatus(reply.status);
-  $(".clips").hidden = !reply.pair;
-  if (!reply.pair) return;
-  $("#scrub").max = reply.pair.length - 1;
-  ["first", "second"].forEach((side, i) => {
-    const place = `episode ${reply.pair[`${side}_episode`]}, from step ${reply.pair[`${side}_start`]}`;
-    sections[i].querySelector("small").textContent = place;
-  });
-}
-
-function showStatus({ labels, ties, skips, checks, hits, interval, last }) {
-  const percent = (share) => `${Math.round(100 * share)}%`;
+  asked = null; // Until the new clips are in view, there is nothing to answer.
+  await player.show(reply.clips);
+  asked = reply[setup.asks];
+  if (!asked) notify(reply.problem ?? "Everything in this data has been answered.");
+  if (!reply.status) return;
+  const { labels, earlier, ties, skips, advice, evidence } = reply.status;
+  const parts = [earlier && `${earlier} from the build`, ties && `${ties} tied`, `${skips} skipped`];
   $("#count").textContent = labels;
-  $("#tally").textContent = `${ties} tied, ${skips} skipped`;
-  $("#undo").disabled = !last;
-  $("#accuracy").textContent = checks
-    ? `The reward predicted ${hits} of your last ${checks} checks`
-    : "No predictions yet";
-  $("#advice").textContent = checks
-    ? `Likely accuracy: ${percent(interval[0])} to ${percent(interval[1])}. ` +
-      (interval[0] >= 0.75 ? "It follows you well, so you can stop." : "More labels will help.")
-    : "Every third pair is a check: the reward guesses before you answer.";
-}
-
-function layOutPlots() {
-  localStorage.setItem(setup.memory, JSON.stringify(setup.channels));
-  for (const section of sections) {
-    const figures = setup.channels.flatMap((channel, index) => {
-      if (!channel.shown) return [];
-      const [figure, caption] = [make("figure"), make("figcaption")];
-      caption.append(make("span", { textContent: channel.title || channel.key }), make("output"));
-      figure.append(caption, make("canvas"));
-      figure.dataset.channel = index;
-      return [figure];
-    });
-    section.querySelector(".plots").replaceChildren(...figures);
-  }
-  painted = null;
+  $("#tally").textContent = parts.filter(Boolean).join(", ");
+  $("#advice").textContent = advice;
+  $("#accuracy").textContent = evidence;
 }
 
 function listChannels() {
   // Choices made on the page last for as long as the command line's stay the same.
-  setup.memory = JSON.stringify([setup.name, setup.channels]);
-  if (!setup.pictures && !setup.channels.some((channel) => channel.shown)) {
-    for (const channel of setup.channels.slice(0, 4)) channel.shown = true;
+  const memory = JSON.stringify([setup.name, setup.channels]);
+  if ((setup.camera || !setup.pictures) && !setup.channels.some((channel) => channel.shown)) {
+    for (const index of setup.main) setup.channels[index].shown = true;
   }
-  setup.channels = JSON.parse(localStorage.getItem(setup.memory)) ?? setup.channels;
+  setup.channels = JSON.parse(localStorage.getItem(memory)) ?? setup.channels;
   for (const channel of setup.channels) {
     const { key } = channel;
     const box = make("input", { type: "checkbox", checked: channel.shown, ariaLabel: `Plot ${key}` });
     const title = make("input", { type: "text", value: channel.title, placeholder: key, title: key });
-    const row = make("div");
-    row.append(box, title);
-    row.oninput = () => {
+    const oninput = () => {
       Object.assign(channel, { shown: box.checked, title: title.value });
-      layOutPlots();
+      localStorage.setItem(memory, JSON.stringify(setup.channels));
+      player.layOut();
     };
-    $("#channels").append(row);
+    $("#channels").append(make("div", { oninput }, box, title));
   }
-  layOutPlots();
 }
 
-function paint(step) {
-  $("#scrub").value = step;
-  $("#step").textContent = `step ${step + 1} of ${shown.pair.length}`;
-  shown.clips.forEach((clip, side) => {
-    if (setup.pictures) paintPicture(sections[side].querySelector(".picture"), clip, step, setup.canvas);
-    for (const figure of sections[side].querySelectorAll("figure")) {
-      const values = clip.values[figure.dataset.channel];
-      const both = shown.clips.flatMap((other) => other.values[figure.dataset.channel]);
-      figure.querySelector("output").textContent = short(values[step]);
-      paintPlot(figure.querySelector("canvas"), values, both, step);
-    }
+function listen() {
+  const actions = new Map([[" ", () => player.toggle()]]);
+  for (const button of document.querySelectorAll(`[data-mode=${setup.mode}] button`)) {
+    const action = button.dataset.answer ? () => answer(button.dataset.answer) : undo;
+    button.onclick = (event) => event.detail > 1 || action(); // A double click counts once.
+    for (const key of button.dataset.keys.split(" ")) actions.set(key, action);
+  }
+  // The arrows answer, unless Tab has led to a slider or a menu, which then needs them itself.
+  let tabbed = false;
+  addEventListener("pointerdown", ({ target }) => {
+    tabbed = false;
+    if (!target.closest("details")) $("details").open = false;
   });
+  addEventListener("keydown", (event) => {
+    const { key, target } = event;
+    tabbed ||= key === "Tab";
+    if (key === "Escape" || (key === "Enter" && target.type === "text")) {
+      $("details").open = false;
+      target.blur();
+    }
+    if (event.ctrlKey || event.metaKey || event.altKey || target.type === "text") return;
+    if (key === "Enter" && event.repeat) return event.preventDefault();
+    const own = key === " " ? "button, summary, select, [type=checkbox]" : key.startsWith("Arrow") && "select, [type=range]";
+    const action = actions.get(key.toLowerCase());
+    if (!action || (tabbed && own && target.matches(own))) return;
+    event.preventDefault();
+    if (!tabbed) target.blur?.(); // Some browsers would press it when the key comes up.
+    if (!event.repeat) action();
+  });
+  $("#camera").onchange = () => asked && request("/api/show", { [setup.asks]: asked });
 }
-
-function animate(before, now) {
-  if (shown?.pair) {
-    const { length } = shown.pair;
-    const advance = ((now - before) / 1000) * STEPS_PER_SECOND * $("#speed").value;
-    if (playing) position = (position + advance) % (length + REST_STEPS);
-    const step = Math.min(Math.floor(position), length - 1);
-    if (step !== painted) paint((painted = step));
-  }
-  requestAnimationFrame((next) => animate(now, next));
-}
-
-function play(on) {
-  playing = on;
-  $("#pause span").textContent = on ? "Pause" : "Play";
-}
-
-const KEYS = {
-  arrowleft: () => answer("first"),
-  1: () => answer("first"),
-  arrowright: () => answer("second"),
-  2: () => answer("second"),
-  t: () => answer("tie"),
-  s: () => answer("skip"),
-  u: undo,
-  " ": () => play(!playing),
-};
-
-addEventListener("keydown", (event) => {
-  const action = KEYS[event.key.toLowerCase()];
-  if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
-  if (event.target.matches("input, select, summary")) return; // These have their own use for keys.
-  event.preventDefault();
-  if (!event.repeat) action();
-});
-// After a control is used with the mouse, the keys go back to answering.
-for (const control of [$("#scrub"), $("summary")]) control.onpointerup = () => control.blur();
-$("#speed").onchange = () => $("#speed").blur();
-for (const button of document.querySelectorAll("[data-answer]")) {
-  button.onclick = () => answer(button.dataset.answer);
-}
-$("#undo").onclick = undo;
-$("#pause").onclick = () => play(!playing);
-$("#scrub").oninput = () => {
-  play(false);
-  position = Number($("#scrub").value);
-};
-addEventListener("resize", () => (painted = null));
 
 try {
   setup = await call("/api/setup");
+  tab = JSON.parse(sessionStorage.getItem(setup.session)) ?? { name: String(Math.random()), answered: [] };
   $("#name").textContent = setup.name;
+  $("#note").textContent = setup.note;
   document.title = `Label ${setup.name}`;
-  for (const picture of document.querySelectorAll(".picture")) picture.hidden = !setup.pictures;
+  for (const part of document.querySelectorAll("[data-mode]")) part.hidden = part.dataset.mode !== setup.mode;
+  $("#camera").append(...setup.cameras.map((value) => make("option", { value, selected: value === setup.camera }, value)));
+  $("#camera").hidden = setup.cameras.length < 2;
+  player = new Player($(".clips"), $(".playback"), setup);
   listChannels();
+  listen();
   await request("/api/pair");
-  requestAnimationFrame((now) => animate(now, now));
 } catch (error) {
   notify(error.message);
 }

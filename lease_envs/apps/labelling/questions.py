@@ -1,0 +1,161 @@
+"""The two things that the page can ask: which of two clips is better, or how good one clip is."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from lease_envs.apps.labelling.advice import Checks
+from lease_envs.data.transitions import Transitions
+from lease_envs.feedback.csv_labels import Clip, Pair, Rating, Row, parse_rating, parse_row
+from lease_envs.feedback.csv_table import COLUMNS
+from lease_envs.feedback.label_file import LabelFile, RatingFile
+from lease_envs.learning.active import ActiveSampler, PoolPosterior
+from lease_envs.learning.rewards.trust import wilson_interval
+
+Subject = Pair | Clip
+Taken = set[frozenset[int]]
+"""The first rows of each subject that is not to be asked."""
+
+CHECK_EVERY = 3
+"""Every third pair is random. Active pairs are the hardest, so only these measure fairly."""
+RECENT_CHECKS = 20
+STARS = (1, 2, 3, 4, 5)
+_RIVALS, _TRIES = 25, 50
+
+
+def subject_of(row: Row | Rating) -> Subject:
+    return row.pair if isinstance(row, Row) else row.clip
+
+
+def clips_of(subject: Subject) -> list[Clip]:
+    return subject.clips if isinstance(subject, Pair) else [subject]
+
+
+class Questions(Protocol):
+    mode: str
+    asks: str
+    """With `answers`, the keys under which a request holds the subject and what was said of it."""
+    answers: str
+    titles: tuple[str, ...]
+
+    @property
+    def file(self) -> LabelFile | RatingFile: ...
+
+    def parse(self, cells: Mapping[str, str]) -> Row | Rating: ...
+
+    def propose(
+        self, posterior: PoolPosterior | None, taken: Taken, number: int
+    ) -> tuple[Subject, str] | None:
+        """The question of this `number`, and the reward's guess if it is a fair check."""
+
+    def checks(self, rows: Sequence[Any]) -> tuple[Checks, dict[str, object]]:
+        """Also whatever else a reply's status says of them."""
+
+
+class PairQuestions:
+    mode, asks, answers = "pairs", "pair", "preferred"
+    titles: tuple[str, ...] = ("First", "Second")
+
+    def __init__(
+        self,
+        data: Transitions,
+        path: Path,
+        sampler: ActiveSampler,
+        length: int,
+        rng: np.random.Generator,
+    ) -> None:
+        self._data, self._sampler, self._length, self._rng = data, sampler, length, rng
+        self.file = LabelFile(path, data)
+
+    def parse(self, cells: Mapping[str, str]) -> Row:
+        return parse_row([cells[column] for column in COLUMNS], self._data)
+
+    def propose(
+        self, posterior: PoolPosterior | None, taken: Taken, number: int
+    ) -> tuple[Pair, str] | None:
+        check = number % CHECK_EVERY == CHECK_EVERY - 1
+        starts = self._sampler.propose(None if check else posterior, taken, self._rng)
+        if starts is None:
+            return None
+        pair = Pair(*self._data.locate(starts[0]), *self._data.locate(starts[1]), self._length)
+        if not check or posterior is None:
+            return pair, ""
+        return pair, "second" if self._sampler.probability(posterior, starts) > 0.5 else "first"
+
+    def checks(self, rows: Sequence[Row]) -> tuple[Checks, dict[str, object]]:
+        sides = {"first", "second"}
+        hits = [r.predicted == r.preferred for r in rows if {r.predicted, r.preferred} <= sides]
+        count, right = len(hits[-RECENT_CHECKS:]), sum(hits[-RECENT_CHECKS:])
+        text = "Every third pair is a check: the reward guesses before you answer."
+        if hits:
+            text = f"It predicted {right} of your last {count} checks."
+        above_chance = (2 * sum(hits) - len(hits)) / max(len(hits), 1) ** 0.5
+        return Checks(len(hits), above_chance, text), {
+            "ties": sum(row.preferred == "tie" for row in rows),
+            "checks": count,
+            "hits": right,
+            "interval": wilson_interval(right / count, count) if hits else None,
+        }
+
+
+class RatingQuestions:
+    """Clips are drawn at random, so each is a check. The guess is its chance of beating another."""
+
+    mode, asks, answers = "ratings", "clip", "rating"
+    titles: tuple[str, ...] = ("Clip",)
+
+    def __init__(
+        self,
+        data: Transitions,
+        path: Path,
+        sampler: ActiveSampler,
+        length: int,
+        rng: np.random.Generator,
+    ) -> None:
+        self._data, self._sampler, self._length, self._rng = data, sampler, length, rng
+        self._rivals = np.array(self._draw(_RIVALS))
+        self.file = RatingFile(path, data)
+
+    def _draw(self, pairs: int) -> list[int]:
+        drawn = (self._sampler.propose(None, set(), self._rng) for _ in range(pairs))
+        return [int(start) for pair in drawn if pair is not None for start in pair]
+
+    def parse(self, cells: Mapping[str, str]) -> Rating:
+        row = parse_rating(
+            {k: cells[k] for k in ("episode", "start", "length", "rating")}, self._data
+        )
+        if row.rating not in (None, *STARS):
+            raise ValueError("a rating is 1, 2, 3, 4, 5 or skip.")
+        return row
+
+    def propose(
+        self, posterior: PoolPosterior | None, taken: Taken, number: int
+    ) -> tuple[Clip, str] | None:
+        fresh = [start for start in self._draw(_TRIES) if frozenset([start]) not in taken]
+        if not fresh:
+            return None
+        # A clip of a new episode teaches more than another of the same one.
+        seen = {self._data.locate(*starts)[0] for starts in taken if len(starts) == 1}
+        start = min(fresh, key=lambda row: self._data.locate(row)[0] in seen)
+        clip = Clip(*self._data.locate(start), self._length)
+        if posterior is None:
+            return clip, ""
+        against = np.stack([self._rivals, np.full_like(self._rivals, start)])
+        return clip, f"{self._sampler.probability(posterior, against):.2f}"
+
+    def checks(self, rows: Sequence[Rating]) -> tuple[Checks, dict[str, object]]:
+        points = []
+        for row in rows:
+            with suppress(ValueError):  # There was no guess, or a spreadsheet has rewritten it.
+                points += [] if row.rating is None else [(float(row.predicted), row.rating)]
+        if len(points) < 5 or not np.ptp(points, axis=0).min() > 0:
+            return Checks(len(points), 0, "The reward guesses each rating before you give it."), {}
+        correlation = float(np.corrcoef(np.transpose(points))[0, 1])
+        text = f"Its guesses and your ratings have a correlation of {correlation:.2f}."
+        return Checks(len(points), correlation * (len(points) - 1) ** 0.5, text), {}
+
+
+MODES: dict[str, Callable[..., Questions]] = {"pairs": PairQuestions, "ratings": RatingQuestions}

@@ -1,0 +1,1 @@
+"""The clip player that the labelling page and the report share."""

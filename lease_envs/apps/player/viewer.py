@@ -1,0 +1,145 @@
+"""Rows of a dataset as what the player in static/player.js takes."""
+
+import base64
+import io
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import NotRequired, TypedDict
+
+import numpy as np
+from PIL import Image
+
+from lease_envs.apps.player.channels import channels
+from lease_envs.base.errors import LeaseError
+from lease_envs.base.options import check_choice
+from lease_envs.data.transitions import Transitions
+from lease_envs.tasks import pictures
+from lease_envs.tasks.clips import Draw, Frames, draw_image, robot_frames
+from lease_envs.tasks.table import Task
+
+STATIC = Path(__file__).with_name("static")
+MAX_PICTURES = 400
+"""A longer clip shows this many of its steps."""
+STEPS_A_SECOND = 30
+MAIN_CHANNELS = 4
+_DECODED_AT_ONCE = 100
+NOT_THE_PICTURE = "The reward sees only the logged channels, not the picture."
+
+
+class Clip(TypedDict):
+    title: str
+    place: str
+    length: int
+    values: list[list[float]]
+    """[O + A, length]"""
+    images: NotRequired[list[str]]
+    shapes: NotRequired[list[list[pictures.Shape]]]
+    missing: NotRequired[str]
+    """Why this clip has no picture, though others may."""
+
+
+def place(data: Transitions, row: int) -> str:
+    """As a label file counts, and as the logs do if that differs."""
+    (episode, step), (own, _) = data.locate(row), data.source_numbers(row)
+    also = f" ({own} in the logs)" * (str(own) != str(episode))
+    return f"episode {episode}{also}, from step {step}"
+
+
+class Viewer:
+    """Shows the user's drawing, or else a logged camera, or else the task's robot."""
+
+    def __init__(
+        self,
+        data: Transitions,
+        task: Task | None = None,
+        chosen_channels: Sequence[str] = (),
+        *,
+        main: Sequence[int] = (),
+        camera: str | None = None,
+        draw: Draw | None = None,
+        width: int = 640,
+    ) -> None:
+        """`main` holds the inputs to plot if none are chosen. Images are cut down to `width`."""
+        self.data, self.channels = data, channels(data, chosen_channels)
+        varying = [i for i, channel in enumerate(self.channels) if channel.high > channel.low]
+        self.main = list(main or varying or [0])[:MAIN_CHANNELS]
+        if camera is not None:
+            if draw is not None or not data.cameras:
+                raise LeaseError("--camera needs logs with a camera, and no --draw. Leave it out.")
+            check_choice("camera", camera, data.cameras)
+        self.cameras = () if draw else data.cameras
+        self.camera = camera or next(iter(self.cameras), None)
+        self._draw, self._width, self._lock = draw, width, threading.Lock()
+        self._robot: Frames | None = None
+        self.note = NOT_THE_PICTURE if self.camera else ""
+        if draw is not None:
+            draw_image(draw, data.observations[0])
+        elif self.camera is None:
+            self._robot, self.note = _find_robot(data, task)
+
+    @property
+    def has_pictures(self) -> bool:
+        return bool(self._draw or self.camera or self._robot)
+
+    def setup(self) -> dict[str, object]:
+        return {
+            "channels": [*map(asdict, self.channels)],
+            "main": self.main,
+            "pictures": self.has_pictures,
+            "note": self.note,
+            "cameras": self.cameras,
+            "camera": self.camera,
+            "rate": self.data.rate if self.camera and self.data.rate else STEPS_A_SECOND,
+            "canvas": [pictures.WIDTH, pictures.HEIGHT, pictures.BACKGROUND],
+        }
+
+    def plots(self, title: str, start: int, length: int) -> Clip:
+        values = self.data.inputs(slice(start, start + length)).T.tolist()
+        return Clip(title=title, place=place(self.data, start), length=length, values=values)
+
+    def clip(self, title: str, start: int, length: int, camera: str | None = None) -> Clip:
+        """A picture that fails leaves the plots, and its reason."""
+        clip, camera = self.plots(title, start, length), camera or self.camera
+        steps = np.linspace(0, length - 1, min(length, MAX_PICTURES)).round().astype(int)
+        rows = start + steps
+        try:
+            # Neither a renderer nor a user's function can be expected to be safe in threads.
+            with self._lock:
+                if (draw := self._draw) is not None:
+                    drawn = (draw_image(draw, row) for row in self.data.observations[rows])
+                    clip["images"] = self._addresses(drawn)
+                elif camera is not None:
+                    parts = np.split(rows, range(_DECODED_AT_ONCE, len(rows), _DECODED_AT_ONCE))
+                    frames = (frame for part in parts for frame in self.data.frames(camera, part))
+                    clip["images"] = self._addresses(map(Image.fromarray, frames))
+                elif self._robot is not None:
+                    shapes = self._robot(slice(start, start + length))
+                    clip["shapes"] = [shapes[step] for step in steps]
+        except (LeaseError, OSError) as error:
+            clip["missing"] = str(error)
+        return clip
+
+    def _addresses(self, images: Iterable[Image.Image]) -> list[str]:
+        found = []
+        for image in images:
+            image.thumbnail((self._width, self._width), Image.Resampling.BILINEAR)
+            image.save(content := io.BytesIO(), "JPEG", quality=80)
+            found.append("data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode())
+        return found
+
+
+def _find_robot(data: Transitions, task: Task | None) -> tuple[Frames | None, str]:
+    """What draws the robot, or why nothing does."""
+    if task is None:
+        return None, "No picture: the logs hold no camera, and no --task names a known robot."
+    try:
+        frames = robot_frames(data, task)
+    except LeaseError as error:
+        return None, f"No picture. {error}"
+    lacking = (
+        f"No picture: drawing {task.name} needs the simulator's state, which only an HDF5 file "
+        "with D4RL's infos/qpos holds."
+    )
+    return frames, "" if frames else lacking

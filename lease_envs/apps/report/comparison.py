@@ -1,0 +1,89 @@
+"""Two builds' rewards, scored on the same labels, none of which the scored reward has seen."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lease_envs.base.console import progress
+from lease_envs.base.errors import LeaseError
+from lease_envs.builds.build import Build
+from lease_envs.feedback.pairs import TIE, Preferences
+from lease_envs.learning.rewards.fitting import pretrain
+from lease_envs.learning.rewards.reward import Reward
+
+FOLDS, MIN_HELD_OUT, RESAMPLES = 5, 20, 1000
+Trials = Iterator[tuple[np.ndarray, list[Reward]]]
+"""The indices of some test labels, and the two rewards to score on them."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    builds: tuple[Build, Build]
+    labels: int
+    held_out: bool
+    """Whether these are the first build's held-out labels, or both builds' own, cross-validated."""
+    accuracies: list[float]
+    low: float
+    """With `high`, the 95% interval of the first accuracy less the second."""
+    high: float
+
+    @property
+    def verdict(self) -> str:
+        mine, other = (build.name for build in self.builds)
+        if self.low > 0 or self.high < 0:
+            return (
+                f"{mine} predicts the labels {'better' if self.low > 0 else 'worse'} than {other}"
+            )
+        return f"These labels cannot tell {mine} from {other}"
+
+
+def _apart(labels: Preferences, others: Preferences) -> np.ndarray:
+    """[P]: the labels that share no clip with `others`."""
+    theirs = np.r_[others.first[:, :1], others.second[:, :1]]
+    return ~(np.isin(labels.first[:, 0], theirs) | np.isin(labels.second[:, 0], theirs))
+
+
+def _refitted(builds: tuple[Build, Build], own: list[Preferences], test: Preferences) -> Trials:
+    """Each build's reward, learned again from its own labels without a fold of the test labels."""
+    data, order = builds[0].data, np.random.default_rng(0).permutation(len(test))
+    for fold in progress(np.array_split(order, min(FOLDS, len(test))), "Comparing", "fold"):
+        left = [labels[_apart(labels, test[fold])] for labels in own]
+        if all(len(labels) and labels.informative for labels in left):
+            fits = zip(left, builds, strict=True)
+            yield fold, [pretrain(data, labels.segments(data), b.settings) for labels, b in fits]
+
+
+def compare(build: Build, other: Build) -> Comparison:
+    builds, data = (build, other), build.data
+    try:
+        own = [build.preferences, other.preferences.given_on(other.data).on(data)]
+    except LeaseError:
+        raise LeaseError(
+            f"{other.name} was labelled on other logs than {build.name}, so the two share no "
+            "labels to be compared on. Pass --against a build of the same logs."
+        ) from None
+    both, test = own[1].merged(own[0]), build.test_preferences
+    test = test[_apart(test, both)] if len(test) else test
+    trials: Trials = iter([(np.arange(len(test)), [build.reward, other.reward])])
+    if not (held_out := len(test) >= MIN_HELD_OUT):
+        test, trials = both, _refitted(builds, own, both)
+
+    rows = []
+    for fold, rewards in trials:
+        segments = test[fold].segments(data)
+        first, second, said = segments.comparisons()
+        right = [(reward.probabilities(segments) > 0.5) == (said > TIE) for reward in rewards]
+        rows += np.column_stack([fold[first], fold[second], *right])[said != TIE].tolist()
+    if len(rows) < FOLDS:
+        raise LeaseError(f"{build.name} and {other.name} have too few labels to be compared.")
+    first, second, *right = np.transpose(rows)
+    # Labels are resampled, and not comparisons, since a rated clip is in many of those.
+    rng, gains = np.random.default_rng(0), []
+    for _ in range(RESAMPLES):
+        drawn = rng.exponential(size=len(test) + 2)
+        weights = np.r_[drawn[first] * np.where(first == second, 1, drawn[second]), drawn[-2:]]
+        # One made-up win for each keeps a handful of wins from looking certain.
+        gains.append(np.average(np.r_[right[0] - right[1], 1, -1], weights=weights))
+    low, high = np.quantile(gains, [0.025, 0.975]).tolist()
+    return Comparison(builds, len(test), held_out, np.mean(right, axis=1).tolist(), low, high)
