@@ -4,24 +4,102 @@
 
 The data is halfcheetah's bundled episodes, repeated, in an HDF5 file. Training is cut short, since
 its cost is set by its step count and not by the size of the data.
+
+A second result file, `reading`, holds the time and memory to read a humanoid's logs (26 joints and
+26 actions, random) as LeRobot and as Parquet, beside pyarrow reading the same files.
 """
 
+import json
 import multiprocessing
 import os
 import re
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import tyro
 
 import lease_envs
 from benchmarks.records import RESULTS, Results
 from lease_envs import load_task_data
 from lease_envs.learning.active import ActiveSampler
+
+JOINTS, EPISODE_STEPS = 26, 500
+LAYOUTS = ("lerobot-v2.1", "lerobot-v3.0", "parquet")
+
+
+def peak_gb() -> float:
+    (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(peak) * 1024 / 1e9
+
+
+def alone(work: Callable[..., dict[str, float]], *arguments: object) -> dict[str, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+def write_logs(folder: Path, layout: str, steps: int) -> None:
+    """LeRobot holds lists, in a file an episode (v2.1) or of about 100 MB (v3.0). The Parquet
+    table has a column for each channel."""
+    rng, rows = np.random.default_rng(0), np.arange(steps)
+    values = {
+        key: rng.random((steps, JOINTS), np.float32) for key in ("observation.state", "action")
+    }
+    columns = {"episode_index": rows // EPISODE_STEPS, "frame_index": rows % EPISODE_STEPS}
+    (folder / "data").mkdir()
+    if layout == "parquet":
+        columns |= {
+            f"{key}.{i}": array[:, i] for key, array in values.items() for i in range(JOINTS)
+        }
+        pq.write_table(pa.table(columns), folder / "data/logs.parquet")
+        return
+    features = {key: {"dtype": "int64", "shape": [1]} for key in columns}
+    for key, array in values.items():
+        columns[key] = pa.FixedSizeListArray.from_arrays(array.ravel(), JOINTS)
+        features[key] = {"dtype": "float32", "shape": [JOINTS]}
+    table, size = pa.table(columns), EPISODE_STEPS * (1 if layout == "lerobot-v2.1" else 1000)
+    for start in range(0, steps, size):
+        pq.write_table(table[start : start + size], folder / f"data/{start // size:06d}.parquet")
+    info = {"codebase_version": layout[-4:], "fps": 30, "data_path": "data/{index:06d}.parquet"}
+    (folder / "meta").mkdir()
+    (folder / "meta/info.json").write_text(json.dumps(info | {"features": features}))
+
+
+def measure_reading(folder: Path, layout: str, reader: str) -> dict[str, float]:
+    """The best of three readings, and the memory that they add to the imports'."""
+    load_dataset = lease_envs.load_dataset
+
+    def read() -> object:
+        if reader == "pyarrow":
+            return pq.read_table(folder / "data")
+        if layout == "parquet":
+            return load_dataset(folder / "data", observations="observation*", actions="action*")
+        return load_dataset(folder)
+
+    before, walls, cpus = peak_gb(), [], []
+    for _ in range(3):
+        wall, cpu = time.perf_counter(), time.process_time()
+        read()
+        walls.append(time.perf_counter() - wall)
+        cpus.append(time.process_time() - cpu)
+    return {"seconds": min(walls), "cpu_seconds": min(cpus), "added_gb": peak_gb() - before}
+
+
+def reading(steps: tuple[int, ...], output: Path) -> None:
+    results = Results("reading", output)
+    for layout in LAYOUTS:
+        for count in steps:
+            with tempfile.TemporaryDirectory() as folder:
+                write_logs(Path(folder), layout, count)
+                readers = ("lease", "pyarrow")
+                found = {r: alone(measure_reading, Path(folder), layout, r) for r in readers}
+            results.add(f"{layout} {count}", **found)
 
 
 def measure(folder: str) -> dict[str, float]:
@@ -30,7 +108,7 @@ def measure(folder: str) -> dict[str, float]:
     start = time.perf_counter()
     built = lease_envs.build("large", f"{folder}/logs.hdf5", dynamics_steps=100, cloning_steps=100)
     seconds = time.perf_counter() - start
-    (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    peak = peak_gb()
     sampler = ActiveSampler(built.data, 50, rng := np.random.default_rng(0))
     start = time.perf_counter()
     learned = sampler.learn(built.preferences, rng)
@@ -38,15 +116,18 @@ def measure(folder: str) -> dict[str, float]:
     sampler.propose(learned, set(), rng)
     return {
         "seconds": seconds,
-        "peak_gb": int(peak) * 1024 / 1e9,
+        "peak_gb": peak,
         "refit_seconds": refitted - start,
         "choice_seconds": time.perf_counter() - refitted,
     }
 
 
 def main(
-    steps: tuple[int, ...] = (200_000, 2_000_000, 6_000_000, 20_000_000), output: Path = RESULTS
+    steps: tuple[int, ...] = (200_000, 2_000_000, 6_000_000, 20_000_000),
+    reading_steps: tuple[int, ...] = (100_000, 1_000_000),
+    output: Path = RESULTS,
 ) -> None:
+    reading(reading_steps, output)
     results, data = Results("scale", output), load_task_data("halfcheetah-medium-expert")
     keys = (
         "observations",
@@ -61,8 +142,7 @@ def main(
             with h5py.File(f"{folder}/logs.hdf5", "w") as file:
                 for key in keys:
                     file[key] = np.resize(column := getattr(data, key), (count, *column.shape[1:]))
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                results.add(str(count), **pool.submit(measure, folder).result())
+            results.add(str(count), **alone(measure, folder))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ import pickle
 import shutil
 import subprocess
 import sys
+import threading
+import time
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
@@ -20,6 +22,11 @@ from tests import toy
 from tests.conftest import serving
 
 HOPPER = TASKS["hopper-medium"]
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(downloads, "RETRY_PAUSES", (0, 0))
 
 
 @pytest.fixture
@@ -68,6 +75,30 @@ def test_a_failed_download_keeps_nothing_and_says_what_to_do(mirror, tmp_path, f
     with pytest.raises(LeaseError, match=message):
         build("paper", task="hopper-medium", source="d4rl")
     assert not [path for path in (tmp_path / "lease/downloads").rglob("*") if path.is_file()]
+
+
+def test_a_download_outlasts_a_silent_server_and_a_cut_connection(tmp_path, monkeypatch):
+    content, faults, over = b"steps" * 1000, ["cut", "silent"], threading.Event()
+
+    class Flaky(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            fault = faults.pop() if faults else None
+            if fault == "silent":
+                over.wait(30)
+                return
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content[:100] if fault else content)
+
+    monkeypatch.setattr(downloads, "TIMEOUT_SECONDS", 1)
+    monkeypatch.setitem(downloads.CHECKSUMS, HOPPER.d4rl_file, hashlib.sha256(content).hexdigest())
+    with serving(Flaky) as url:
+        monkeypatch.setenv("LEASE_D4RL_URL", url)
+        start, path = time.monotonic(), downloads.fetch_dataset(HOPPER)
+        over.set()
+    assert path.read_bytes() == content and time.monotonic() - start < 25
+    assert not faults and list(path.parent.iterdir()) == [path]
 
 
 def test_d4rls_cache_is_reused_only_if_it_is_whole(mirror, tmp_path):
@@ -132,7 +163,9 @@ def test_a_minari_id_that_is_not_local_is_fetched_through_minari(tmp_path, monke
     handler = hub_handler(tmp_path / "minari/far")
     shutil.rmtree(tmp_path / "minari")
     code = """
-import lease_envs
+import shutil, lease_envs
+print("steps", len(lease_envs.load_dataset("hf://farama-minari/far/logs-v0")))
+shutil.rmtree("minari")
 print("steps", len(lease_envs.load_dataset("far/logs-v0")))
 try: lease_envs.load_dataset("far/other-v0")
 except lease_envs.LeaseError as error: print(error)
@@ -140,5 +173,5 @@ except lease_envs.LeaseError as error: print(error)
     with serving(handler) as url:  # The hub's client reads its address when it is imported.
         monkeypatch.setenv("HF_ENDPOINT", url)
         printed = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert "steps 120" in printed and "Minari could not download it" in printed
+    assert printed.count("steps 120") == 2 and "Minari could not download it" in printed
     assert not (tmp_path / "minari/far/other-v0").exists()

@@ -1,11 +1,13 @@
 """Rules that every stored file follows: it appears whole, and it states its format."""
 
+import errno
 import hashlib
 import json
 import os
 import re
 import shutil
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -64,6 +66,19 @@ def explained_writing(path: Path) -> Iterator[None]:
             f"Cannot write {path}: the disk is full. Free some space, or write elsewhere "
             "(LEASE_HOME and MINARI_DATASETS_PATH place the stores). What was there is unchanged."
         ) from error
+
+
+def require_room(folder: Path, size: int) -> None:
+    """Raise what a write of `size` bytes would. Allocating them also tests a quota."""
+    if shutil.disk_usage(folder).free < size:
+        raise OSError(errno.ENOSPC, f"No space left for {size:,} bytes")
+    if hasattr(os, "posix_fallocate"):
+        with tempfile.TemporaryFile(dir=folder) as file:
+            try:
+                os.posix_fallocate(file.fileno(), 0, size)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise
 
 
 def _aside(folder: Path, role: str) -> Path:

@@ -14,7 +14,13 @@ from minari.namespace import NAMESPACE_METADATA_FILENAME
 from minari.storage import get_dataset_path
 
 from lease_envs.base.errors import LeaseError
-from lease_envs.base.files import draft_folder, locked, remove_folder, write_atomically
+from lease_envs.base.files import (
+    draft_folder,
+    locked,
+    remove_folder,
+    require_room,
+    write_atomically,
+)
 from lease_envs.builds.build import Build
 from lease_envs.builds.manifest import Content, Provenance
 from lease_envs.builds.names import dataset_id, model_spec
@@ -85,6 +91,12 @@ def _episodes(build: Build) -> Iterator[EpisodeBuffer]:
             yield EpisodeBuffer(**columns)
 
 
+def _size(build: Build) -> int:
+    """A little more than the bytes that the dataset takes."""
+    data = build.data
+    return len(data) * (6 * len(data.input_names) + 16) + 16_000 * (len(data.episode_lengths) + 1)
+
+
 def _describe(build: Build, content: Content) -> dict[str, Any]:
     manifest = build.manifest
     provenance = Provenance(
@@ -127,6 +139,7 @@ def export_dataset(build: Build, again: bool = False) -> Path:
             write_atomically(namespace, json.dumps(description).encode())
         spec = model_spec(build.name, build.max_episode_steps, fingerprint=build.fingerprint)
         with draft_folder(folder) as draft:
+            require_room(draft, _size(build))  # HDF5 can crash the process when a write fails.
             storage = MinariStorage.new(draft / "data", *build.spaces, spec, "hdf5")
             storage.update_episodes(_episodes(build))
             content = Content(steps=int(storage.total_steps), hash=content_hash(draft / "data"))

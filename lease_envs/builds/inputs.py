@@ -102,6 +102,7 @@ def load_data(
         data = load_dataset(dataset, read)
         given = dataset if isinstance(dataset, list | tuple) else [dataset]
         paths = [str(part) for part in given if isinstance(part, str | PathLike)]
+        paths = [Path(path).resolve().name if Path(path).exists() else path for path in paths]
         more = f" and {len(given) - 1} more" * (len(given) > 1)
         origin = data.file.name if data.file else paths[0] + more if paths else "data in memory"
     elif task is not None and source == "bundled":

@@ -43,6 +43,11 @@ def assemble(log: Log, options: ReadOptions) -> Transitions:
     check_size(len(values[observed[0].key]), len(observed), len(acted))
     data = _steps(log, values, roles, observed, acted, following)
 
+    if data.rate and not 1e-5 < data.rate < 1e4 and not options.rate:
+        episodes.warn(
+            f"If {roles['time']!r} is in seconds, there are {data.rate:g} steps a second. If it is "
+            "in another unit, pass --rate."
+        )
     own_actions = tuple(dict.fromkeys(channel.key for channel in acted)) == log.actions
     limits = [np.broadcast_to(np.inf * side, len(acted)) for side in (-1, 1)]
     if own_actions:
@@ -63,12 +68,13 @@ def assemble(log: Log, options: ReadOptions) -> Transitions:
 
 
 def _kept_rows(
-    log: Log, arrays: Sequence[np.ndarray], padding: np.ndarray | None
+    log: Log, arrays: Sequence[np.ndarray], unusable: np.ndarray | None
 ) -> np.ndarray | None:
     """[N], or None for all."""
-    kept = None if padding is None or not padding.any() else ~padding
+    kept = None if unusable is None else ~unusable
     if log.skips_gaps and not all(map(all_finite, arrays)):
-        kept = np.logical_and.reduce([np.isfinite(array).all(axis=1) for array in arrays])
+        finite = np.logical_and.reduce([np.isfinite(array).all(axis=1) for array in arrays])
+        kept = finite if kept is None else kept & finite
     return None if kept is None or kept.all() else kept
 
 
@@ -79,7 +85,11 @@ def _steps(
     arrays = [gather(values, channels) for channels in (observed, acted, following) if channels]
     column = {role: values[key].ravel() for role, key in roles.items()}
     total = len(arrays[0])
-    kept = _kept_rows(log, arrays, column.get("padding"))
+    unusable = column.get("padding")
+    if "time" in roles:
+        column["time"] = episodes.seconds(roles["time"], column["time"])
+        unusable = ~np.isfinite(column["time"]) | (False if unusable is None else unusable)
+    kept = _kept_rows(log, arrays, unusable)
     flags = {r: episodes.as_flags(roles[r], column[r], kept) for r in episodes.FLAGS if r in roles}
     source_rows, cuts = None, np.zeros(total, bool)
     if kept is not None:

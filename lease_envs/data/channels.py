@@ -28,8 +28,14 @@ def listing(names: Iterable[str], most: int = 60) -> str:
     return (", ".join(map(repr, names[:most])) or "nothing") + more
 
 
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern.replace("[", "[[]"))  # Brackets are part of many names.
+def _matching(names: Iterable[str], pattern: str) -> list[str]:
+    """The name itself, or else what the wildcards match. Case counts only where it must."""
+    if pattern in (names := list(names)):
+        return [pattern]
+    pattern = pattern.replace("[", "[[]")  # Brackets are part of many names.
+    return [name for name in names if fnmatchcase(name, pattern)] or [
+        name for name in names if fnmatchcase(name.lower(), pattern.lower())
+    ]
 
 
 def _unknown(log: Log, name: str, flag: str) -> LeaseError:
@@ -41,11 +47,11 @@ def _unknown(log: Log, name: str, flag: str) -> LeaseError:
 
 
 def scalar_key(log: Log, name: str, flag: str) -> str:
-    if name.strip() not in log.columns:
+    if not (keys := _matching(log.columns, name.strip())):
         raise _unknown(log, name, flag)
-    if np.prod(log.columns[name.strip()].shape) != 1:
+    if len(keys) > 1 or np.prod(log.columns[keys[0]].shape) != 1:
         raise LeaseError(f"{flag} {name!r} holds several values a step. Name a column with one.")
-    return name.strip()
+    return keys[0]
 
 
 def choose(log: Log, role: str, patterns: Sequence[str]) -> list[Channel]:
@@ -64,13 +70,15 @@ def choose(log: Log, role: str, patterns: Sequence[str]) -> list[Channel]:
                 f"{pattern!r} looks like images, which can be shown but not learned from. Name "
                 "other --observations, or encode each picture as a vector of numbers first."
             )
-        keys = [pattern] if pattern in vectors else [k for k in vectors if _matches(k, pattern)]
+        keys = _matching(vectors, pattern)
         found = [
             Channel(key, place, name)
             for key in keys or vectors
             for place, name in enumerate(vectors[key].channels(key))
-            if keys or _matches(name, pattern)
         ]
+        if not keys:
+            names = set(_matching((channel.name for channel in found), pattern))
+            found = [channel for channel in found if channel.name in names]
         if not found and not keys:
             raise _unknown(log, pattern, f"--{role}")
         chosen += found

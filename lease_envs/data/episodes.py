@@ -46,16 +46,23 @@ def changes(key: str, episodes: np.ndarray) -> np.ndarray:
     return last
 
 
+def seconds(key: str, times: np.ndarray) -> np.ndarray:
+    """A column of numbers or dates, as seconds. An empty cell is NaN."""
+    if times.dtype.kind not in "mM":
+        try:
+            return numbers(key, times).astype(float)
+        except LeaseError as error:
+            try:
+                times = times.astype("datetime64[us]")
+            except ValueError:
+                raise LeaseError(f"{error} Write dates as 2024-01-31 13:00:05.") from None
+    return (times - times[np.isnat(times).argmin()]) / np.timedelta64(1, "s")
+
+
 def gaps(key: str, times: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, float | None]:
     """The rows after which time jumps or runs back, and the steps a second."""
-    if times.dtype.kind in "mM":
-        steps = np.diff(times) / np.timedelta64(1, "s")
-    else:
-        try:
-            steps = np.diff(numbers(key, times).astype(float))
-        except LeaseError as error:
-            raise LeaseError(f"{error} Dates are read in the form 2024-01-31 13:00:05.") from None
-    if not (inner := steps[~last[:-1] & np.isfinite(steps)]).size:
+    steps = np.diff(times)
+    if not (inner := steps[~last[:-1]]).size:
         return np.zeros_like(last), None
     if (usual := np.median(inner[spread(len(inner), 100_000)])) <= 0:
         raise LeaseError(

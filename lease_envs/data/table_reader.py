@@ -3,7 +3,8 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -13,9 +14,11 @@ import numpy as np
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.arrow import arrow, describe, values
+from lease_envs.data.episodes import warn
 from lease_envs.data.log import Log, conventional
 
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
+_TOTAL = re.compile(r"(?i)\s*(grand )?(totals?|sum|mean|average):?\s*")
 
 
 def _names(header: list[str]) -> list[str]:
@@ -111,7 +114,25 @@ def read_csv(path: Path) -> Log:
         raise LeaseError(
             f"Cannot read the table {path} ({error}). Give every row one cell for each column."
         ) from error
-    return _log("CSV", table)
+    if len(table) and _TOTAL.fullmatch(str(last := table[0][-1].as_py())):
+        warn(f"Left out the table's last row, {last!r}.")
+        table = table[:-1]
+    log = _log("CSV", table)
+    return replace(log, read=partial(_without_points, log.read)) if commas else log
+
+
+def _without_points(
+    read: Callable[[Collection[str]], Mapping[str, np.ndarray]], keys: Collection[str]
+) -> Mapping[str, np.ndarray]:
+    """Beside decimal commas, 1.234 may well be a thousand."""
+    for key, cells in (found := read(keys)).items():
+        for row, cell in enumerate(cells if cells.dtype == object else ()):
+            if cell and "." in str(cell) and _NUMBER.fullmatch(str(cell)):
+                raise LeaseError(
+                    f"The table has decimal commas, but row {row} of {key!r}, counted from 0, "
+                    f"holds {cell!r}. Use one decimal mark, and no thousands separators."
+                )
+    return found
 
 
 def _skip_if_blank(row: Any) -> str:
