@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lease_envs import LeaseError, load_dataset, load_preferences
+from lease_envs import LeaseError, LeaseWarning, load_dataset, load_preferences
+from lease_envs.data.transitions import Numbering
 from tests import toy
 from tests.toy import HEADER
 
@@ -121,3 +124,15 @@ def test_any_text_is_read_or_refused_by_line(load, text):
         assert len(load(CLEAN + text)) >= 3
     except LeaseError as error:
         assert ", line " in str(error)
+
+
+def test_a_file_past_the_limit_is_refused_without_reading_on(load):
+    with pytest.raises(LeaseError, match=r"line 10003: .*limit of 10,000 labels"):
+        load(CLEAN + "0,0,1,0,5,tie\n" * 700_000)
+
+
+def test_logs_that_number_their_episodes_otherwise_warn(tmp_path):
+    (tmp_path / "typed.csv").write_text(CLEAN)
+    data = replace(DATA, numbering=Numbering(np.array([0, 1, 3, 4]), np.zeros(4, int)))
+    with pytest.warns(LeaseWarning, match="episode 2 here starts at step 0 of their episode 3"):
+        load_preferences(tmp_path / "typed.csv", data)

@@ -3,9 +3,18 @@ import pytest
 import torch
 from numpy.random import default_rng
 
-from lease_envs import LeaseError, LeaseWarning, Refiner, build
+from lease_envs import LeaseError, LeaseWarning, Refiner, build, load_dataset
 from lease_envs.builds.build import load_build
-from lease_envs.learning.refinement import generate_pairs, pseudo_label, select
+from lease_envs.feedback.teacher import scripted_preferences
+from lease_envs.learning import refinement
+from lease_envs.learning.refinement import (
+    generate_pairs,
+    pseudo_label,
+    select,
+    unlabelled,
+    update_reward,
+)
+from lease_envs.learning.rewards import bayesian_training
 from lease_envs.tasks.table import Selection
 from tests import toy
 
@@ -45,7 +54,7 @@ def test_rollouts_follow_the_policy_and_drop_pairs_that_end(builds):
 
 
 @pytest.mark.parametrize("name", ["toy", "toy-paper"])
-def test_a_build_selects_pairs_by_default_and_its_reward_changes(builds, name):
+def test_a_build_selects_pairs_by_default_and_its_reward_changes(builds, monkeypatch, name):
     stored = load_build(name)
     record, data = stored.manifest["results"]["refinement"], stored.data
     stored_labels, limits = stored.arrays("verdicts"), stored.settings.selection
@@ -57,6 +66,31 @@ def test_a_build_selects_pairs_by_default_and_its_reward_changes(builds, name):
     before, after = (r(data.observations, data.actions) for r in (stored.pretrained, stored.reward))
     assert abs(before - after).max() > 1e-4
     assert min(stored.manifest["results"]["held_out"]["accuracy"].values()) > 0.9
+
+    # The refit must follow its pseudo-labels. These pairs differ only in an action that the
+    # labels say nothing of, and are pseudo-labelled first one way and then the other.
+    clips = data.inputs(np.arange(0, len(data) - 10, 8)[:, None] + np.arange(10))
+    low, high = clips.copy(), clips.copy()
+    low[..., 2], high[..., 2] = 1, 4
+    generated, labelled = unlabelled(low, high), stored.preferences.segments(data)
+    found = []
+    for sure in (0.0, 1.0):
+        told = pseudo_label(np.full((2, len(clips)), sure))
+        monkeypatch.setattr(refinement, "pseudo_label", lambda _, told=told: told)
+        update = update_reward(stored.pretrained, data, labelled, generated, stored.settings)
+        found.append(update.reward.probabilities(generated).mean())
+    assert found[1] - found[0] > 0.3
+
+
+def test_pseudo_labels_leave_the_rate_of_mistakes_alone():
+    data = load_dataset(toy.logs())
+    wrong, clean = (
+        scripted_preferences(data, 100, 10, default_rng(seed), mistake_rate=rate).segments(data)
+        for seed, rate in ((0, 0.2), (1, 0))
+    )
+    basis = bayesian_training.Basis.draw(data, default_rng(0))
+    rate = basis.posterior(wrong, default_rng(0), (clean, 0.2)).mistake_rate
+    assert rate == pytest.approx(0.2, abs=0.04)  # Counting the clean pairs would halve it.
 
 
 def test_the_ablations_keep_more_and_more_pairs(builds):

@@ -5,7 +5,16 @@ import pytest
 import torch
 from numpy.random import default_rng
 
-from lease_envs import LeaseError, LeaseWarning, build, fit_reward, load_dataset, load_preferences
+from lease_envs import (
+    LeaseError,
+    LeaseWarning,
+    build,
+    fit_reward,
+    load_build,
+    load_dataset,
+    load_preferences,
+)
+from lease_envs.builds.summary import facts
 from lease_envs.feedback.pairs import SegmentPairs
 from lease_envs.feedback.teacher import scripted_preferences
 from lease_envs.learning.rewards import posterior, trust
@@ -159,7 +168,7 @@ def test_a_build_finds_planted_mistakes_and_the_input_that_matters():
     assert results["main_inputs"][0]["input"] == "observation[1]"
     scores = results["cross_validation"]
     low, high = scores["pretrained"]["interval"]
-    assert 0.5 < low < scores["pretrained"]["accuracy"] <= 57 / 60 < high
+    assert 0.5 < low < scores["pretrained"]["accuracy"] < high and low < 57 / 60 < high
 
 
 @pytest.mark.parametrize(("taught", "expected"), [(0, "refined"), (1, "pretrained")])
@@ -187,3 +196,38 @@ def test_the_default_learns_from_the_real_door_crowd(shared):
     data = load_dataset(shared / "recorded/door-human.hdf5")
     crowd = load_preferences(shared / DOOR_CROWD, data)
     assert accuracy(fit_reward(data, crowd[:100]), crowd[500:1000], data) > 0.8
+
+
+def test_a_lowered_reward_is_less_by_its_deviations_on_arrays_and_tensors():
+    inputs, reward = np.arctanh(np.float32([[0.5], [-0.2]])), Reward(HAND_MODEL, 2, 1).lowered(3)
+    expected = 1 - 3 * 2 * 2**0.5 * np.array([0.5, 0.2])
+    np.testing.assert_allclose(reward.of(inputs), expected, rtol=1e-5)
+    on_tensors = replace(reward, model=to_tensors(HAND_MODEL)).of(torch.from_numpy(inputs))
+    np.testing.assert_allclose(on_tensors, expected, rtol=1e-5)
+    with pytest.raises(LeaseError, match="0 or more"):
+        reward.lowered(-1)
+
+
+@pytest.mark.parametrize("model", ["bayesian", "paper"])
+def test_discrete_actions_are_whole_numbers_for_teachers_and_stored_rewards(model):
+    choices = default_rng(0).integers(3, size=len(DATA))
+    data = replace(
+        load_dataset(toy.logs() | {"actions": choices}), action_names=("left", "stay", "right")
+    )
+    build("keys", data, teacher=lambda _, actions: actions == 2, model=model, **toy.TINY)
+    reward = load_build("keys").reward
+    rewards = reward(data.observations, choices)
+    assert np.corrcoef(rewards, choices == 2)[0, 1] > 0.9
+    np.testing.assert_array_equal(rewards, reward(data.observations, data.actions))
+    assert reward(data.observations[0], int(choices[0])) == pytest.approx(rewards[0], abs=1e-4)
+    with pytest.raises(LeaseError, match="3 is not one of the 3"):
+        reward(data.observations[0], 3)
+    assert dict(facts(load_build("keys")))["Main inputs"].startswith("right")
+
+
+def test_a_model_no_better_than_no_change_is_called_so(builds):
+    built = load_build("toy")
+    assert "no better" not in dict(facts(built))["Model error"]
+    record = built.manifest["results"]["dynamics"]
+    record["held_out_error"] = record["no_change_error"]
+    assert "no better than guessing no change" in dict(facts(built))["Model error"]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from lease_envs import LeaseError, load_dataset, load_preferences
-from lease_envs.feedback.uni_rlhf import indexed_rows
+from lease_envs.feedback.d4rl_labels import indexed_rows
 from tests.conftest import DOOR_CROWD
 
 
@@ -60,8 +60,7 @@ class MakesAFolder:
     [(MakesAFolder(), "not allowed"), (np.array([0, 7]), "cannot be"), (None, "not one Uni-RLHF")],
 )
 def test_odd_folders_are_refused_and_run_nothing(tmp_path, labels, message):
-    arrays = {"observations": np.zeros((5000, 45)), "actions": np.zeros((5000, 24))}
-    data = load_dataset(arrays | {"timeouts": np.arange(5000) % 200 == 199})
+    data = pen_shaped()
     files = {"human_label": labels, "indices_1": np.arange(2), "indices_2": np.arange(2)}
     for role, content in files.items():
         if content is not None:
@@ -69,4 +68,45 @@ def test_odd_folders_are_refused_and_run_nothing(tmp_path, labels, message):
             (tmp_path / name).write_bytes(pickle.dumps(content, protocol=4))
     with pytest.raises(LeaseError, match=message):
         load_preferences(tmp_path, data)
+    assert not (tmp_path / "made-by-pickle").exists()
+
+
+def pen_shaped():
+    arrays = {"observations": np.zeros((5000, 45)), "actions": np.zeros((5000, 24))}
+    return load_dataset(arrays | {"timeouts": np.arange(5000) % 200 == 199})
+
+
+def test_preference_transformers_real_clips_each_lie_within_one_episode(shared):
+    pairs = load_preferences(shared / "preference-transformer/pen-human-v1", pen_shaped())
+    assert pairs.first.shape == (100, 100) and (pairs.labels == 0.5).sum() == 35
+    rows = np.vstack([pairs.first, pairs.second])
+    assert (rows[:, 0] // 200 == rows[:, -1] // 200).all()
+
+
+@pytest.mark.parametrize(
+    ("task", "message"), [("hopper-medium-expert-v2", "given on D4RL's"), ("Lift_ph", "none of")]
+)
+def test_preference_transformers_labels_are_refused_on_other_data(shared, task, message):
+    with pytest.raises(LeaseError, match=message):
+        load_preferences(shared / "preference-transformer" / task, pen_shaped())
+
+
+def test_preference_transformers_folders_are_read_through_the_allow_list(tmp_path):
+    (folder := tmp_path / "pen-human-v1").mkdir()
+    files = {
+        "indices_num3_q5": np.array([0, 199, 7, 9]),
+        "indices_2_num3_q5": np.array([398, 1, 2, 9]),
+        "label_human": [1, -1, 0],
+    }
+    for name, content in files.items():
+        (folder / name).write_bytes(pickle.dumps(content, protocol=4))
+    pairs = load_preferences(folder, pen_shaped())
+    assert (pairs.first[:, 0].tolist(), pairs.second[0].tolist()) == (
+        [0, 200, 7],
+        [*range(400, 405)],
+    )
+    assert pairs.labels.tolist() == [1, 0.5, 0]
+    (folder / "label_human").write_bytes(pickle.dumps(MakesAFolder()))
+    with pytest.raises(LeaseError, match="not allowed"):
+        load_preferences(folder, pen_shaped())
     assert not (tmp_path / "made-by-pickle").exists()

@@ -1,14 +1,18 @@
 """Builds in words, for the command line."""
 
+import shlex
 from collections.abc import Iterator
+
+import numpy as np
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import home
 from lease_envs.builds.build import Build, load_build
 from lease_envs.builds.export import is_exported
 from lease_envs.builds.names import build_names, dataset_id, env_id
+from lease_envs.feedback.pairs import PAIR, RANKING, RATING, SUCCESS
 from lease_envs.learning.refinement import RefinementRecord
-from lease_envs.learning.rewards.trust import Suspect
+from lease_envs.learning.rewards.trust import Suspect, SuspectGrade
 from lease_envs.tasks.table import TASKS
 
 
@@ -26,6 +30,24 @@ def _refinement(record: RefinementRecord, method: str) -> str:
     )
 
 
+def _command(*words: str) -> str:
+    return f"`{shlex.join(['lease', *words])}`"
+
+
+def _labels(build: Build) -> str:
+    record, scales = build.manifest["labels"], build.preferences.label_scales
+    if (scales == PAIR).all():
+        return f"{record['count']:,} with {record['ties']} ties"
+    counts = np.bincount(scales, minlength=RANKING)
+    kinds = {
+        f"pairs with {record['ties']} ties": counts[PAIR],
+        "ratings": counts[RATING],
+        "success flags": counts[SUCCESS],
+        f"clips in {len(counts) - RANKING:,} rankings": counts[RANKING:].sum(),
+    }
+    return ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
+
+
 def facts(build: Build) -> Iterator[tuple[str, str]]:
     """What the build is made from and what it learned, as headings and sentences."""
     manifest, settings = build.manifest, build.settings
@@ -34,9 +56,11 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
     yield "Task", manifest["task"] or "none, so no simulator and no normalised score"
     yield "Source", f"{manifest['source']} ({data['origin']})"
     yield "Data", f"{data['steps']:,} steps in {data['episodes']:,} episodes"
-    yield "Labels", f"{labels['count']:,} with {labels['ties']} ties ({labels['origin']})"
+    yield "Labels", f"{_labels(build)} ({labels['origin']})"
     errors = f"{dynamics['held_out_error']:.4g} (for no change: {dynamics['no_change_error']:.4g})"
-    yield "Model error", f"on held-out steps {errors}"
+    useless = dynamics["held_out_error"] >= dynamics["no_change_error"]
+    verdict = ": the model is no better than guessing no change" * useless
+    yield "Model error", f"on held-out steps {errors}{verdict}"
     if (ending := results["termination"])["rule"] == "learned":
         found, false = ending["ends_found"], ending["false_ends_per_step"]
         yield "Termination", f"learned; finds {found:.0%} of logged ends, {false:.2%} false a step"
@@ -47,11 +71,16 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
     )
     yield "Refinement", _refinement(results["refinement"], settings.refining.refinement)
     if held_out := results.get("held_out"):
-        yield "Held-out accuracy", f"{_stages(held_out['accuracy'])} ({labels['held_out']:,} pairs)"
+        count = (
+            f"{labels['held_out']:,} {'labels' if build.test_preferences.graded.any() else 'pairs'}"
+        )
+        yield "Held-out accuracy", f"{_stages(held_out['accuracy'])} ({count})"
     if score := results["cross_validation"].get("pretrained"):
         low, high = score["interval"]
         verdict = "" if score["better_than_chance"] else ": no better than chance"
         interval = f"95% interval {low:.2f} to {high:.2f}"
+        if "independent" in score:
+            interval += f" (worth {score['independent']:.0f} independent pairs)"
         yield "Cross-validation", f"accuracy {score['accuracy']:.2f}, {interval}{verdict}"
     if correlations := results.get("true_reward_correlation"):
         yield "True reward", f"correlation {_stages(correlations)}"
@@ -59,24 +88,41 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
     yield "Main inputs", ", ".join(f"{row['input']} {row['share']:.0%}" for row in inputs) or "none"
 
 
+def _place(row: Suspect | SuspectGrade) -> str:
+    return f"{row['file']} line {row['line']}" if "line" in row else f"label {row['index'] + 1}"
+
+
 def describe_suspect(row: Suspect) -> str:
     first = f"episode {row['first_episode']} step {row['first_start']}"
     second = f"episode {row['second_episode']} step {row['second_start']}"
     return (
-        f"label {row['index'] + 1} ({first} against {second}) says {row['preferred']}; "
+        f"{_place(row)} ({first} against {second}) says {row['preferred']}; "
         f"the others give that {row['probability']:.0%}"
     )
 
 
+def describe_suspect_grade(row: SuspectGrade) -> str:
+    found = "worse" if row["too"] == "high" else "better"
+    return (
+        f"{_place(row)} (episode {row['episode']} step {row['start']}) says {row['kind']} "
+        f"{row['given']:g}; the others find the clip {found}"
+    )
+
+
 def describe(build: Build) -> str:
-    suspects = build.manifest["results"].get("suspected_mistakes", [])
-    missing = "" if is_exported(build) else f" (missing or stale: run `lease export {build.name}`)"
+    results = build.manifest["results"]
+    suspects = [
+        *map(describe_suspect, results.get("suspected_mistakes", [])),
+        *map(describe_suspect_grade, results.get("suspected_grades", [])),
+    ]
+    export = _command("export", build.name)
+    missing = "" if is_exported(build) else f" (missing or stale: run {export})"
     rows = [
         ("Env", env_id(build.name)),
         ("Dataset", dataset_id(build.name) + missing),
         ("Folder", str(build.folder)),
         *facts(build),
-        *(("Likely mistake", describe_suspect(row)) for row in suspects),
+        *(("Likely mistake", text) for text in suspects),
     ]
     return "\n".join(f"{heading:<18} {text}" for heading, text in rows)
 
@@ -88,7 +134,7 @@ def listing() -> str:
         try:
             build = load_build(name)
         except LeaseError:
-            rows.append((name, "-", "-", "-", "-", f"unreadable: see `lease show {name}`"))
+            rows.append((name, "-", "-", "-", "-", f"unreadable: see {_command('show', name)}"))
             continue
         manifest = build.manifest
         state = "built" if is_exported(build) else "built, needs `lease export`"

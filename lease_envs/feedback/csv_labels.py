@@ -233,15 +233,16 @@ class Rows(NamedTuple):
     gone: list[int]
     """The lines whose clips the data lacks."""
     found: int
-    doubtful: list[int]
-    """The lines without fingerprints, if the others show that the episodes have changed."""
+    moved: int
+    bare: list[int]
+    """The lines that have no fingerprints."""
 
     def report(self, path: Path) -> None:
         fingerprints.report_gone(f" in {path}", [f"line {line}" for line in self.gone], self.found)
-        if self.doubtful:
+        if self.bare and (self.gone or self.moved):
             warnings.warn(
                 f"The episodes have changed since {path} was written, and the labels on lines "
-                f"{fingerprints.name_some(self.doubtful)} have no fingerprints to follow their "
+                f"{fingerprints.name_some(self.bare)} have no fingerprints to follow their "
                 "clips by. Check their episode numbers, or remove them.",
                 LeaseWarning,
                 stacklevel=2,
@@ -267,7 +268,7 @@ def read_rows(table: Table, data: Transitions) -> Rows:
         if len(rows) + len(gone) - skips > MAX_LABELS or skips > _MAX_SKIPS:
             limit = f"{MAX_LABELS:,} labels and {_MAX_SKIPS:,} skips"
             raise table.refusal(span.start, f"this is past the limit of {limit}. Use fewer rows.")
-    return Rows(rows, gone, parser.found, bare if gone or parser.moved else [])
+    return Rows(rows, gone, parser.found, parser.moved, bare)
 
 
 def to_preferences(
@@ -318,9 +319,26 @@ def _check_rankings(table: Table, rows: Iterable[Row | Rating]) -> None:
         )
 
 
+def _warn_of_other_numbering(path: Path, data: Transitions) -> None:
+    """A file that a person typed may use the source's numbers, which cannot be told from ours."""
+    episodes, steps = data.source_numbers(data.episode_starts)
+    for ours, (theirs, step) in enumerate(zip(episodes.tolist(), steps.tolist(), strict=True)):
+        if str(theirs).isdigit() and (int(theirs), step) != (ours, 0):
+            warnings.warn(
+                f"Episodes and steps in {path} count from 0, in the order that they were loaded. "
+                f"The logs number them otherwise: episode {ours} here starts at step {step} of "
+                f"their episode {theirs}. If the file uses the logs' numbers, convert them.",
+                LeaseWarning,
+                stacklevel=2,
+            )
+            return
+
+
 def read_file(path: Path, data: Transitions) -> Preferences:
     rows = read_rows(table := read_table(path), data)
     rows.report(path)
+    if rows.bare:
+        _warn_of_other_numbering(path, data)
     if table.kind == "rank":
         _check_rankings(table, rows.by_lines.values())
     return to_preferences(rows.by_lines.values(), data, table.kind, path.name)

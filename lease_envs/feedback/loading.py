@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lease_envs.base.errors import LeaseError, LeaseWarning
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback import csv_labels, uni_rlhf
+from lease_envs.feedback import csv_labels, preference_transformer, uni_rlhf
 from lease_envs.feedback.pairs import RATING, Preferences
 
 LabelPaths = str | PathLike[str] | Sequence[str | PathLike[str]]
@@ -27,6 +27,8 @@ def label_paths(paths: LabelPaths) -> list[Path]:
 def describe_source(path: Path) -> str:
     if not path.is_dir():
         return path.name
+    if preference_transformer.is_folder(path):
+        return "Preference Transformer's labellers"
     return f"Uni-RLHF's {'scripted labels' if uni_rlhf.is_scripted(path) else 'crowd'}"
 
 
@@ -34,7 +36,8 @@ def _read(path: Path, data: Transitions) -> Preferences:
     try:
         if not path.is_dir():
             return csv_labels.read_file(path, data)
-        return uni_rlhf.read_folder(path, data).given_on(data)
+        reader = preference_transformer if preference_transformer.is_folder(path) else uni_rlhf
+        return reader.read_folder(path, data).given_on(data)
     except OSError as error:
         raise LeaseError(
             f"Cannot read labels from {path} ({error.strerror}). Pass a CSV file, or a label "

@@ -10,7 +10,8 @@ from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import Preferences, check_label_count
 
 Teacher = Callable[[np.ndarray, np.ndarray], ArrayLike]
-"""One segment's observations [L, O] and actions [L, A] to its rewards [L], or to one score."""
+"""One segment's observations [L, O] and actions [L, A] to its rewards [L], or to one score.
+Discrete actions come as whole numbers [L]."""
 
 
 def random_starts(
@@ -38,12 +39,16 @@ def segment_returns(data: Transitions, rows: np.ndarray, teacher: Teacher | None
                 "with your comparisons, or a teacher function."
             )
         return data.rewards[rows].sum(axis=1, dtype=np.float64)
+    actions = data.actions[rows].argmax(axis=-1) if data.discrete else data.actions[rows]
     try:
-        scores = [np.asarray(teacher(data.observations[r], data.actions[r]), float) for r in rows]
+        scores = [
+            np.asarray(teacher(data.observations[r], a), float)
+            for r, a in zip(rows, actions, strict=True)
+        ]
     except Exception as error:  # The user's function can raise anything.
         raise LeaseError(
             f"The teacher failed: {error!r}. It is called with a segment's observations [L, O] and "
-            "actions [L, A], and must return numbers."
+            f"actions {'[L]' if data.discrete else '[L, A]'}, and must return numbers."
         ) from error
     if any(s.size not in (1, rows.shape[1]) or not np.isfinite(s).all() for s in scores):
         raise LeaseError(

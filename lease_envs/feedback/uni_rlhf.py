@@ -1,61 +1,17 @@
 """Uni-RLHF's label folders: three pickled arrays that index the rows of one D4RL file."""
 
-import pickle
 import re
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.pairs import TIE, Preferences, check_label_count
-from lease_envs.tasks.downloads import is_d4rl_file
-from lease_envs.tasks.table import TASKS, Task
+from lease_envs.feedback.d4rl_labels import check_data, crowd_labels, read_array, to_preferences
+from lease_envs.feedback.pairs import Preferences
 
 _FILE_NAME = re.compile(
     r"(?P<role>human_label|fake_label|indices_1|indices_2)_domain_\w+_env_(?P<task>[\w-]+)-v\d+"
     r"_num_\d+_len_(?P<length>[1-9]\d*)_\w+\.pkl"
 )
-_MAX_FILE_BYTES = 1_000_000
-
-# The human sets are republished (by Minari, for one), so their episode lengths identify them.
-# The locomotion files are known by checksum alone: other data has the same lengths.
-_EPISODE_LENGTHS = {
-    "pen-human": [200] * 25,
-    "door-human": [
-        300, 300, 300, 300, 300, 293, 284, 265, 265, 291, 247, 236, 271, 242, 277, 257, 260, 223,
-        257, 277, 288, 289, 256, 226, 225,
-    ],
-}  # fmt: skip
-_EPISODES_AND_STEPS = {"hammer-human": (25, 11_310)}
-
-
-class _ArrayUnpickler(pickle.Unpickler):
-    """Rebuilds NumPy arrays and nothing else."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        allowed = {
-            ("numpy", "ndarray"): np.ndarray,
-            ("numpy", "dtype"): np.dtype,
-            ("numpy.core.multiarray", "_reconstruct"): np.empty(0).__reduce__()[0],
-            ("numpy._core.multiarray", "_reconstruct"): np.empty(0).__reduce__()[0],
-        }
-        if (module, name) not in allowed:
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not allowed")
-        return allowed[module, name]
-
-
-def _read_array(path: Path) -> np.ndarray:
-    try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise ValueError("it is over the limit of 1 MB")
-        with path.open("rb") as file:
-            return np.atleast_1d(np.asarray(_ArrayUnpickler(file).load(), dtype=np.float64))
-    except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise LeaseError(
-            f"Cannot read {path} as an array of numbers ({error}). Copy it again from Uni-RLHF."
-        ) from error
 
 
 def _label_files(folder: Path) -> dict[str, re.Match[str]]:
@@ -64,7 +20,8 @@ def _label_files(folder: Path) -> dict[str, re.Match[str]]:
     if len(matches) != 3 or len(files) != 3 or len({(m["task"], m["length"]) for m in matches}) > 1:
         raise LeaseError(
             f"{folder} is not one Uni-RLHF label folder. Pass the folder that holds one task's "
-            "human_label_*, indices_1_* and indices_2_* files, or a CSV file."
+            "human_label_*, indices_1_* and indices_2_* files, one of Preference "
+            "Transformer's, or a CSV file."
         )
     return files
 
@@ -74,45 +31,11 @@ def is_scripted(folder: Path) -> bool:
     return _label_files(folder)["label"]["role"] == "fake_label"
 
 
-def indexed_rows(data: Transitions) -> np.ndarray:
-    """The rows that D4RL's `qlearning_dataset` keeps, which are what Uni-RLHF numbers."""
-    return np.flatnonzero(~data.truncations[:-1])
-
-
-def _is_labelled_data(data: Transitions, task: Task) -> bool:
-    if data.observations.shape[1] != task.robot.observation_size:
-        return False
-    return (
-        data.episode_lengths.tolist() == _EPISODE_LENGTHS.get(task.name)
-        or (len(data.episode_lengths), len(data)) == _EPISODES_AND_STEPS.get(task.name)
-        or (data.file is not None and is_d4rl_file(data.file, task))
-    )
-
-
 def read_folder(folder: Path, data: Transitions) -> Preferences:
     files = _label_files(folder)
     name, length = files["label"]["task"], int(files["label"]["length"])
-    if name not in TASKS or not _is_labelled_data(data, TASKS[name]):
-        raise LeaseError(
-            f"The labels in {folder} were given on D4RL's {name} file, and this dataset "
-            f"({len(data.episode_lengths)} episodes, {len(data):,} steps) is another. Use that "
-            "file, or label this dataset in a CSV file."
-        )
-    labels, first, second = (_read_array(folder / files[key][0]) for key in ("label", "1", "2"))
-    check_label_count(len(labels), length)
-    # Scripted labels are rows of (first, second) weights; the crowd's are 0, 1, or -1 for a tie.
-    labels = labels[:, -1] if labels.ndim == 2 else np.where(labels == -1, TIE, labels)
-    rows = indexed_rows(data)
-    if not (
-        first.shape == second.shape == labels.shape == (len(labels),)
-        and np.isin(labels, (0, TIE, 1)).all()
-        and np.isin([first, second], np.arange(len(rows) - length + 1)).all()
-    ):
-        raise LeaseError(
-            f"The files in {folder} disagree in length, or hold a label or row that cannot be. "
-            "Copy them again from Uni-RLHF."
-        )
-    numbered = Preferences.from_starts(first, second, length, labels)
-    return Preferences(
-        rows[numbered.first], rows[numbered.second], numbered.lengths, numbered.labels
-    )
+    check_data(folder, name, data)
+    labels, first, second = (read_array(folder / files[key][0]) for key in ("label", "1", "2"))
+    # Scripted labels are rows of (first, second) weights.
+    labels = labels[:, -1] if labels.ndim == 2 else crowd_labels(labels)
+    return to_preferences(folder, data, first, second, length, labels)

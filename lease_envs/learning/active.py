@@ -10,6 +10,7 @@ from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import Preferences, check_label_count
 from lease_envs.feedback.teacher import Teacher, answer, draw_mistakes, random_starts
 from lease_envs.learning.rewards.bayesian_training import Basis
+from lease_envs.learning.rewards.trust import with_mistakes
 
 POOL_SEGMENTS, CANDIDATE_PAIRS, SAMPLES = 1000, 4000, 128
 RANDOM_FIRST = 4
@@ -38,7 +39,7 @@ class PoolPosterior:
     def answers(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """Each sample's probability [S, P] of the answer "second", for indices into the pool."""
         clear = sigmoid(self.returns[:, second] - self.returns[:, first])
-        return self.mistake_rate + (1 - 2 * self.mistake_rate) * clear
+        return with_mistakes(clear, self.mistake_rate)
 
 
 class ActiveSampler:

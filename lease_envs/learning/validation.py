@@ -1,7 +1,7 @@
 """Cross-validating a reward on its labels, and measuring it on held-out ones."""
 
 import warnings
-from typing import Required
+from typing import NamedTuple, Required
 
 import numpy as np
 from typing_extensions import TypedDict
@@ -16,7 +16,7 @@ from lease_envs.learning.refinement import (
     label_and_select,
     update_reward,
 )
-from lease_envs.learning.rewards import trust
+from lease_envs.learning.rewards import folds, trust
 from lease_envs.learning.rewards.fitting import pretrain
 from lease_envs.learning.rewards.reward import Reward
 from lease_envs.learning.rewards.trust import accuracy, correlation, log_loss
@@ -35,27 +35,49 @@ class RewardResults(TypedDict, total=False):
     refinement: Required[RefinementRecord]
     cross_validation: Required[dict[str, trust.Score]]
     suspected_mistakes: list[trust.Suspect]
+    suspected_grades: list[trust.SuspectGrade]
     main_inputs: list[trust.InputShare]
     held_out: HeldOut
     true_reward_correlation: dict[str, float | None]
 
 
-def out_of_fold(
-    data: Transitions, labelled: SegmentPairs, generated: SegmentPairs | None, settings: Settings
-) -> dict[str, np.ndarray]:
-    """Each label's probability under rewards fitted without it: the `pretrained` one, and the
-    `refined` one if there are generated pairs. Empty if the labels cannot be split."""
-    found: dict[str, np.ndarray] = {}
-    masks = list(trust.folds(labelled.labels, settings.reward.folds, settings.stream("folds")))
-    for held_out in progress(masks, "Cross-validation", "fold") if masks else ():
-        train = labelled[~held_out]
+class CrossValidation(NamedTuple):
+    scores: dict[str, trust.Score]
+    """Of the `pretrained` reward, and of the `refined` one if there are generated pairs. Empty if
+    the labels cannot be split."""
+    probabilities: np.ndarray
+    """[2, Q]: of each comparison, under the pretrained rewards that were fitted without its first
+    clip's episode, and without its second's. NaN where nothing was left to fit."""
+
+
+def cross_validate(
+    data: Transitions, preferences: Preferences, generated: SegmentPairs | None, settings: Settings
+) -> CrossValidation:
+    """A fold's rewards are fitted to the labels that touch none of its episodes."""
+    labelled, (first, second, labels) = preferences.segments(data), preferences.comparisons()
+    units = folds.clip_units(preferences, data)
+    dealt = folds.deal(preferences, units, settings.reward.folds, settings.stream("folds"))
+    sides = np.stack([dealt[0, first], dealt[1, second]])
+    clear, answers = np.full(sides.shape, np.nan), dict[str, np.ndarray]()
+    usable = [f for f in np.unique(dealt) if preferences[(dealt != f).all(axis=0)].informative]
+    for fold in progress(usable, "Cross-validation", "fold") if usable else ():
+        train = labelled[(dealt != fold).all(axis=0)]
         rewards = {"pretrained": (reward := pretrain(data, train, settings))}
         if generated is not None:
             rewards["refined"] = update_reward(reward, data, train, generated, settings).reward
         for which, reward in rewards.items():
-            probabilities = found.setdefault(which, np.empty(len(labelled)))
-            probabilities[held_out] = reward.probabilities(labelled[held_out])
-    return found
+            probabilities = reward.probabilities(labelled)
+            said = trust.with_mistakes(probabilities, reward.mistake_rate)
+            answers[which] = np.where(sides == fold, said, answers.get(which, np.nan))
+            if which == "pretrained":
+                clear = np.where(sides == fold, probabilities, clear)
+    ends, apart = np.stack([units[0, first], units[1, second]]), sides[0] == sides[1]
+    scores = {
+        which: trust.cross_validation_record((np.fmin(*p) + np.fmax(*p)) / 2, labels, ends, apart)
+        for which, p in answers.items()
+        if not np.isnan(p).all()
+    }
+    return CrossValidation(scores, clear)
 
 
 def choose_reward(
@@ -67,7 +89,6 @@ def choose_reward(
     settings: Settings,
 ) -> tuple[Reward, RewardResults]:
     """The updated reward, unless cross-validation finds it worse than the pretrained one."""
-    labelled = preferences.segments(data)
     record = RefinementRecord(pairs_made=0, pairs_dropped=0, pairs_kept=0)
     record = update.record.copy() if update else record
     checked = (
@@ -75,10 +96,9 @@ def choose_reward(
         and settings.reward.model == "bayesian"
         and record["pairs_kept"]
     )
-    probabilities = out_of_fold(data, labelled, generated if checked else None, settings)
-    scores = {
-        k: trust.cross_validation_record(p, labelled.labels) for k, p in probabilities.items()
-    }
+    scores, probabilities = cross_validate(
+        data, preferences, generated if checked else None, settings
+    )
     hurts = "refined" in scores and scores["refined"]["log_loss"] > scores["pretrained"]["log_loss"]
     selected = pretrained if update is None or hurts else update.reward
     record["selected"] = "pretrained" if selected is pretrained else "refined"
@@ -86,9 +106,9 @@ def choose_reward(
     results: RewardResults = {"refinement": record, "cross_validation": scores}
     if scores:
         score = scores["pretrained"]
-        results["suspected_mistakes"] = trust.suspected_mistakes(
-            probabilities["pretrained"], preferences, data
-        )
+        results["suspected_mistakes"] = trust.suspected_mistakes(probabilities, preferences, data)
+        if preferences.graded.any():
+            results["suspected_grades"] = trust.suspected_grades(probabilities, preferences, data)
         if not score["better_than_chance"]:
             warnings.warn(
                 "The labels predict each other no better than chance: cross-validated accuracy "
@@ -111,14 +131,14 @@ def measure(
     """`results` with the scores of `rewards` added. Nothing is chosen by them."""
     results = results.copy()
     results["main_inputs"] = trust.main_inputs(rewards["selected"], data, settings.stream("inputs"))
-    if len(test):
+    if len(labels := test.comparisons().labels):
         pairs = test.segments(data)
         probabilities = {which: reward.probabilities(pairs) for which, reward in rewards.items()}
         _, kept = label_and_select(rewards["pretrained"], pairs, settings)
         results["held_out"] = {
-            "accuracy": {k: accuracy(p, test.labels) for k, p in probabilities.items()},
-            "log_loss": {k: log_loss(p, test.labels) for k, p in probabilities.items()},
-            "pseudo_label_accuracy": accuracy(probabilities["pretrained"][kept], test.labels[kept]),
+            "accuracy": {k: accuracy(p, labels) for k, p in probabilities.items()},
+            "log_loss": {k: log_loss(p, labels) for k, p in probabilities.items()},
+            "pseudo_label_accuracy": accuracy(probabilities["pretrained"][kept], labels[kept]),
         }
     if data.rewards is not None:
         results["true_reward_correlation"] = {

@@ -1,5 +1,9 @@
 """Fit either reward model to labelled pairs."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import Preferences, SegmentPairs
@@ -52,6 +56,8 @@ def pretrain(data: Transitions, pairs: SegmentPairs, settings: Settings) -> Rewa
         model = network_training.pretrain(data, pairs, settings.reward, rng)
     else:
         model = bayesian_training.pretrain(data, pairs, rng)
+    if data.discrete:
+        model = replace(model, action_count=np.array(data.actions.shape[1:], np.int64))
     return Reward(model).transformed(data, settings.reward.reward_transform)
 
 

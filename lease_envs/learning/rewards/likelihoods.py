@@ -5,7 +5,6 @@ normals, and twice the rate of mistakes [C, 1]. With two levels or two clips, ea
 `mistakes + (1 - 2 x mistakes) x sigmoid`.
 """
 
-from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +13,10 @@ from lease_envs.feedback.pairs import RANKING, SegmentPairs
 
 MAX_LEVELS = 12
 """A finer scale is cut into this many levels, by quantile."""
-LOG_PRECISION = (2.0, 0.8)
-"""The prior of how sharply a rater tells levels apart, in log-odds a deviation of the scores."""
-CUTOFF_SPREAD = 0.5
+LOG_PRECISION = (1.5, 1.0)
+"""The prior of how much more sharply a rater tells levels apart than the two clips of a pair."""
+CUTOFF_SPREAD = 2.0
+"""In log-odds."""
 SLIP = 0.15
 """A wrong rating is this many times as likely for each further level that it is off."""
 
@@ -38,7 +38,11 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
 
 class Ratings:
     """An ordinal model of adjacent categories: the log-odds of a level against the one below are
-    `precision x (standardised score - cutoff)`. Only the order of the ratings counts."""
+    `precision x score - cutoff`. Only the order of the ratings counts.
+
+    A cutoff's prior is centred where as many clips score below it as were rated below it. So the
+    levels may be as unevenly spaced as the clips are.
+    """
 
     def __init__(self, members: np.ndarray, grades: np.ndarray) -> None:
         self.members = members
@@ -47,9 +51,7 @@ class Ratings:
             bins = ((counts.cumsum() - counts / 2) * MAX_LEVELS // len(grades))[self.levels]
             _, self.levels, counts = np.unique(bins, return_inverse=True, return_counts=True)
         self.size = len(counts)
-        below = counts.cumsum()[:-1] / len(grades)
-        self.cutoffs = np.array([*map(NormalDist().inv_cdf, below)], np.float32)
-        """Where they would be if scores were normal: the middle of their prior."""
+        self._below = counts.cumsum()[:-1]
         self._steps = np.arange(self.size, dtype=np.float32)
         self.passed = (self._steps[:-1, None] < self._steps).astype(np.float32)
         """[cutoffs, levels]"""
@@ -59,24 +61,26 @@ class Ratings:
         self._slips = ((slips - self._given) / 2).astype(np.float32)
 
     def fit(self, scores: np.ndarray, own: np.ndarray, doubled: np.ndarray) -> Fit:
-        centred = scores - scores.mean(axis=1, keepdims=True)
-        spread = np.sqrt((centred * centred).mean(axis=1, keepdims=True) + 1e-12)
-        z, precision = centred / spread, np.exp(LOG_PRECISION[0] + LOG_PRECISION[1] * own[:, :1])
-        hurdles = (self.cutoffs + CUTOFF_SPREAD * own[:, 1:]) @ self.passed
-        logits = precision[..., None] * (z[..., None] * self._steps - hurdles[:, None])
+        precision = np.exp(LOG_PRECISION[0] + LOG_PRECISION[1] * own[:, :1])
+        sharp, chains = precision * scores, np.arange(len(scores))[:, None]
+        order = sharp.argsort(axis=1)
+        under, over = order[:, self._below - 1], order[:, self._below]
+        cutoffs = (sharp[chains, under] + sharp[chains, over]) / 2 + CUTOFF_SPREAD * own[:, 1:]
+        logits = sharp[..., None] * self._steps - (cutoffs @ self.passed)[:, None]
         meant = _softmax(logits)
         joint = meant * (self._given + doubled[..., None] * self._slips)
         chance = joint.sum(axis=-1)
         by_logit = joint / chance[..., None] - meant
-        by_z = precision * (by_logit @ self._steps)
-        by_centred = (by_z - z * (by_z * z).mean(axis=1, keepdims=True)) / spread
+        by_sharp, by_cutoff = by_logit @ self._steps, -by_logit.sum(axis=1) @ self.passed.T
+        by_sharp[chains, under] += by_cutoff / 2
+        by_sharp[chains, over] += by_cutoff / 2
         by_own = [
-            LOG_PRECISION[1] * (by_logit * logits).sum(axis=(1, 2))[:, None],
-            -CUTOFF_SPREAD * precision * (by_logit.sum(axis=1) @ self.passed.T),
+            LOG_PRECISION[1] * (by_sharp * sharp).sum(axis=1, keepdims=True),
+            CUTOFF_SPREAD * by_cutoff,
         ]
         return Fit(
             np.log(chance).sum(axis=1),
-            by_centred - by_centred.mean(axis=1, keepdims=True),
+            precision * by_sharp,
             np.concatenate(by_own, axis=1),
             ((meant * self._slips).sum(axis=-1) / chance).sum(axis=1, keepdims=True),
         )

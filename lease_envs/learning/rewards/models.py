@@ -31,6 +31,8 @@ class BayesianModel:
     mean_bias: Array
     mistake_rate: Array
     """[1]: the estimated share of answers that are wrong however clear the pair."""
+    action_count: Array | None = None
+    """[1]: how many of the last inputs are one one-hot action. None for continuous actions."""
 
     def features(self, inputs: Array) -> Array:
         """Raw observations and actions [N, D] to [N, F]."""
@@ -54,6 +56,7 @@ class NetworkModel:
     biases: list[Array]
     input_mean: Array
     input_std: Array
+    action_count: Array | None = None
 
     def members(self, inputs: Array) -> Array:
         """Raw observations and actions [N, O + A] to each member's reward [M, N]."""

@@ -7,6 +7,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from lease_envs.base.arrays import moments, new_layers
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import TIE, SegmentPairs
+from lease_envs.learning.rewards.mixed_loss import MixedLoss, is_mixed
 from lease_envs.learning.rewards.models import NetworkModel
 from lease_envs.learning.settings import RewardSettings
 from lease_envs.learning.training import minimise, to_numpy, to_tensors
@@ -16,7 +17,8 @@ def preference_logits(model: NetworkModel, pairs: SegmentPairs) -> torch.Tensor:
     """Eq. 2: each member's log-odds [M, P] that the second segment is the better one."""
     steps = torch.from_numpy(np.stack([pairs.first, pairs.second]))
     rewards = model.members(steps.flatten(0, 2)).unflatten(1, steps.shape[:3])
-    return ((rewards[:, 1] - rewards[:, 0]) * torch.from_numpy(pairs.mask)).sum(-1)
+    rewards = rewards * torch.from_numpy(pairs.step_weights)
+    return (rewards[:, 1] - rewards[:, 0]).sum(-1)
 
 
 def preference_loss(logits: torch.Tensor, labels: np.ndarray) -> torch.Tensor:
@@ -41,6 +43,13 @@ def pretrain(
     sizes = [pairs.first.shape[-1], *[settings.reward_width] * settings.reward_depth, 1]
     scalers = moments(data.inputs(data.spread_rows(200_000)))
     model = to_tensors(NetworkModel(*new_layers(settings.reward_members, sizes, rng), *scalers))
+    if is_mixed(pairs):
+        mixed = MixedLoss(model, pairs, settings.reward_batch_size, rng)
+        minimise(
+            mixed, model, settings.reward_steps, settings.reward_learning_rate, "Reward",
+            done=lambda step: mixed.accuracy >= settings.reward_accuracy,
+        )  # fmt: skip
+        return to_numpy(model)
     waiting: list[np.ndarray] = []
     right: list[np.ndarray] = []
 
@@ -75,8 +84,15 @@ def refit(
     def batch(pairs: SegmentPairs) -> SegmentPairs:
         return pairs[rng.permutation(len(pairs))[: settings.refit_batch_size]]
 
-    minimise(
-        lambda: refit_loss(model, batch(labelled), batch(selected)),
-        model, settings.refit_steps, settings.reward_learning_rate, "Reward refit",
-    )  # fmt: skip
+    mixed = (
+        MixedLoss(model, labelled, settings.refit_batch_size, rng) if is_mixed(labelled) else None
+    )
+
+    def loss() -> torch.Tensor:
+        if mixed is None:
+            return refit_loss(model, batch(labelled), batch(selected))
+        pseudo = batch(selected)
+        return mixed() + preference_loss(preference_logits(model, pseudo), pseudo.labels)
+
+    minimise(loss, model, settings.refit_steps, settings.reward_learning_rate, "Reward refit")
     return to_numpy(model)

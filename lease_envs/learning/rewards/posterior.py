@@ -181,8 +181,6 @@ def _leap(
 def sample(density: Density, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Weights [S, F] and rates of mistakes [S], oldest first."""
     x = 0.1 * rng.standard_normal((CHAINS, density.size), np.float32)
-    if density.graded:  # Ratings see only the weights' direction, which is unsteady near 0.
-        x[:, : density.features] *= 10
     x[:, -2:] = -2, 1  # A blunt, forgiving start, from which the strongest features rise first.
     step, draws = np.full((CHAINS, 1), 0.03, np.float32), []
     for iteration in range(ITERATIONS):

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from lease_envs.base.arrays import Array, chunks, sigmoid
 from lease_envs.base.errors import LeaseError
-from lease_envs.data.transitions import Transitions
+from lease_envs.data.transitions import Transitions, one_hot
 from lease_envs.feedback.pairs import SegmentPairs
 from lease_envs.learning.rewards.models import BayesianModel, NetworkModel
 
@@ -23,9 +23,20 @@ class Reward:
     model: RewardModel
     scale: float = 1.0
     offset: float = 0.0
+    caution: float = 0.0
+    """How many of the members' standard deviations are taken off."""
 
     def __call__(self, observations: ArrayLike, actions: ArrayLike) -> np.ndarray:
-        """Raw observations [..., O] and actions [..., A] to rewards [...]."""
+        """Raw observations [..., O] and actions [..., A] to rewards [...].
+
+        Discrete actions may be whole numbers [...] or [..., 1], or one-hot.
+        """
+        if self.model.action_count is not None:
+            steps = np.shape(observations)[:-1]
+            if np.shape(actions) in (steps, (*steps, 1)):
+                actions = one_hot(
+                    np.asarray(actions).reshape(steps), int(self.model.action_count[0])
+                )
         parts = [np.atleast_1d(np.asarray(x, np.float32)) for x in (observations, actions)]
         (*leading, width), (*others, action_width) = (part.shape for part in parts)
         if leading != others or width + action_width != len(self.model.input_mean):
@@ -41,7 +52,15 @@ class Reward:
 
     def of(self, inputs: Array) -> Array:
         """Observations and actions side by side [N, O + A], as arrays or tensors, to [N]."""
-        return self.model.mean(inputs) * self.scale + self.offset
+        rewards = self.model.mean(inputs) * self.scale + self.offset
+        return rewards - self.caution * self.uncertainty(inputs) if self.caution else rewards
+
+    def lowered(self, deviations: float) -> Self:
+        """This reward less `deviations` times its uncertainty, so that steps which the labels
+        leave in doubt pay less."""
+        if not 0 <= deviations < np.inf:
+            raise LeaseError(f"Cannot lower a reward by {deviations} deviations. Pass 0 or more.")
+        return replace(self, caution=self.caution + deviations)
 
     def uncertainty(self, inputs: Array) -> Array:
         """[N]: the members' standard deviation (n - 1), on the reward's scale."""

@@ -1,13 +1,13 @@
 """How well a reward predicts labels, and how far to trust it without a true one."""
 
-from collections.abc import Iterator
 from typing import Any, NotRequired
 
 import numpy as np
 from typing_extensions import TypedDict
 
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.pairs import TIE, Preferences
+from lease_envs.feedback.pairs import RANKING, SUCCESS, TIE, Preferences
+from lease_envs.learning.rewards.folds import independent_count
 from lease_envs.learning.rewards.reward import Reward
 
 
@@ -24,7 +24,7 @@ def log_loss(probabilities: np.ndarray, labels: np.ndarray) -> float:
     return float(-np.mean(labels * np.log(p) + (1 - labels) * np.log(1 - p)))
 
 
-def wilson_interval(share: float, count: int) -> tuple[float, float]:
+def wilson_interval(share: float, count: float) -> tuple[float, float]:
     """The 95% interval for a share of `count` trials."""
     z2 = 1.96**2 / count
     half = (z2 * share * (1 - share) + z2**2 / 4) ** 0.5
@@ -40,6 +40,8 @@ def correlation(reward: Reward, data: Transitions, true_rewards: np.ndarray) -> 
 
 SUSPECT_BELOW = 0.25
 """A label is suspect if a reward fitted without it gives it less than this probability."""
+GRADE_SUSPECT_BELOW = 0.4
+"""A grade is suspect if its comparisons with the others get less than this on average."""
 LISTED = 10
 
 
@@ -49,7 +51,11 @@ class Score(TypedDict):
     accuracy: float
     interval: list[float]
     decided: int
+    """The decided comparisons, stated or implied, that share no episode with their training."""
+    independent: NotRequired[float]
+    """How many independent ones those are worth. The interval is for this number."""
     log_loss: float
+    """Of the answers as given, so with the rate of mistakes."""
     better_than_chance: bool
 
 
@@ -68,56 +74,131 @@ class Suspect(TypedDict):
     """In `file`, from 1. Scripted labels have neither."""
 
 
+class SuspectGrade(TypedDict):
+    """A rating, success flag or rank that the other labels contradict."""
+
+    index: int
+    episode: int
+    start: int
+    length: int
+    kind: str
+    """rating, success or rank."""
+    given: float
+    too: str
+    """high or low: whether the clip seems to be graded too well or too badly."""
+    probability: float
+    file: NotRequired[str]
+    line: NotRequired[int]
+
+
 class InputShare(TypedDict):
     input: str
+    column: NotRequired[int]
+    """Among the observations and actions side by side."""
     share: float
 
 
-def folds(labels: np.ndarray, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """Masks of held-out labels. Decided labels are dealt evenly, so each fit has some."""
-    order = rng.permutation(len(labels))
-    order = order[np.argsort(labels[order] == TIE, kind="stable")]
-    decided = int((labels != TIE).sum())
-    count = min(count, decided) if decided > 1 else 0
-    for fold in range(count):
-        yield np.isin(np.arange(len(labels)), order[fold::count])
+def with_mistakes(probabilities: np.ndarray, mistake_rate: float) -> np.ndarray:
+    """From the probability that the second clip is better, that of a person saying so."""
+    return mistake_rate + (1 - 2 * mistake_rate) * probabilities
 
 
-def cross_validation_record(probabilities: np.ndarray, labels: np.ndarray) -> Score:
-    """From each label's probability under a reward that was fitted without it."""
-    share, decided = accuracy(probabilities, labels) or 0.0, int((labels != TIE).sum())
-    low, high = wilson_interval(share, decided)
+def cross_validation_record(
+    answers: np.ndarray, labels: np.ndarray, ends: np.ndarray, apart: np.ndarray
+) -> Score:
+    """From the probability [Q] of each answer under a reward fitted without it, or NaN.
+
+    `ends` [2, Q] are the clips' units, and `apart` says where that fit saw neither of them.
+    """
+    known = ~np.isnan(answers)
+    tested = known & apart & (labels != TIE)
+    share = accuracy(*(x[tested if tested.any() else known] for x in (answers, labels))) or 0.0
+    count, (low, high) = 0.0, (0.0, 1.0)
+    if tested.any():
+        count = independent_count(ends[:, tested], labels[tested], answers[tested])
+        low, high = wilson_interval(share, count)
     return {
         "accuracy": share,
         "interval": [low, high],
-        "decided": decided,
-        "log_loss": log_loss(probabilities, labels),
+        "decided": int(tested.sum()),
+        "independent": count,
+        "log_loss": log_loss(answers[known], labels[known]),
         "better_than_chance": low > 0.5,
     }
+
+
+def _support(probabilities: np.ndarray, preferences: Preferences) -> np.ndarray:
+    """[2, Q]: the probability of each comparison's answer. It is NaN for ties, and for clips of
+    unlike length, where the person may have judged by length as the reward does not."""
+    first, second, labels = preferences.comparisons()
+    lengths = preferences.side_lengths
+    alike = abs(np.log(lengths[0, first] / lengths[1, second])) < 0.25
+    support = np.where(labels > TIE, probabilities, 1 - probabilities)
+    return np.where(alike & (labels != TIE), support, np.nan)
+
+
+def _worst_first(support: np.ndarray, below: float) -> list[int]:
+    return np.argsort(support, kind="stable")[: (support < below).sum()].tolist()
+
+
+def _where(preferences: Preferences, index: int) -> dict[str, str | int]:
+    place = preferences.place(index)
+    return {"index": index, **({"file": place[0], "line": place[1]} if place else {})}
 
 
 def suspected_mistakes(
     probabilities: np.ndarray, preferences: Preferences, data: Transitions
 ) -> list[Suspect]:
-    """The labels that the others contradict most, worst first, as rows of a label file."""
-    labels = preferences.labels
-    support = np.where(labels == TIE, 1, np.where(labels > TIE, probabilities, 1 - probabilities))
-    suspects = []
-    for index in np.argsort(support, kind="stable")[: (support < SUSPECT_BELOW).sum()]:
-        row: Any = {"index": int(index)}
+    """All pairs that the other labels contradict, worst first. `probabilities` [2, Q] are from the
+    fits without each comparison's first clip, and without its second."""
+    pairs = np.flatnonzero(~preferences.graded)
+    support, suspects = np.fmax(*_support(probabilities, preferences))[: len(pairs)], []
+    for position in _worst_first(support, SUSPECT_BELOW):
+        row: Any = _where(preferences, index := int(pairs[position]))
         for side, rows in (("first", preferences.first), ("second", preferences.second)):
             row[f"{side}_episode"], row[f"{side}_start"] = data.locate(rows[index, 0])
-        row["preferred"] = "second" if labels[index] > TIE else "first"
+        row["preferred"] = "second" if preferences.labels[index] > TIE else "first"
         row["length"], row["second_length"] = preferences.side_lengths[:, index].tolist()
-        if place := preferences.place(index):
-            row["file"], row["line"] = place
-        suspects.append(row | {"probability": float(support[index])})
+        suspects.append(row | {"probability": float(support[position])})
+    return suspects
+
+
+def suspected_grades(
+    probabilities: np.ndarray, preferences: Preferences, data: Transitions
+) -> list[SuspectGrade]:
+    """As `suspected_mistakes`, for clips that are compared with at least three others."""
+    if (grades := preferences.grades) is None:
+        return []
+    first, second, labels = preferences.comparisons()
+    support = _support(probabilities, preferences)
+    known = ~np.isnan(support)
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.bincount(np.stack([first, second])[known], values[known], len(preferences))
+
+    rivals, flattered = (
+        total(known),
+        total((1 - support) * np.stack([1 - 2 * labels, 2 * labels - 1])),
+    )
+    means = np.where(preferences.graded & (rivals >= 3), total(support) / np.maximum(rivals, 1), 1)
+    suspects = []
+    for index in _worst_first(means, GRADE_SUSPECT_BELOW):
+        row: Any = _where(preferences, index)
+        scale, grade = preferences.label_scales[index], float(grades[index])
+        row["episode"], row["start"] = data.locate(preferences.first[index, 0])
+        row["kind"] = "rank" if scale >= RANKING else "success" if scale == SUCCESS else "rating"
+        row["length"], row["given"] = (
+            int(preferences.lengths[index]),
+            -grade if scale >= RANKING else grade,
+        )
+        row["too"] = "high" if flattered[index] > 0 else "low"
+        suspects.append(row | {"probability": float(means[index])})
     return suspects
 
 
 def main_inputs(reward: Reward, data: Transitions, rng: np.random.Generator) -> list[InputShare]:
     """The inputs that move the reward most when shuffled, each with its share of all movement."""
-    inputs, width = data.inputs(data.spread_rows(2000)), data.observations.shape[1]
+    inputs = data.inputs(data.spread_rows(2000))
     rewards, order, effects = reward.of(inputs), rng.permutation(len(inputs)), []
     for column in range(inputs.shape[1]):
         shuffled = inputs.copy()
@@ -125,7 +206,8 @@ def main_inputs(reward: Reward, data: Transitions, rng: np.random.Generator) -> 
         effects.append(float(np.mean((reward.of(shuffled) - rewards) ** 2)))
     return [
         {
-            "input": f"observation[{i}]" if i < width else f"action[{i - width}]",
+            "input": data.input_names[i],
+            "column": i,
             "share": effects[i] / (sum(effects) or 1),
         }
         for i in np.argsort(effects)[::-1][:LISTED].tolist()

@@ -1,0 +1,102 @@
+"""The paper's networks under labels that its loss has no term for: grades, and unequal clips."""
+
+from collections import deque
+
+import numpy as np
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
+
+from lease_envs.feedback.pairs import TIE, SegmentPairs
+from lease_envs.learning.rewards.likelihoods import LOG_PRECISION, length_feature, likelihoods
+from lease_envs.learning.rewards.models import NetworkModel
+
+MAX_STEPS_A_CLIP, STEPS_A_BATCH = 100, 12_800
+_FIRST_UPDATES, _UPDATES = 100, 3
+_LENGTH_SPREAD = 30.0
+
+
+def is_mixed(labelled: SegmentPairs) -> bool:
+    return labelled.grades is not None or labelled.second_lengths is not None
+
+
+class MixedLoss:
+    """Each call gives a tensor with the gradient of the mean loss a label, summed over members.
+
+    It takes a batch of the pairs and all graded clips, and of a long clip a sample of its steps.
+    The weight of length and the ratings' cutoffs are fitted first, so that the networks are left
+    with what those cannot explain.
+    """
+
+    def __init__(
+        self, model: NetworkModel, labelled: SegmentPairs, batch_size: int, rng: np.random.Generator
+    ) -> None:
+        self._model, self._labelled, self._batch_size, self._rng = model, labelled, batch_size, rng
+        self._pairs, self._graded = (
+            np.flatnonzero(~labelled.graded),
+            np.flatnonzero(labelled.graded),
+        )
+        self._likelihoods, self._compared = likelihoods(labelled), labelled.comparisons()
+        self._counted = labelled.step_weights[0].sum(axis=1)
+        lengths, members = length_feature(labelled), len(model.weights[0])
+        self._lengths = torch.zeros(len(labelled)) if lengths is None else torch.from_numpy(lengths)
+        sizes = [1, *(max(found.size - 1, 0) for found in self._likelihoods)]
+        self._extras = [torch.zeros(members, size, requires_grad=True) for size in sizes]
+        """As standard normals: the weight of length, then each likelihood's cutoffs."""
+        self._optimiser = torch.optim.Adam(self._extras, 0.05)
+        self._right: deque[np.ndarray] = deque(maxlen=len(self._pairs) // batch_size + 1)
+
+    @property
+    def accuracy(self) -> float:
+        """On the comparisons of about the last pass; 0 before there has been one."""
+        right = np.hstack(self._right)
+        return float(right.mean()) if right.size and len(self._right) == self._right.maxlen else 0
+
+    def _scores(self, side: int, chosen: np.ndarray) -> torch.Tensor:
+        labelled = self._labelled
+        count = min(MAX_STEPS_A_CLIP, max(STEPS_A_BATCH // len(chosen), 8), labelled.first.shape[1])
+        shares = (np.arange(count) + self._rng.random((len(chosen), 1))) / count
+        steps = (shares * labelled.side_lengths[side, chosen, None]).astype(int)
+        inputs = torch.from_numpy((labelled.first, labelled.second)[side][chosen[:, None], steps])
+        rewards = self._model.members(inputs.flatten(0, 1)).unflatten(1, steps.shape)
+        return rewards.mean(-1) * torch.from_numpy(self._counted[chosen])
+
+    def _with_length(self, contrasts: torch.Tensor) -> torch.Tensor:
+        return contrasts + _LENGTH_SPREAD * self._extras[0] * self._lengths
+
+    def _loss(self, contrasts: torch.Tensor, pairs: np.ndarray) -> torch.Tensor:
+        logits, labels = (
+            self._with_length(contrasts),
+            torch.from_numpy(self._labelled.labels[pairs]),
+        )
+        loss = binary_cross_entropy_with_logits(
+            logits[:, pairs], labels.expand(len(logits), -1), reduction="sum"
+        ) * (len(self._pairs) / max(len(pairs), 1))
+        for likelihood, own in zip(self._likelihoods, self._extras[1:], strict=True):
+            scores = logits[:, likelihood.members]
+            if likelihood.size:  # A precision of 1, so that the networks' scores are log-odds.
+                own = pad(own, (1, 0), value=-LOG_PRECISION[0] / LOG_PRECISION[1])
+            no_mistakes = np.zeros((len(scores), 1), np.float32)
+            fit = likelihood.fit(scores.detach().numpy(), own.detach().numpy(), no_mistakes)
+            for values, slopes in ((scores, fit.by_score), (own, fit.by_own)):
+                loss = loss - (values * torch.tensor(slopes)).sum()
+        return loss
+
+    def __call__(self) -> torch.Tensor:
+        pairs = self._rng.permutation(self._pairs)[: self._batch_size]
+        contrasts = torch.zeros(len(self._extras[0]), len(self._labelled))
+        if len(pairs):
+            contrasts[:, pairs] = self._scores(1, pairs) - self._scores(0, pairs)
+        if len(self._graded):
+            contrasts[:, self._graded] = self._scores(0, self._graded)
+        for _ in range(_UPDATES if self._right else _FIRST_UPDATES):
+            self._optimiser.zero_grad()
+            prior = sum(extra.square().sum() for extra in self._extras) / 2
+            (self._loss(contrasts.detach(), pairs) + prior).backward()
+            self._optimiser.step()
+        logits = self._with_length(contrasts).detach().numpy()
+        first, second, labels = self._compared
+        implied = first != second
+        second_wins = logits[:, second] - logits[:, first] * implied > 0
+        seen = (implied | np.isin(first, pairs)) & (labels != TIE)
+        self._right.append((second_wins == (labels > TIE))[:, seen])
+        return self._loss(contrasts, pairs) / len(self._labelled)
