@@ -20,8 +20,8 @@ class Label:
     """Label this task's data, or draw --dataset as this task's robot."""
     source: Literal["bundled", "d4rl"] | None = None
     """The task's data: recorded from our policies, or the paper's files."""
-    dataset: str | None = None
-    """Your own data: a file, a folder or a Minari id."""
+    dataset: tuple[str, ...] = ()
+    """Your own logs: files, a folder or a Minari id."""
     labels: Path | None = None
     """The file to continue or create. By default NAME-labels.csv, or NAME-ratings.csv."""
     mode: Literal["pairs", "ratings"] = "pairs"
@@ -47,8 +47,9 @@ class Label:
     def run(self) -> None:
         from lease_envs.apps.labelling.launch import prepare
 
+        dataset = self.dataset[0] if len(self.dataset) == 1 else self.dataset or None
         page = prepare(
-            self.name, task=self.task, source=self.source, dataset=self.dataset, labels=self.labels,
+            self.name, task=self.task, source=self.source, dataset=dataset, labels=self.labels,
             segment_length=self.segment_length, chosen_channels=self.channels,
             draw=import_function(self.draw), host=self.host, seed=self.seed,
             read=self.read, mode=self.mode, episodes=self.episodes, camera=self.camera,

@@ -22,6 +22,7 @@ from lease_envs.base.options import check_choice, flag
 from lease_envs.builds.build import Build, find_build
 from lease_envs.builds.inputs import choose_task_and_source, load_data
 from lease_envs.builds.names import build_folder
+from lease_envs.data.loading import DatasetLike
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.transitions import Transitions
 from lease_envs.learning.active import ActiveSampler
@@ -76,12 +77,12 @@ def _read_flags(read: ReadOptions) -> list[str]:
 
 
 def _open(
-    name: str, task: str | None, source: str | None, dataset: str | None, read: ReadOptions
+    name: str, task: str | None, source: str | None, dataset: DatasetLike | None, read: ReadOptions
 ) -> _Logs:
     target = f"my-{name}" if name in TASKS else name
     taken, words = build_folder(target).exists(), ["lease", "build", target]
     update = [*words, "--update"]
-    if name not in TASKS and not (task or source or dataset) and (built := find_build(name)):
+    if name not in TASKS and task is source is dataset is None and (built := find_build(name)):
         if read != ReadOptions():
             raise LeaseError(
                 f"The build {name} has read its logs already. Leave out {_read_flags(read)[0]}, "
@@ -95,7 +96,8 @@ def _open(
         if same and built.data.input_names == data.input_names:
             return _Logs(data, found, built, update)
     words += ["--task", found.name] if found else []
-    words += ["--dataset", str(dataset)] if source == "own" else ["--source", source]
+    paths = dataset if isinstance(dataset, list | tuple) else [dataset]
+    words += ["--dataset", *map(str, paths)] if source == "own" else ["--source", source]
     return _Logs(
         data, found, None, words + _read_flags(read) + ["--replace"] * (taken and target == name)
     )
@@ -106,7 +108,7 @@ def prepare(
     *,
     task: str | None = None,
     source: str | None = None,
-    dataset: str | None = None,
+    dataset: DatasetLike | None = None,
     read: ReadOptions | None = None,
     labels: Path | None = None,
     mode: str = "pairs",
