@@ -19,6 +19,7 @@ from lease_envs.apps.labelling.launch import prepare
 from lease_envs.builds.build import load_build
 from tests import toy
 from tests.test_agents import iql, train
+from tests.test_readers import write_lerobot
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"></script> & $^$ 速さ"
 ARRAYS = toy.logs()
@@ -214,13 +215,15 @@ def test_a_drawing_that_fails_leaves_page_and_file_in_agreement(page, serve):
     works = True
     press(visit(page, serve(draw=draw)), "t")
     assert page.locator(".picture").last.evaluate(MIDDLE) == pytest.approx([250, 0, 0, 255], abs=4)
-    works, shown = False, first_rows(page)
+    works = False
+    press(page, "s")  # This pair may have been drawn ahead.
+    shown = first_rows(page)
     press(page, "ArrowLeft")
     expect(page.locator(".missing").first).to_contain_text("ZeroDivisionError")
     expect(page.locator("#count")).to_have_text("2")
     assert first_rows(page) != shown and page.locator("figure").count() == 8
     press(page, "u")
-    assert answers() == ["tie"] and first_rows(page) == shown
+    assert answers() == ["tie", "skip"] and first_rows(page) == shown
 
 
 def test_a_hand_is_drawn_or_the_page_says_why_not(page, serve, shared):
@@ -292,6 +295,50 @@ def test_clips_are_rated_with_the_number_keys(page, serve):
     assert answers("mine-ratings.csv", 1) == ["4", "skip", "2"]
     labels = build("rated", ARRAYS, "mine-ratings.csv", **toy.TINY).preferences
     assert labels.grades.tolist() == [4, 2] and labels.first[0, 0] == row
+
+
+def assert_frames_are_the_rows(player, length):
+    """Row r of these logs holds r in its first channel, and a picture of brightness 8 r."""
+    for step in (0, length - 1):
+        player.locator(".scrub").fill(str(step))
+        rows = np.add(first_rows(player, 10), step)
+        greys = [picture.evaluate(MIDDLE)[0] for picture in player.locator(".picture").all()]
+        assert len(greys) > 1 and greys == pytest.approx(8 * rows, abs=3)
+        assert [*map(float, player.locator("figure output").all_text_contents())] == [*rows]
+
+
+def test_the_frame_shown_is_the_rows_frame_on_the_page_and_in_the_report(page, serve, tmp_path):
+    logs = write_lerobot(tmp_path / "robot", "v3.0")
+    visit(page, serve(logs, segment_length=4, chosen_channels=["state.x"]))
+    expect(page.locator("#note")).to_contain_text("not the picture")
+    for key in "121":
+        assert_frames_are_the_rows(page, 4)
+        press(page, key)
+    build("filmed", logs, "mine-labels.csv", **toy.TINY | {"refinement": "fewer"})
+    cli.main(["report", "filmed", "--channels", "state.x"])
+    page.goto((tmp_path / "filmed-report.html").as_uri())
+    (player := page.locator(".player").first).scroll_into_view_if_needed()
+    expect(player.locator(".step")).to_contain_text("of 4")
+    assert_frames_are_the_rows(player, 4)
+
+
+def test_the_menu_changes_the_camera_and_keeps_the_pair(page, serve):
+    def camera(grey):
+        return lambda rows: np.full((len(rows), 8, 8, 3), grey, np.uint8)
+
+    def seen():
+        return page.locator(".picture").last.evaluate(MIDDLE)[0]
+
+    visit(
+        page, serve(replace(DATA, videos={"top": camera(50), "手首": camera(200)}), camera="手首")
+    )
+    shown, before = first_rows(page), seen()
+    with page.expect_response(re.compile("/api/")):
+        page.get_by_label("Camera").select_option("top")
+    ready(page)
+    assert (before, seen(), first_rows(page)) == (200, 50, shown)
+    press(page, "ArrowLeft")
+    assert seen() == 50 and answers() == ["first"]
 
 
 def test_the_report_is_self_contained_fits_a_phone_and_markup_stays_text(page, builds, tmp_path):

@@ -3,18 +3,22 @@
 import re
 import shlex
 import socket
+import threading
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
-from lease_envs.data.options import ReadOptions
+from PIL import Image
 
-from lease_envs import LeaseError, cli, load_dataset, load_preferences
+from lease_envs import LeaseError, LeaseWarning, cli, load_dataset, load_preferences
 from lease_envs.apps.labelling.advice import Checks, advise, agreement
 from lease_envs.apps.labelling.launch import prepare
 from lease_envs.apps.player.channels import channels
+from lease_envs.data.options import ReadOptions
 from tests import toy
 
 ARRAYS = toy.logs()
@@ -248,3 +252,39 @@ def test_channels_are_found_by_name_number_or_pattern_and_scaled_without_outlier
     assert chosen("1", "a=b=c=d") == {"1": "1", "a=b": "c=d"}
     assert chosen("observation[1]", "action1=Up") == {"a=b": "a=b", "y": "Up"}
     assert [*chosen("?")] == ["1", "x", "y"] and 980 < channels(data)[0].low < 1000
+
+
+def test_pictures_are_made_ahead_and_an_answered_pair_is_not_shown_again(start):
+    threads = []
+
+    def draw(_):
+        threads.append(threading.current_thread())
+        return np.zeros((2, 2, 3), np.uint8)
+
+    client = start(draw=draw).app.test_client()
+    with client.get("/api/pair") as reply:  # Closing a reply starts the work on the next.
+        first = reply.json["pair"]
+    threads.clear()
+    assert answer(client, first, "tie")["pair"] != first
+    assert threading.current_thread() not in threads
+
+    client = start(draw=draw, episodes=["0"], segment_length=39).app.test_client()
+    with client.get("/api/pair") as reply:
+        only = reply.json["pair"]
+    assert answer(client, only, "tie")["pair"] is None
+
+
+def test_a_humanoid_is_labelled_by_the_one_video_that_was_downloaded(shared):
+    logs = shared / "real-logs/lerobot_v21_g1"
+    with pytest.warns(LeaseWarning, match="partly"):
+        client = prepare("g1", dataset=logs, segment_length=3, seed=0).app.test_client()
+    shown = client.get("/api/pair").json
+    with av.open(next(logs.rglob("episode_000029.mp4"))) as movie:
+        frames = np.array([frame.to_ndarray(format="rgb24")[::8, ::8] for frame in movie.decode()])
+    for side, clip in zip(("first", "second"), shown["clips"], strict=True):
+        assert "29 in the logs" in clip["place"]
+        for step in (0, 2):
+            with urllib.request.urlopen(clip["images"][step]) as file:  # A data: address.
+                errors = abs(frames - np.array(Image.open(file), np.int16)[::8, ::8])
+            assert errors.mean(axis=(1, 2, 3)).argmin() == shown["pair"][f"{side}_start"] + step
+    assert answer(client, shown["pair"], "first")["stored"]

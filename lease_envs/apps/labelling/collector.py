@@ -74,6 +74,11 @@ class LabelCollector:
         starts = self._data.episode_starts
         return [int(starts[clip.episode] + clip.start) for clip in clips_of(subject)]
 
+    def is_answered(self, subject: Subject) -> bool:
+        return any(
+            {*clips_of(subject)} == {*clips_of(subject_of(row))} for row in self._file.rows()
+        )
+
     def next_subject(self) -> Subject | None:
         """One that is neither answered nor, if it can be helped, open in another tab."""
         with self._lock:

@@ -9,6 +9,8 @@ from lease_envs.apps.build_commands import Name, ReadFlags
 from lease_envs.base.options import import_function
 from lease_envs.data.options import ReadOptions
 
+SEGMENT_LENGTH = 50
+
 
 @dataclass
 class Label:
@@ -26,7 +28,7 @@ class Label:
     """The file to continue or create. By default NAME-labels.csv, or NAME-ratings.csv."""
     mode: Literal["pairs", "ratings"] = "pairs"
     """Choose the better of two clips, or give one clip one to five stars."""
-    segment_length: int = 50
+    segment_length: int = SEGMENT_LENGTH
     """Steps in a clip."""
     episodes: tuple[str, ...] = ()
     """Take clips only from these episodes, as the logs number or name them."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lease_envs.apps.labelling.collector import LabelCollector
+from lease_envs.apps.labelling.command import SEGMENT_LENGTH
 from lease_envs.apps.labelling.episodes import episodes_named, episodes_with_video, only
 from lease_envs.apps.labelling.questions import MODES
 from lease_envs.apps.labelling.server import create_app
@@ -30,7 +31,6 @@ from lease_envs.learning.settings import Settings
 from lease_envs.tasks.clips import Draw
 from lease_envs.tasks.table import TASKS, Task
 
-SEGMENT_LENGTH = 50
 MAX_SEGMENT_LENGTH = 400
 
 

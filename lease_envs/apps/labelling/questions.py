@@ -91,7 +91,7 @@ class PairQuestions:
         count, right = len(hits[-RECENT_CHECKS:]), sum(hits[-RECENT_CHECKS:])
         text = "Every third pair is a check: the reward guesses before you answer."
         if hits:
-            text = f"It predicted {right} of your last {count} checks."
+            text = f"Recent checks that it predicted: {right} of {count}."
         above_chance = (2 * sum(hits) - len(hits)) / max(len(hits), 1) ** 0.5
         return Checks(len(hits), above_chance, text), {
             "ties": sum(row.preferred == "tie" for row in rows),

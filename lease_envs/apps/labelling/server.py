@@ -7,7 +7,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from lease_envs.apps.labelling.collector import LabelCollector
-from lease_envs.apps.labelling.questions import Subject, clips_of, subject_of
+from lease_envs.apps.labelling.lookahead import Lookahead
+from lease_envs.apps.labelling.questions import Subject, subject_of
 from lease_envs.apps.player.viewer import STATIC, Viewer
 from lease_envs.base.errors import LeaseError
 from lease_envs.feedback.csv_labels import Rating, Row
@@ -54,7 +55,7 @@ def create_app(
 ) -> flask.Flask:
     """`session` stands for the data and the file. It goes out with each question, and an answer
     that comes back with another is refused."""
-    app, questions = flask.Flask(__name__), collector.questions
+    app, questions, ahead = flask.Flask(__name__), collector.questions, Lookahead(collector, viewer)
     app.config["MAX_CONTENT_LENGTH"] = 4096
     app.register_blueprint(flask.Blueprint("player", __name__, STATIC, "/player"))
 
@@ -66,29 +67,25 @@ def create_app(
                 "Reload this page.",
             )
 
-    def showing(subject: Subject | None) -> dict[str, object]:
-        if subject is None:
-            return {questions.asks: None, "clips": [], "status": collector.status()}
-        camera = flask.request.args.get("camera") if viewer.cameras else None
-        parts = zip(questions.titles, collector.first_rows(subject), clips_of(subject), strict=True)
-        return {
-            questions.asks: asdict(subject) | {"session": session},
-            "clips": [viewer.clip(title, row, clip.length, camera) for title, row, clip in parts],
-            "status": collector.status(),
-        }
+    def showing(subject: Subject | None = None, **outcome: bool) -> flask.Response:
+        """A reply with `subject`, or else with a new question."""
+        camera = flask.request.args.get("camera", viewer.camera) if viewer.camera else None
+        subject, clips = ahead.show(subject, camera) if subject else ahead.next(camera)
+        asked = {questions.asks: subject and asdict(subject) | {"session": session}}
+        response = flask.jsonify(**asked, clips=clips, status=collector.status(), **outcome)
+        response.call_on_close(lambda: ahead.prepare(camera))
+        return response
 
     def after_change(subject: Subject | None, **outcome: bool) -> flask.Response:
-        """The outcome, with `subject` or a new question. The file has changed, so the reply must
-        say so even if nothing more can be shown."""
+        """The file has changed, so the reply must say so even if nothing more can be shown."""
         try:
-            shown = showing(subject or collector.next_subject())
+            response = showing(subject, **outcome)
         except (LeaseError, OSError) as error:
-            shown = {
-                questions.asks: None,
-                "clips": [],
-                "problem": f"{error} Then reload this page.",
-            }
-        response = flask.jsonify(shown | outcome)
+            saved = "That was saved. " * any(outcome.values())
+            problem = f"{saved}The page cannot go on: {error}"
+            response = flask.jsonify(
+                {questions.asks: None, "clips": [], "problem": problem} | outcome
+            )
         response.call_on_close(collector.refit)  # Afterwards, so that it cannot slow the reply.
         return response
 
@@ -129,11 +126,11 @@ def create_app(
         return {"name": name, "session": session, **asking, **viewer.setup()}
 
     @app.get("/api/pair")
-    def pair() -> dict[str, object]:
-        return showing(collector.next_subject())
+    def pair() -> flask.Response:
+        return showing()
 
     @app.post("/api/show")
-    def show() -> dict[str, object]:
+    def show() -> flask.Response:
         return showing(subject_of(posted("skip")[0]))
 
     @app.post("/api/answer")

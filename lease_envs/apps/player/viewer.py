@@ -63,8 +63,8 @@ class Viewer:
     ) -> None:
         """`main` holds the inputs to plot if none are chosen. Images are cut down to `width`."""
         self.data, self.channels = data, channels(data, chosen_channels)
-        varying = [i for i, channel in enumerate(self.channels) if channel.high > channel.low]
-        self.main = list(main or varying or [0])[:MAIN_CHANNELS]
+        count = MAIN_CHANNELS // 2 if data.cameras and not draw else MAIN_CHANNELS
+        self.main = list(main)[:count] or self._widest(count)
         if camera is not None:
             if draw is not None or not data.cameras:
                 raise LeaseError("--camera needs logs with a camera, and no --draw. Leave it out.")
@@ -79,9 +79,19 @@ class Viewer:
         elif self.camera is None:
             self._robot, self.note = _find_robot(data, task)
 
+    def _widest(self, count: int) -> list[int]:
+        """The inputs that move most, observations first, so not a robot's idle joints."""
+        width, spans = self.data.observations.shape[1], [c.high - c.low for c in self.channels]
+        ranked = sorted(range(len(spans)), key=lambda i: (not spans[i], i >= width, -spans[i]))
+        return sorted(ranked[:count])
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self._draw or self.camera)
+
     @property
     def has_pictures(self) -> bool:
-        return bool(self._draw or self.camera or self._robot)
+        return self.has_images or self._robot is not None
 
     def setup(self) -> dict[str, object]:
         return {

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from lease_envs.apps.labelling.command import SEGMENT_LENGTH
 from lease_envs.builds.build import Build
 from lease_envs.builds.names import env_id
 from lease_envs.tasks.table import TASKS
@@ -76,6 +77,8 @@ def on_model(build: Build, model: np.ndarray, still: np.ndarray) -> Verdict:
 def next_step(build: Build, reward: Verdict, model: Verdict, has_runs: bool) -> Verdict:
     label, train = f"lease label {build.name}", "python -m lease_agents.iql --env-id "
     train += env_id(build.name)
+    if (length := round(build.preferences.typical_length)) < SEGMENT_LENGTH:
+        label += f" --segment-length {length}"
     if reward.level == "bad":
         why = (
             "Check that the answers follow one rule, and that the logged channels show what you "
