@@ -19,6 +19,8 @@ from lease_envs.apps.report.page import write_report
 
 IMAGES = ROOT / "docs" / "images"
 TASK, SPEED = "hopper-medium-expert", 5
+CHANNELS = [f"{SPEED}=Forward speed (m/s)", "0=Height (m)"]
+READY = "body[aria-busy=false]"
 
 
 def capture(page: Page, width: int) -> Image.Image:
@@ -27,23 +29,25 @@ def capture(page: Page, width: int) -> Image.Image:
 
 
 def labelling(page: Page, folder: Path) -> None:
-    """A script answers by speed; the pictures show the pairs after its first 30 answers."""
-    server = prepare(TASK, labels=folder / "labels.csv", seed=0).listen("127.0.0.1", 0)
+    """A script answers by speed; the pictures show the pairs after its first 45 answers."""
+    server = prepare(TASK, labels=folder / "labels.csv", chosen_channels=CHANNELS, seed=0).listen(
+        "127.0.0.1", 0
+    )
     threading.Thread(target=server.serve_forever, daemon=True).start()
     page.set_viewport_size({"width": 1160, "height": 680})
-    with page.expect_response("**/api/pair") as reply:
+    with page.expect_response("**/api/pair*") as reply:
         page.goto(f"http://127.0.0.1:{server.socket.getsockname()[1]}")
     frames = []
-    for count in range(33):
-        page.wait_for_timeout(400)
-        for step in range(0, 50, 2) if count >= 30 else ():
-            page.locator("#scrub").fill(str(step))
+    for count in range(48):
+        page.wait_for_selector(READY)
+        for step in range(0, 50, 2) if count >= 45 else ():
+            page.locator(".scrub").fill(str(step))
             page.wait_for_timeout(40)
             frames.append(capture(page, 760))
         first, second = (sum(clip["values"][SPEED]) for clip in reply.value.json()["clips"])
-        with page.expect_response("**/api/answer") as reply:
-            page.get_by_role("button", name="First" if first > second else "Second").click()
-    page.wait_for_timeout(400)
+        with page.expect_response("**/api/answer*") as reply:
+            page.keyboard.press("1" if first > second else "2")
+    page.wait_for_selector(READY)
     page.screenshot(path=IMAGES / "labelling.png")
     frames[0].save(
         IMAGES / "labelling.webp", save_all=True, append_images=frames[1:], duration=66, loop=0
@@ -52,14 +56,10 @@ def labelling(page: Page, folder: Path) -> None:
 
 
 def report(page: Page, folder: Path) -> None:
-    name = lease_envs.build("bench-report", task=TASK, mistake_rate=0.05).name
-    write_report(
-        name,
-        folder / "report.html",
-        chosen_channels=[f"{SPEED}=Forward speed (m/s)", "0=Height (m)"],
-    )
-    page.set_viewport_size({"width": 920, "height": 1900})
+    write_report(lease_envs.build(TASK).name, folder / "report.html", chosen_channels=CHANNELS)
+    page.set_viewport_size({"width": 920, "height": 1400})
     page.goto((folder / "report.html").as_uri())
+    page.wait_for_timeout(800)
     capture(page, 920).save(IMAGES / "report.webp", quality=85)
 
 

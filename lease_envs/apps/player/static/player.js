@@ -85,6 +85,7 @@ export class Player {
   #position = 0;
   #painted = null;
   #playing = true;
+  #scrubbed = false; // Paused by the slider, which holds only for these clips.
   #painters = [];
 
   // `stage` takes the clips, and `bar` the controls.
@@ -97,7 +98,7 @@ export class Player {
     this.speed = make("select", { ariaLabel: "Speed" }, ...speeds);
     bar.append(this.pause, this.scrub, this.counter, this.speed);
     this.scrub.oninput = () => {
-      if (this.#playing) this.toggle();
+      if (this.#playing) this.toggle(true);
       this.#position = Number(this.scrub.value);
       this.#paint();
     };
@@ -105,7 +106,8 @@ export class Player {
     requestAnimationFrame((now) => this.#animate(now, now));
   }
 
-  toggle() {
+  toggle(scrubbed = false) {
+    this.#scrubbed = scrubbed;
     this.#playing = !this.#playing;
     this.pause.textContent = this.#playing ? "Pause" : "Play";
   }
@@ -114,6 +116,7 @@ export class Player {
     for (const clip of clips) {
       clip.pictures = clip.shapes ?? (clip.images && (await Promise.all(clip.images.map(decode))));
     }
+    if (this.#scrubbed) this.toggle();
     this.clips = clips;
     this.steps = Math.max(1, ...clips.map((clip) => clip.length));
     this.scrub.max = this.steps - 1;
