@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -51,7 +52,10 @@ def write_logs(folder: Path, layout: str, steps: int) -> None:
     values = {
         key: rng.random((steps, JOINTS), np.float32) for key in ("observation.state", "action")
     }
-    columns = {"episode_index": rows // EPISODE_STEPS, "frame_index": rows % EPISODE_STEPS}
+    columns: dict[str, Any] = {
+        "episode_index": rows // EPISODE_STEPS,
+        "frame_index": rows % EPISODE_STEPS,
+    }
     (folder / "data").mkdir()
     if layout == "parquet":
         columns |= {

@@ -21,7 +21,7 @@ from lease_envs.base.files import locked
 from lease_envs.builds import export
 from lease_envs.builds.names import build_names, model_spec
 from tests import toy
-from tests.test_readers import shades, write_lerobot
+from tests.test_readers import pictures, shades, write_lerobot
 from tests.test_released import ARCHIVE
 
 QUICK = toy.TINY | {"dynamics_steps": 10, "cloning_steps": 5, "refinement": "fewer"}
@@ -55,6 +55,17 @@ def test_names_rate_and_video_reach_the_build_and_its_dataset(tmp_path):
     (moved / "data/chunk-000/episode_000004.parquet").unlink()
     with pytest.raises(LeaseError, match="have changed"):
         load_build("robot").data.frames("top", [0])
+
+
+def test_a_minari_datasets_pictures_are_a_camera_of_its_build():
+    episodes = list(toy.episodes_of(toy.logs(3, 5)))
+    for index, episode in enumerate(episodes):
+        seen = {"eye": pictures(6 * index + np.arange(6)), "place": episode["observations"]}
+        episode["observations"] = seen
+    parts = {"eye": spaces.Box(0, 255, (64, 64, 3), np.uint8), "place": spaces.Box(0, 2e3, (2,))}
+    data = build("eye", toy.write_minari("eye-v0", episodes, spaces.Dict(parts)), **SCRIPTED).data
+    assert data.observation_names == ("place[0]", "place[1]")
+    assert shades(data.frames("eye", [4, 5])) == [4, 6]
 
 
 def test_rewards_go_out_under_the_sources_numbers_and_names_stay_text():

@@ -111,7 +111,9 @@ def load_data(
     else:
         assert task is not None
         data, origin = load_dataset(fetch_dataset(task), read), f"D4RL's {task.d4rl_file}"
-    return (_fit_to_task(data, task, dataset is not None) if task else data), origin
+    return (
+        _fit_to_task(data, task, dataset is not None, read or ReadOptions()) if task else data
+    ), origin
 
 
 def load_task_data(task: str, bundled_steps: int = Settings().bundled_steps) -> Transitions:
@@ -120,7 +122,7 @@ def load_task_data(task: str, bundled_steps: int = Settings().bundled_steps) -> 
     return load_data(found, found.default_source, None, bundled_steps)[0]
 
 
-def _fit_to_task(data: Transitions, task: Task, own: bool) -> Transitions:
+def _fit_to_task(data: Transitions, task: Task, own: bool, read: ReadOptions) -> Transitions:
     found = (data.observations.shape[1], data.actions.shape[1])
     wanted = (task.robot.observation_size, task.robot.action_size)
     if found != wanted:
@@ -130,8 +132,9 @@ def _fit_to_task(data: Transitions, task: Task, own: bool) -> Transitions:
         )
     if data.discrete:
         raise LeaseError(f"The actions are discrete, and {task.name}'s are not. Name no --task.")
+    low, high = np.maximum(read.action_low or -1, -1), np.minimum(read.action_high or 1, 1)
     # The tasks' own logs hold actions from before the simulator clipped them.
-    return within_limits(data, -1, 1, quiet=not own)
+    return within_limits(data, low, high, quiet=not own)
 
 
 def resolve(

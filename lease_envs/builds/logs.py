@@ -4,7 +4,6 @@ import json
 import warnings
 from dataclasses import asdict
 from functools import cached_property, partial
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from lease_envs.base.errors import LeaseError, LeaseWarning
 from lease_envs.builds.manifest import Description, Location, Notes
-from lease_envs.data.loading import DatasetLike, load_dataset
+from lease_envs.data.loading import DatasetLike, load_dataset, source_paths
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.transitions import STORED_FIELDS, Numbering, Transitions
 
@@ -44,15 +43,12 @@ def _stamp(file: Path) -> list[int]:
 
 def locate(dataset: DatasetLike | None, read: ReadOptions, data: Transitions) -> Location | None:
     """None for data that came from no path."""
-    given: list[object] = [dataset if isinstance(dataset, str | PathLike) else data.file]
-    if isinstance(dataset, list | tuple):
-        given = list(dataset)
-    paths = [Path(path).expanduser() for path in given if isinstance(path, str | PathLike)]
-    if len(paths) != len(given) or not all(path.exists() for path in paths):
-        return None
     file = data.file.resolve() if data.file and data.file.is_file() else None
+    paths = [] if dataset is None else source_paths(dataset)
+    if not (paths := paths or ([file] if file else [])):
+        return None
     return {
-        "paths": [str(path.resolve()) for path in paths],
+        "paths": [str(path) for path in paths],
         "options": json.loads(json.dumps({k: v for k, v in asdict(read).items() if v})),
         "file": str(file) if file else None,
         "stamp": _stamp(file) if file else [],

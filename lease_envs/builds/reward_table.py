@@ -46,7 +46,7 @@ def export_rewards(build: Build, path: Path) -> int:
     location, target = build.manifest.get("location"), path.resolve()
     inputs = [*(location["paths"] if location else ()), *build.manifest.get("label_files", ())]
     if any(
-        target == Path(own) or (target.parent == Path(own) and target.exists()) for own in inputs
+        target == Path(own) or (Path(own) in target.parents and target.exists()) for own in inputs
     ):
         raise LeaseError(f"{path} is among the build's logs or labels. Choose another name.")
     columns = reward_columns(build)

@@ -82,7 +82,8 @@ def _steps(
     log: Log, values: Mapping[str, np.ndarray], roles: Mapping[str, str],
     observed: list[Channel], acted: list[Channel], following: list[Channel],
 ) -> Transitions:  # fmt: skip
-    arrays = [gather(values, channels) for channels in (observed, acted, following) if channels]
+    arrays = [gather(values, observed), gather(values, acted)]
+    arrays += [gather(values, following, check=False)] if following else []
     column = {role: values[key].ravel() for role, key in roles.items()}
     total = len(arrays[0])
     unusable = column.get("padding")

@@ -131,14 +131,17 @@ def _check_precision(values: np.ndarray, names: Sequence[str]) -> None:
             warnings.warn(problem, LeaseWarning, stacklevel=2)
 
 
-def gather(values: Mapping[str, np.ndarray], channels: Sequence[Channel]) -> np.ndarray:
+def gather(
+    values: Mapping[str, np.ndarray], channels: Sequence[Channel], check: bool = True
+) -> np.ndarray:
     """[N, len(channels)]. A whole float32 column is not copied."""
     parts = []
     for key, group in groupby(channels, lambda channel: channel.key):
         _, places, names = zip(*group, strict=True)
         part = numbers(key, values[key]).reshape(len(values[key]), -1)
         parts.append(part if places == tuple(range(part.shape[1])) else part[:, places])
-        _check_precision(parts[-1], names)
+        if check:
+            _check_precision(parts[-1], names)
     with np.errstate(over="ignore"):
         if len(parts) == 1:
             return np.ascontiguousarray(parts[0], np.float32)

@@ -137,8 +137,9 @@ def _log(
             if not Column(headers[key][0][1:], headers[key][1]).is_image
         )
         headers = {name: headers[key] for name, key in stored.items()}
+    arrays = {key for key, (shape, _) in headers.items() if shape}  # A lone number is no flag.
     known["actions"] = tuple(key for key in known["actions"] if key in headers)
-    known["roles"] = {role: key for role, key in known["roles"].items() if key in headers}
+    known["roles"] = {role: key for role, key in known["roles"].items() if key in arrays}
     leading = _leading(headers, known)
     stacked, steps, depth = len(leading) == 2, math.prod(leading), len(leading)
     fits = [leading, (leading[0], leading[-1] + 1)] if stacked else [leading]

@@ -135,12 +135,30 @@ def _sources(dataset: DatasetLike) -> list[Any]:
         raise formats.unknown_format(path)
     if isinstance(dataset, str) and minari_reader.is_minari_id(dataset):
         return [minari_reader.open_id(dataset)]
-    if matches := sorted(glob.glob(str(path), recursive=True), key=natural_order):
+    if matches := _matches(path):
         return _sources(matches)
     raise LeaseError(
         f"There is no file or folder {path}, and it is not a Minari id either (an id ends in a "
         "version, as in D4RL/door/human-v2). Check the spelling."
     )
+
+
+def _matches(pattern: Path) -> list[Path]:
+    return sorted(map(Path, glob.glob(str(pattern), recursive=True)), key=natural_order)
+
+
+def source_paths(dataset: DatasetLike) -> list[Path]:
+    """The absolute paths from which a loaded dataset can be read again, or none."""
+    if isinstance(dataset, list | tuple):
+        parts = [source_paths(part) for part in dataset]
+        return [path for part in parts for path in part] if all(parts) else []
+    if not isinstance(dataset, str | PathLike):
+        return []
+    if (path := Path(dataset).expanduser()).exists():
+        return [path.resolve()]
+    if isinstance(dataset, str) and minari_reader.is_minari_id(dataset):
+        return [minari_reader.folder_of(dataset).resolve()]
+    return [match.resolve() for match in _matches(path)]
 
 
 def _read(source: Any, options: ReadOptions) -> Transitions:

@@ -37,13 +37,17 @@ def is_minari_id(text: str) -> bool:
     return match is not None and match["version"] is not None
 
 
+def folder_of(dataset_id: str) -> Path:
+    return get_dataset_path(_REMOTE.sub("", dataset_id))
+
+
 def open_id(dataset_id: str) -> minari.MinariDataset:
     """Open a dataset in Minari's store, fetching it through Minari if it is not there."""
     if not is_minari_id(dataset_id):
         raise LeaseError(
             f"{dataset_id!r} is not a Minari id. An id ends in a version, as in D4RL/door/human-v2."
         )
-    folder = get_dataset_path(_REMOTE.sub("", dataset_id))
+    folder = folder_of(dataset_id)
     if not folder.exists():
         if dataset_id.startswith("lease/"):
             raise LeaseError(
@@ -182,13 +186,14 @@ def _read(
                 column = columns.get(key.removeprefix("next "))
                 part, width = np.asarray(values[key]), math.prod(column.shape) if column else 1
                 if key not in arrays:
-                    plain = np.float64 if key == "step rewards" else part.dtype
-                    arrays[key] = np.empty(
-                        (total, width), np.result_type(part, column.dtype if column else plain)
-                    )
+                    # Observations keep their type until their precision has been checked.
+                    narrow = key.startswith("next ") or key == "step rewards"
+                    kind = np.result_type(part, column.dtype if column else part)
+                    arrays[key] = np.empty((total, width), np.float32 if narrow else kind)
                 if part.size != (target := arrays[key][start : start + steps]).size:
                     raise ValueError("its arrays do not match the dataset's spaces or step count")
-                target[:] = part.reshape(steps, width)
+                with np.errstate(over="ignore"):
+                    target[:] = part.reshape(steps, width)
             start += steps
             lengths.append(steps)
         if start != total:
