@@ -77,6 +77,24 @@ def test_all_suspects_are_listed_by_line_with_their_clips(tmp_path):
         np.testing.assert_allclose([clip["values"][1] for clip in both], logged, rtol=1e-7)
 
 
+def test_ratings_and_discrete_actions_are_reported_by_name():
+    logs = toy.without(ARRAYS, "rewards") | {"actions": (ARRAYS["actions"][:, 1] > 2.5).astype(int)}
+    stars = 1 + np.digitize(logs["actions"].reshape(40, 40).mean(axis=1), [0.2, 0.4, 0.6, 0.8])
+    stars[best := logs["actions"].reshape(40, 40).sum(axis=1).argmax()] = 1
+    Path("stars.csv").write_text(
+        "episode,rating\n" + "".join(map("{},{}\n".format, range(40), stars))
+    )
+    logs = toy.without(logs, "next_observations") | {
+        "observations": np.arange(1600.0)[:, None] % 40
+    }
+    build("stars", logs, "stars.csv", action_names=["休む", "push"], **CHECKED)
+    write_report("stars", path := Path("report.html"), against="stars")
+    page = path.read_text()
+    assert "The action (0 is 休む, 1 is push)" in page and "cannot tell" in page
+    assert f"stars.csv, line {best + 2}</b> says rating 1; the others find the clip better" in page
+    assert [clip["length"] for clip in played(page, "suspects")[0]] == [40]
+
+
 def test_random_labels_open_the_report_with_a_warning(tmp_path, capsys):
     labels, rng = toy.write_labels(tmp_path / "coins.csv", ARRAYS), np.random.default_rng(100)
     coins = re.sub(

@@ -78,8 +78,9 @@ def main_inputs(build: Build) -> dict[int, float]:
     """Each main input's share. Discrete actions count as one input, under their first column."""
     data, shares = build.data, dict[int, float]()
     for row in build.manifest["results"]["main_inputs"]:
-        for column in columns_named(data, row["input"])[:1]:
-            column = min(column, data.observations.shape[1]) if data.discrete else column
-            shares[column] = shares.get(column, 0) + row["share"]
+        # The first release kept only a name such as observation[5].
+        column = row["column"] if "column" in row else columns_named(data, row["input"])[0]
+        column = min(column, data.observations.shape[1]) if data.discrete else column
+        shares[column] = shares.get(column, 0) + row["share"]
     ranked = sorted(shares.items(), key=lambda item: -item[1])[:MAX_MAIN_INPUTS]
     return {column: share for column, share in ranked if share >= MIN_SHARE}

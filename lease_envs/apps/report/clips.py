@@ -9,7 +9,6 @@ import numpy as np
 from lease_envs.apps.player.channels import main_inputs
 from lease_envs.apps.player.viewer import Clip, Viewer
 from lease_envs.builds.build import Build
-from lease_envs.feedback.pairs import PAIR, RATING, SUCCESS
 from lease_envs.feedback.teacher import random_starts
 
 CLIPS_OF_A_KIND, PLOTS = 3, 3
@@ -76,28 +75,24 @@ def extremes(build: Build, reel: Reel) -> list[list[Clip]]:
 class Doubted:
     where: str
     said: str
-    probability: float
     clips: list[Clip]
 
 
 def suspects(build: Build, reel: Reel) -> list[Doubted]:
-    labels, found = build.preferences, []
-    for row in build.manifest["results"].get("suspected_mistakes", []):
-        index, lengths = row["index"], labels.side_lengths[:, row["index"]].tolist()
-        starts, scale = (
-            (labels.first[index, 0], labels.second[index, 0]),
-            labels.label_scales[index],
-        )
-        titles, said = ["First", "Second"], f"says that the {row['preferred']} is better"
-        if scale != PAIR and labels.grades is not None:
-            grade, titles = labels.grades[index], ["Clip"]
-            words = {
-                RATING: f"rates it {grade:g}",
-                SUCCESS: "says success" if grade else "says failure",
-            }
-            said = words.get(scale, f"ranks it {-grade:g}")
-        at = labels.place(index)
+    labels, results = build.preferences, build.manifest["results"]
+
+    def doubted(index: int, said: str, titles: list[str]) -> Doubted:
+        at, lengths = labels.place(index), labels.side_lengths[:, index].tolist()
         where = f"{at[0]}, line {at[1]}" if at else f"Label {index + 1} of the build"
-        clips = [*map(reel.clip, titles, map(int, starts), lengths)]
-        found.append(Doubted(where, said, row["probability"], clips))
+        starts = int(labels.first[index, 0]), int(labels.second[index, 0])
+        return Doubted(where, said, [*map(reel.clip, titles, starts, lengths)])
+
+    found = []
+    for pair in results.get("suspected_mistakes", []):
+        said = f"prefers the {pair['preferred']}; the others give that {pair['probability']:.0%}"
+        found.append(doubted(pair["index"], said, ["First", "Second"]))
+    for grade in results.get("suspected_grades", []):
+        others = "worse" if grade["too"] == "high" else "better"
+        said = f"says {grade['kind']} {grade['given']:g}; the others find the clip {others}"
+        found.append(doubted(grade["index"], said, ["Clip"]))
     return found

@@ -10,6 +10,7 @@ from lease_envs.base.errors import LeaseError
 from lease_envs.builds.build import Build
 from lease_envs.feedback.pairs import TIE, Preferences
 from lease_envs.learning.rewards.fitting import pretrain
+from lease_envs.learning.rewards.folds import clip_units, deal
 from lease_envs.learning.rewards.reward import Reward
 
 FOLDS, MIN_HELD_OUT, RESAMPLES = 5, 20, 1000
@@ -38,20 +39,25 @@ class Comparison:
         return f"These labels cannot tell {mine} from {other}"
 
 
-def _apart(labels: Preferences, others: Preferences) -> np.ndarray:
-    """[P]: the labels that share no clip with `others`."""
-    theirs = np.r_[others.first[:, :1], others.second[:, :1]]
-    return ~(np.isin(labels.first[:, 0], theirs) | np.isin(labels.second[:, 0], theirs))
+def _starts(labels: Preferences) -> np.ndarray:
+    """[2, P]: each clip's first row."""
+    return np.stack([labels.first[:, 0], labels.second[:, 0]])
+
+
+def _without(labels: Preferences, starts: np.ndarray) -> Preferences:
+    return labels[np.isin(_starts(labels), starts).sum(axis=0) == 0] if len(labels) else labels
 
 
 def _refitted(builds: tuple[Build, Build], own: list[Preferences], test: Preferences) -> Trials:
-    """Each build's reward, learned again from its own labels without a fold of the test labels."""
-    data, order = builds[0].data, np.random.default_rng(0).permutation(len(test))
-    for fold in progress(np.array_split(order, min(FOLDS, len(test))), "Comparing", "fold"):
-        left = [labels[_apart(labels, test[fold])] for labels in own]
+    """Each build's reward, learned again from its own labels without one fold of episodes."""
+    data = builds[0].data
+    dealt = deal(test, clip_units(test, data), FOLDS, np.random.default_rng(0))
+    for fold in progress(np.unique(dealt), "Comparing", "fold"):
+        left = [_without(labels, _starts(test)[dealt == fold]) for labels in own]
         if all(len(labels) and labels.informative for labels in left):
             fits = zip(left, builds, strict=True)
-            yield fold, [pretrain(data, labels.segments(data), b.settings) for labels, b in fits]
+            rewards = [pretrain(data, labels.segments(data), b.settings) for labels, b in fits]
+            yield np.flatnonzero((dealt == fold).any(axis=0)), rewards
 
 
 def compare(build: Build, other: Build) -> Comparison:
@@ -64,7 +70,7 @@ def compare(build: Build, other: Build) -> Comparison:
             "labels to be compared on. Pass --against a build of the same logs."
         ) from None
     both, test = own[1].merged(own[0]), build.test_preferences
-    test = test[_apart(test, both)] if len(test) else test
+    test = _without(test, _starts(both))
     trials: Trials = iter([(np.arange(len(test)), [build.reward, other.reward])])
     if not (held_out := len(test) >= MIN_HELD_OUT):
         test, trials = both, _refitted(builds, own, both)
