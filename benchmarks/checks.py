@@ -67,7 +67,7 @@ def drawn_labels(
 
 def validated(form: str, answers: str, draw: int) -> dict[str, Any]:
     data, settings = data_of(TASK), Settings(draw).for_task(TASKS[TASK])
-    labels = drawn_labels(data, form, answers, np.random.default_rng(draw))
+    labels = drawn_labels(data, form, answers, settings.stream("labels"))
     return {**cross_validate(data, labels, None, settings).scores["pretrained"]}
 
 

@@ -100,7 +100,7 @@ def test_answers_are_scored_with_the_rate_of_mistakes(monkeypatch):
     labels = Preferences.from_starts(starts[:20], starts[20:], 5, np.arange(20) >= 3)
     score = validation.cross_validate(DATA, labels, None, SETTINGS).scores["pretrained"]
     assert score["log_loss"] == pytest.approx(-0.15 * np.log(0.15) - 0.85 * np.log(0.85))
-    assert score["interval"] == pytest.approx(trust.wilson_interval(0.85, 20))
+    assert score["interval"] == pytest.approx(trust.wilson_interval(0.85, 10))
 
 
 def test_all_suspects_are_listed_by_their_line_in_the_file(tmp_path):

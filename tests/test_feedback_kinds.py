@@ -65,7 +65,7 @@ def test_each_kind_is_told_by_its_header():
     assert (rated.grades.tolist(), rated.place(1)) == ([4.5, 2], ("labels.csv", 5))
     flags = load("episode,success\n0,TRUE\n1,no\n2,1.0")
     assert (flags.grades.tolist(), flags.scales.tolist()) == ([1, 0, 1], [SUCCESS] * 3)
-    ranked = load("ranking,episode,rank\nb,0,2\na,1,1\nb,2,1\na,3,2")
+    ranked = load("ranking,episode,rank\nb,0,2\na,1,1\nB,2,1\na,3,2")
     first, second, labels = ranked.comparisons()
     assert {
         *zip(np.where(labels, second, first), np.where(labels, first, second), strict=True)
@@ -103,7 +103,7 @@ def test_files_that_numpy_saved_are_read(delimiter):
         ("episode,rank\n1,1\n2,2\n1,1", "line 4: this clip is in its ranking twice"),
         ("episode,rank\n" + "".join(f"{e},{e}\n" for e in range(31)), "limit of 30 clips"),
         ("ranking,episode,rank\n1,1,1\n,2,2", "line 3: ranking is empty"),
-        ("ranking,episode,rank\n1,1,1\n2,2,2", "No ranking .* has two clips"),
+        ("ranking,episode,rank\n1,1,1\n2,2,2", "line 2: the ranking '1' has one clip"),
     ],
     ids=lambda value: value[:24],
 )

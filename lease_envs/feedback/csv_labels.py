@@ -1,8 +1,9 @@
 """What the rows of a label file mean: which clips they name, and what they say of them."""
 
 import re
+import unicodedata
 import warnings
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lease_envs.base.errors import LeaseError, LeaseWarning
+from lease_envs.base.errors import LeaseWarning
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback import fingerprints
 from lease_envs.feedback.csv_table import COLUMNS, Kind, Table, read_table
@@ -214,7 +215,8 @@ class _RowParser:
         if cells.get("ranking") == "":
             raise ValueError("ranking is empty. Name the ranking on each of its rows.")
         clip, grade = self._clip(cells), _grade(kind, cells[kind], delimiter)
-        return Rating(clip, grade, cells.get("predicted", ""), line, cells.get("ranking", ""))
+        ranking = unicodedata.normalize("NFKC", cells.get("ranking", "")).casefold()
+        return Rating(clip, grade, cells.get("predicted", ""), line, ranking)
 
 
 def parse_row(cells: list[str], data: Transitions) -> Row:
@@ -300,23 +302,20 @@ def to_preferences(
     return joined.from_file(file, lines) if file else joined
 
 
-def _check_rankings(table: Table, rows: Iterable[Row | Rating]) -> None:
-    sizes: Counter[str] = Counter()
-    seen = set()
-    for row in (row for row in rows if isinstance(row, Rating) and not row.skipped):
-        sizes[row.ranking] += 1
-        if (row.ranking, row.clip) in seen:
+def _check_rankings(table: Table, rows: Rows) -> None:
+    rankings: dict[str, dict[Clip, int]] = defaultdict(dict)
+    for row in (row for row in rows.by_lines.values() if isinstance(row, Rating)):
+        if row.clip in (lines := rankings[row.ranking]):
             cause = "this clip is in its ranking twice. Name each ranking in the column ranking."
             raise table.refusal(row.line - 1, cause)
-        if sizes[row.ranking] > MAX_RANKED:
+        if len(lines) == MAX_RANKED:
             cause = f"a ranking is past the limit of {MAX_RANKED} clips. Split it, or rate them."
             raise table.refusal(row.line - 1, cause)
-        seen.add((row.ranking, row.clip))
-    if sizes and max(sizes.values()) == 1:
-        raise LeaseError(
-            f"No ranking in {table.path} has two clips. The column ranking names the ranking that "
-            "a row belongs to, and rank is the clip's place in it."
-        )
+        lines[row.clip] = row.line
+    for name, lines in rankings.items():
+        if len(lines) == 1 and not rows.gone:
+            cause = f"the ranking {name[:40]!r} has one clip. Spell its name alike on all its rows."
+            raise table.refusal(min(lines.values()) - 1, cause)
 
 
 def _warn_of_other_numbering(path: Path, data: Transitions) -> None:
@@ -340,5 +339,5 @@ def read_file(path: Path, data: Transitions) -> Preferences:
     if rows.bare:
         _warn_of_other_numbering(path, data)
     if table.kind == "rank":
-        _check_rankings(table, rows.by_lines.values())
+        _check_rankings(table, rows)
     return to_preferences(rows.by_lines.values(), data, table.kind, path.name)

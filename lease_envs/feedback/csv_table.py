@@ -146,9 +146,10 @@ def _check_header(table: Table) -> None:
         )
     answers = [kind for kind in KNOWN if kind in names]
     places = [name for name in names if _PLACE.search(name)]
-    if missing := [name for name in required if name not in names]:
-        needs = ",".join(required) if answers else _HEADERS
-        cause = f"the header lacks {', '.join(missing)}. It needs {needs}."
+    if not answers and table.kind != "preferred":
+        cause = f"the header has no column of answers. It needs {_HEADERS}."
+    elif missing := [name for name in required if name not in names]:
+        cause = f"the header lacks {', '.join(missing)}. It needs {','.join(required)}."
     elif twice := [name for name in known if names.count(name) > 1 and name != "predicted"]:
         cause = f"name the column {twice[0]} exactly once."
     elif table.kind != "preferred" and len(answers) > 1:

@@ -10,6 +10,9 @@ from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import PAIR, RANKING, TIE, Preferences
 
 MIN_UNITS = 10
+FOLD_DEPENDENCE = 2
+"""Each fold is tested on what trains the others, so a chance pattern that two folds share counts
+in both. That can double the variance of the accuracy."""
 
 
 def clip_units(preferences: Preferences, data: Transitions) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing_extensions import TypedDict
 
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import RANKING, SUCCESS, TIE, Preferences
-from lease_envs.learning.rewards.folds import independent_count
+from lease_envs.learning.rewards.folds import FOLD_DEPENDENCE, independent_count
 from lease_envs.learning.rewards.reward import Reward
 
 
@@ -115,7 +115,9 @@ def cross_validation_record(
     share = accuracy(*(x[tested if tested.any() else known] for x in (answers, labels))) or 0.0
     count, (low, high) = 0.0, (0.0, 1.0)
     if tested.any():
-        count = independent_count(ends[:, tested], labels[tested], answers[tested])
+        count = (
+            independent_count(ends[:, tested], labels[tested], answers[tested]) / FOLD_DEPENDENCE
+        )
         low, high = wilson_interval(share, count)
     return {
         "accuracy": share,
