@@ -8,7 +8,7 @@ TORCH_INDEX ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test check gpu install
+.PHONY: demo test check gpu floors install
 
 demo: install
 	$(BIN)/lease build hopper-medium-expert
@@ -28,6 +28,15 @@ gpu: .venv/.dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No GPU was found.')"
 	$(BIN)/python -m pytest tests/test_acceleration.py tests/test_envs.py
 	$(BIN)/python -m benchmarks.speed --device cuda --parts iql cql envs
+
+# Tests with every direct dependency at the lowest version that pyproject.toml allows.
+floors: .venv/.dev
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-floors
+	$(BIN)/python -c "import re; print(*re.findall(r'\"([\w-]+(?:\[\S+\])?>=[\d.]+)', open('pyproject.toml').read()), sep='\n')" \
+		| sed 's/>=/==/' > .venv-floors/floors.txt
+	$(BIN)/uv pip install --quiet --python .venv-floors pip --editable ".[dev]" -r .venv-floors/floors.txt
+	.venv-floors/bin/python -m pytest --numprocesses 2 --dist worksteal
 
 install: .venv/.base
 

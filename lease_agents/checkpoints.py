@@ -3,34 +3,50 @@
 import io
 import itertools
 import pickle
+import shlex
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lease_envs import LeaseError, require_known_format, write_atomically
+from lease_envs import LeaseError, locked, require_known_format, write_atomically
 
 CHECKPOINT_FILE = "checkpoint.pt"
 CHECKPOINT_FORMAT = 1
 
 
-def new_run_folder(chosen: Path | None, default_name: str) -> Path:
-    """Create the folder. An earlier run is never overwritten."""
-    if chosen is not None:
-        if (chosen / CHECKPOINT_FILE).exists():
-            raise LeaseError(
-                f"{chosen} holds a run already. Continue it with --resume {chosen}, or choose "
-                "another --run-folder."
-            )
-        chosen.mkdir(parents=True, exist_ok=True)
-        return chosen
-    for attempt in itertools.count(1):
-        folder = Path("runs") / (default_name + f"-{attempt}" * (attempt > 1))
+def quoted(folder: Path | str) -> str:
+    return shlex.quote(str(folder))
+
+
+@contextmanager
+def claim_folder(chosen: Path | None, resume: Path | None, default_name: str) -> Iterator[Path]:
+    """The run's folder, which no other process can use meanwhile. No run is ever overwritten."""
+    folder = resume or chosen or _new_folder(default_name.replace("/", "-"))
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
         try:
+            stack.enter_context(locked(folder / "run", wait=False))
+        except LeaseError:
+            raise LeaseError(
+                f"Another process is training in {folder}. Wait, or choose another --run-folder."
+            ) from None
+        if resume is None and (folder / CHECKPOINT_FILE).exists():
+            raise LeaseError(
+                f"{folder} holds a run already. Continue it with --resume {quoted(folder)}, or "
+                "choose another --run-folder."
+            )
+        yield folder
+
+
+def _new_folder(name: str) -> Path:
+    for attempt in itertools.count(1):
+        folder = Path("runs") / (name + f"-{attempt}" * (attempt > 1))
+        with suppress(FileExistsError):
             folder.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        break
+            break
     return folder
 
 

@@ -20,9 +20,11 @@ from torch import Tensor, nn
 
 from lease_agents import acceleration, flags
 from lease_agents.data import Batch, TrainingData
+from lease_agents.results import Result
 from lease_agents.run import Run
 from lease_envs import (
     Count,
+    Policy,
     Positive,
     Refiner,
     Seed,
@@ -180,13 +182,15 @@ class EnsembleMLP(nn.Module):
 
 
 class Agent(nn.Module):
-    """Observations are standardised and actions lie in [-1, 1]."""
+    """Observations are standardised and actions lie in [-1, 1]. Discrete actions are one-hot,
+    and the actor gives their logits."""
 
-    def __init__(self, observations: int, actions: int, args: Args) -> None:
+    def __init__(self, observations: int, actions: int, args: Args, discrete: bool = False) -> None:
         super().__init__()
+        self.discrete = discrete
         self.critics = EnsembleMLP(2, observations + actions, 1, args)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
-        self.actor = EnsembleMLP(1, observations, 2 * actions, args)
+        self.actor = EnsembleMLP(1, observations, actions if discrete else 2 * actions, args)
         self.log_entropy_weight = nn.Parameter(torch.zeros(()))
 
     def gaussian(self, observations: Tensor) -> tuple[Tensor, Tensor]:
@@ -195,6 +199,8 @@ class Agent(nn.Module):
         return mean, log_std.clamp(-5, 2)
 
     def sample(self, observations: Tensor) -> Tensor:
+        if self.discrete:
+            return nn.functional.gumbel_softmax(self.actor(observations)[0], hard=True)
         mean, log_std = self.gaussian(observations)
         return squash(mean, log_std, torch.randn_like(mean))[0]
 
@@ -268,6 +274,34 @@ def total_loss(
     return torch.stack([*losses.values()]).sum(), metrics
 
 
+def discrete_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """As `total_loss`, with sums over all K actions in place of samples, and no entropy term."""
+    count, size = batch.actions.shape
+    every = torch.eye(size, device=batch.actions.device)[:, None].expand(size, count, size)
+
+    def values(critics: EnsembleMLP, observations: Tensor) -> Tensor:
+        inputs = torch.cat([observations.expand(size, -1, -1), every], dim=-1)
+        return critics(inputs.flatten(0, 1)).reshape(2, size, count)
+
+    with torch.no_grad():
+        following = agent.actor(batch.next_observations)[0].softmax(-1).T
+        next_values = (following * values(agent.targets, batch.next_observations).amin(0)).sum(0)
+    all_q, own = (
+        values(agent.critics, batch.observations),
+        agent.actor(batch.observations)[0].softmax(-1),
+    )
+    q = (all_q * batch.actions.T).sum(1)
+    penalty = conservative_loss(q, all_q, torch.zeros_like(all_q[0]), args.cql_temperature)
+    losses = {
+        "critic_loss": bellman_loss(q, next_values, batch, args.discount),
+        "conservative_loss": args.cql_weight * penalty,
+        "actor_loss": -(own.T * all_q.detach().amin(0)).sum(0).mean(),
+        "cloning_loss": args.cloning_weight * (own - batch.actions).square().sum(-1).mean(),
+    }
+    metrics = {name: value.detach() for name, value in {**losses, "q": q.mean()}.items()}
+    return torch.stack([*losses.values()]).sum(), metrics
+
+
 class Sampler:
     """Draws logged steps: all alike, or more often from good episodes (Hong et al., 2023)."""
 
@@ -318,6 +352,8 @@ def make_update(
     noise = torch.zeros(2, 1 + args.sampled_actions, *uniform.shape[1:], device=device)
 
     def losses() -> tuple[Tensor, dict[str, Tensor]]:
+        if agent.discrete:
+            return discrete_loss(agent, sampler.batch(draws), args)
         return total_loss(agent, sampler.batch(draws), noise, uniform, args)
 
     tuned_losses = acceleration.compiled(losses, args.compile, args.steps, device)
@@ -347,7 +383,7 @@ def make_update(
     return update, optimiser
 
 
-def train(args: Args) -> dict[str, Any]:
+def train(args: Args) -> Result:
     """Train, evaluate and save. Returns what the run folder's result.json holds."""
     args = flags.checked(args)
     device = choose_device(args.device)
@@ -361,21 +397,25 @@ def train(args: Args) -> dict[str, Any]:
         )  # fmt: skip
 
     torch.manual_seed(args.seed)
-    agent = Agent(data.observation_size, data.action_size, args).to(device)
+    agent = Agent(data.observation_size, data.action_size, args, data.logs.discrete).to(device)
     generator = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
     update, optimiser = make_update(agent, sampler := Sampler(data, args), args, generator)
-    run = Run(AGENT, args, data, agent, optimiser, generator, refiner)
-    sampler.set_rewards(run.rewards)
+    parts = {"networks": agent, "optimiser": optimiser}
+
+    def policy() -> Policy:
+        return Policy.from_network(agent.actor, data.logs)
 
     def explore(observations: np.ndarray) -> np.ndarray:
         return data.raw_actions(agent.sample(data.standardise(observations)))
 
-    for step in run.steps():
-        metrics = update(step)
-        if refiner is not None and (rewards := refiner.step(step, explore)) is not None:
-            sampler.set_rewards(rewards)
-        run.after_update(step, metrics)
-    return run.finish()
+    with Run(AGENT, args, data, parts, generator, refiner, policy) as run:
+        sampler.set_rewards(run.rewards())
+        for step in run.steps():
+            metrics = update(step)
+            if refiner is not None and (rewards := refiner.step(step, explore)) is not None:
+                sampler.set_rewards(rewards)
+            run.after_update(step, metrics)
+        return run.finish()
 
 
 if __name__ == "__main__":

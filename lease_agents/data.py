@@ -10,7 +10,7 @@ from lease_envs import TrainingSet
 
 
 class Batch(NamedTuple):
-    """Observations are standardised and actions lie in [-1, 1]."""
+    """Observations are standardised and actions lie in [-1, 1], or are one-hot if discrete."""
 
     observations: Tensor
     actions: Tensor
@@ -26,9 +26,10 @@ class TrainingData:
         self.logs = logs = training_set.data
         self.observation_size, self.action_size = logs.observations.shape[1], logs.actions.shape[1]
         self._low, self._width = logs.action_low, logs.action_high - logs.action_low
+        scaled = (logs.actions - self._low) / self._width * 2 - 1
         self.steps = Batch(
             self.standardise(logs.observations),
-            self.tensor((logs.actions - self._low) / self._width * 2 - 1),
+            self.tensor(logs.actions if logs.discrete else scaled),
             self.tensor(training_set.rewards().copy()),
             self.standardise(logs.next_observations),
             self.tensor(~logs.terminations),
@@ -42,5 +43,7 @@ class TrainingData:
         return self.tensor((observations - mean) / std)
 
     def raw_actions(self, actions: Tensor) -> np.ndarray:
-        """From [-1, 1] to the data's own units."""
+        """From [-1, 1] to the data's own units, or from one-hot to indices."""
+        if self.logs.discrete:
+            return actions.argmax(-1).cpu().numpy()
         return self._low + (actions.cpu().numpy() + 1) / 2 * self._width

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import tyro
 
@@ -15,12 +15,10 @@ from lease_envs import LeaseError, validated
 class RunArgs(Protocol):
     """The fields that `Run` reads from an agent's dataclass of settings. iql.py describes them."""
 
-    preset: Literal["fast", "paper"]
     seed: int
     steps: int
     refine: bool
     save_build: str | None
-    control: Literal["true", "constant", "random"] | None
     eval_env_id: str | None
     eval_every: int
     eval_episodes: int
@@ -33,15 +31,21 @@ class RunArgs(Protocol):
     resume: Path | None
 
 
-Args = TypeVar("Args", bound=RunArgs)
+class Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+Args = TypeVar("Args", bound=Dataclass)
 _PER_LAUNCH = ("run_folder", "resume", "stop_after")
-_MAY_CHANGE = "checkpoint_every log_every wandb_project compile capture device save_build"
+_MAY_CHANGE = (
+    "checkpoint_every log_every wandb_project compile capture device save_build minutes workers"
+)
 
 
 def parse(agent: str, presets: Mapping[str, Args], arguments: Sequence[str] | None = None) -> Args:
     kind = type(presets["fast"])
-    args = tyro.cli(kind, args=arguments)
-    base = presets[args.preset]
+    args: Any = tyro.cli(kind, args=arguments)
+    base = presets[getattr(args, "preset", "fast")]
     if args.resume is not None:
         base = replace(base, **read_checkpoint(Path(args.resume), agent)["settings"])
     return tyro.cli(kind, args=arguments, default=base)
@@ -49,18 +53,19 @@ def parse(agent: str, presets: Mapping[str, Args], arguments: Sequence[str] | No
 
 def checked(args: Args) -> Args:
     """`args` with each value checked against, and converted to, its annotation."""
-    if args.control and args.refine:
+    values = asdict(args)
+    if values.get("control") and values["refine"]:
         raise LeaseError("--control replaces the reward that --refine refines. Add --no-refine.")
-    if args.save_build and not args.refine:
+    if values.get("save_build") and not values["refine"]:
         raise LeaseError("--save-build stores a refined reward. Add --refine.")
-    return validated(type(args), asdict(args))
+    return validated(type(args), values)
 
 
-def stored_settings(args: RunArgs) -> dict[str, object]:
+def stored_settings(args: Dataclass) -> dict[str, object]:
     return {key: value for key, value in asdict(args).items() if key not in _PER_LAUNCH}
 
 
-def check_same_run(args: RunArgs, stored: Mapping[str, object]) -> None:
+def check_same_run(args: Dataclass, stored: Mapping[str, object]) -> None:
     for key, value in stored_settings(args).items():
         if key not in _MAY_CHANGE.split() and stored.get(key, value) != value:
             raise LeaseError(

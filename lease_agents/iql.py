@@ -20,9 +20,11 @@ from torch import Tensor, nn
 
 from lease_agents import acceleration, flags
 from lease_agents.data import Batch, TrainingData
+from lease_agents.results import Result
 from lease_agents.run import Run
 from lease_envs import (
     Count,
+    Policy,
     Positive,
     Refiner,
     Seed,
@@ -170,10 +172,12 @@ class EnsembleMLP(nn.Module):
 
 
 class Agent(nn.Module):
-    """Observations are standardised and actions lie in [-1, 1]."""
+    """Observations are standardised and actions lie in [-1, 1]. Discrete actions are one-hot,
+    and the actor gives their logits."""
 
-    def __init__(self, observations: int, actions: int, args: Args) -> None:
+    def __init__(self, observations: int, actions: int, args: Args, discrete: bool = False) -> None:
         super().__init__()
+        self.discrete = discrete
         self.critics = EnsembleMLP(2, observations + actions, 1, args)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
         self.value = EnsembleMLP(1, observations, 1, args)
@@ -185,6 +189,8 @@ class Agent(nn.Module):
         return self.actor(observations)[0].tanh(), self.log_std.clamp(-5, 2)
 
     def sample(self, observations: Tensor) -> Tensor:
+        if self.discrete:
+            return nn.functional.gumbel_softmax(self.actor(observations)[0], hard=True)
         mean, log_std = self.gaussian(observations)
         return (mean + log_std.exp() * torch.randn_like(mean)).clamp(-1, 1)
 
@@ -201,12 +207,16 @@ def bellman_loss(q: Tensor, next_values: Tensor, batch: Batch, discount: float) 
 
 
 def actor_loss(
-    mean: Tensor, log_std: Tensor, actions: Tensor, advantages: Tensor, inverse_temperature: float
+    agent: Agent, batch: Batch, advantages: Tensor, inverse_temperature: float
 ) -> Tensor:
     """The logged actions' negative log-likelihood, weighted by advantage, 100 at the most."""
-    weights = (inverse_temperature * advantages).exp().clamp(max=100)
-    error = ((actions - mean) / log_std.exp()).square()
-    return (weights * (0.5 * error + log_std + 0.5 * math.log(2 * math.pi)).sum(-1)).mean()
+    if agent.discrete:
+        losses = -batch.actions * agent.actor(batch.observations)[0].log_softmax(-1)
+    else:
+        mean, log_std = agent.gaussian(batch.observations)
+        error = ((batch.actions - mean) / log_std.exp()).square()
+        losses = 0.5 * error + log_std + 0.5 * math.log(2 * math.pi)
+    return ((inverse_temperature * advantages).exp().clamp(max=100) * losses.sum(-1)).mean()
 
 
 def total_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
@@ -218,13 +228,10 @@ def total_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str
         next_values = agent.value(batch.next_observations)[0, :, 0]
     q = agent.critics(inputs)[..., 0]
     advantages = target_q - agent.value(batch.observations)[0, :, 0]
-    mean, log_std = agent.gaussian(batch.observations)
     losses = {
         "critic_loss": bellman_loss(q, next_values, batch, args.discount),
         "value_loss": value_loss(advantages, args.expectile),
-        "actor_loss": actor_loss(
-            mean, log_std, batch.actions, advantages.detach(), args.inverse_temperature
-        ),
+        "actor_loss": actor_loss(agent, batch, advantages.detach(), args.inverse_temperature),
     }
     metrics = {name: value.detach() for name, value in {**losses, "q": q.mean()}.items()}
     return torch.stack([*losses.values()]).sum(), metrics
@@ -304,7 +311,7 @@ def make_update(
     return update, optimiser
 
 
-def train(args: Args) -> dict[str, Any]:
+def train(args: Args) -> Result:
     """Train, evaluate and save. Returns what the run folder's result.json holds."""
     args = flags.checked(args)
     device = choose_device(args.device)
@@ -320,21 +327,25 @@ def train(args: Args) -> dict[str, Any]:
         )  # fmt: skip
 
     torch.manual_seed(args.seed)
-    agent = Agent(data.observation_size, data.action_size, args).to(device)
+    agent = Agent(data.observation_size, data.action_size, args, data.logs.discrete).to(device)
     generator = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
     update, optimiser = make_update(agent, sampler := Sampler(data, args), args, generator)
-    run = Run(AGENT, args, data, agent, optimiser, generator, refiner)
-    sampler.set_rewards(run.rewards)
+    parts = {"networks": agent, "optimiser": optimiser}
+
+    def policy() -> Policy:
+        return Policy.from_network(agent.actor, data.logs)
 
     def explore(observations: np.ndarray) -> np.ndarray:
         return data.raw_actions(agent.sample(data.standardise(observations)))
 
-    for step in run.steps():
-        metrics = update(step)
-        if refiner is not None and (rewards := refiner.step(step, explore)) is not None:
-            sampler.set_rewards(rewards)
-        run.after_update(step, metrics)
-    return run.finish()
+    with Run(AGENT, args, data, parts, generator, refiner, policy) as run:
+        sampler.set_rewards(run.rewards())
+        for step in run.steps():
+            metrics = update(step)
+            if refiner is not None and (rewards := refiner.step(step, explore)) is not None:
+                sampler.set_rewards(rewards)
+            run.after_update(step, metrics)
+        return run.finish()
 
 
 if __name__ == "__main__":

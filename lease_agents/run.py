@@ -1,43 +1,39 @@
 """The bookkeeping around a training loop: progress, logs, evaluations, checkpoints, results."""
 
-import json
 import math
-import platform
-from collections.abc import Iterator, Mapping
-from importlib.metadata import version
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from lease_agents import flags
-from lease_agents.checkpoints import new_run_folder, read_checkpoint, write_checkpoint
+from lease_agents.checkpoints import claim_folder, read_checkpoint, write_checkpoint
 from lease_agents.data import TrainingData
-from lease_agents.evaluation import make_evaluator
-from lease_envs import (
-    LeaseError,
-    Policy,
-    Refiner,
-    progress,
-    write_atomically,
+from lease_agents.results import (
+    EVALUATION_SEED,
+    Result,
+    closing_lines,
+    estimate_record,
+    new_result,
+    write_result,
 )
-
-RESULT_FILE = "result.json"
-EVALUATION_SEED = 1_000_000
+from lease_envs import LeaseError, LeaseWarning, Policy, Refiner, evaluate, make_scorer, progress
 
 
 class Run:
-    """One run of an agent. With `args.resume`, making it restores everything that it is given.
+    """One run of an agent. Entering it claims its folder and, with `args.resume`, restores `parts`.
 
     Args:
-        networks: All of the agent's networks. Its `actor` becomes the saved policy.
+        parts: Everything with a `state_dict`, by name: networks, optimiser and so on.
         generator: The source of all of training's random numbers.
-
-    Attributes:
-        rewards: What to start on: the dataset's, the control's or the refiner's.
+        policy: Gives the current policy in its stored form.
     """
 
     def __init__(
@@ -45,38 +41,55 @@ class Run:
         agent: str,
         args: flags.RunArgs,
         data: TrainingData,
-        networks: nn.Module,
-        optimiser: torch.optim.Optimizer,
+        parts: Mapping[str, Any],
         generator: torch.Generator,
         refiner: Refiner | None,
+        policy: Callable[[], Policy],
     ) -> None:
-        self.agent, self.args, self.data = agent, args, data
-        self.training_set = training_set = data.training_set
-        self.actor = networks.actor
-        self.parts: dict[str, Any] = {"networks": networks, "optimiser": optimiser}
-        self.parts |= {"refiner": refiner} if refiner else {}
-        self.generator, self.refiner = generator, refiner
-        self.evaluator = make_evaluator(training_set, args.eval_env_id, args.eval_episodes)
-        self.step = 0
+        self.agent, self.args, self.device, self.policy = agent, args, data.device, policy
+        self.training_set, self.generator, self.refiner = data.training_set, generator, refiner
+        self.parts = {**parts, **({"refiner": refiner} if refiner else {})}
+        self.scorer = make_scorer(self.training_set, args.eval_env_id, args.eval_episodes)
+        self.step, self.wandb_id = 0, uuid.uuid4().hex
         self.evaluations: list[dict[str, float]] = []
         self.saved_build: str | None = None
         self.wandb = _import_wandb() if args.wandb_project else None
+
+    def __enter__(self) -> Self:
+        args = self.args
         if args.resume is not None:
-            self._restore(Path(args.resume))
+            self._restore(args.resume)
         if args.save_build and args.save_build != self.saved_build:
             Refiner.check_name(args.save_build)
-        own = training_set.rewards(args.control, args.seed)
-        self.rewards = refiner.rewards() if refiner else own
-        if args.resume is None:
-            name = f"{agent}-{training_set.dataset.id}-seed{args.seed}".replace("/", "-")
-            self.folder = new_run_folder(args.run_folder, name)
+        self.rewards()  # Every refusal comes before a folder is made.
+        name = f"{self.agent}-{self.training_set.dataset.id}-seed{args.seed}"
+        with ExitStack() as stack:
+            self.folder = stack.enter_context(claim_folder(args.run_folder, args.resume, name))
             self._save()
-        self.writer = SummaryWriter(str(self.folder), purge_step=self.step + 1)
-        if self.wandb is not None:
-            settings = flags.stored_settings(args)
-            self.wandb.init(project=args.wandb_project, dir=self.folder, config=settings)
-        print(training_set)
-        print(f"Run: {agent}, preset {args.preset}, on {data.device}, in {self.folder}")
+            self.writer = stack.enter_context(
+                SummaryWriter(str(self.folder), purge_step=self.step + 1)
+            )
+            if self.wandb is not None:
+                self.wandb.init(
+                    project=args.wandb_project, dir=self.folder, id=self.wandb_id, resume="allow",
+                    config=flags.stored_settings(args),
+                )  # fmt: skip
+                stack.callback(self.wandb.finish)
+            self._open = stack.pop_all()
+        print(self.training_set)
+        print(
+            f"Run: {self.agent}, preset {vars(args)['preset']}, on {self.device}, in {self.folder}"
+        )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open.close()
+
+    def rewards(self) -> np.ndarray:
+        """What to start on: the dataset's rewards, the control's or the refiner's."""
+        if self.refiner is not None:
+            return self.refiner.rewards()
+        return self.training_set.rewards(vars(self.args).get("control"), self.args.seed)
 
     def _restore(self, folder: Path) -> None:
         state = read_checkpoint(folder, self.agent)
@@ -86,7 +99,7 @@ class Run:
                 f"{self.training_set.dataset.id} has changed since the run in {folder} began: "
                 "their fingerprints differ. Restore that build, or start a new run."
             )
-        if state["device"] != self.data.device.type:
+        if state["device"] != self.device.type:
             raise LeaseError(
                 f"The run's random stream belongs to {state['device']}. Resume it with "
                 f"--device {state['device']}."
@@ -94,31 +107,39 @@ class Run:
         for name, part in self.parts.items():
             part.load_state_dict(state["parts"][name])
         self.generator.set_state(state["generator"])
-        self.folder, self.step, self.evaluations = folder, state["step"], state["evaluations"]
-        self.saved_build = state["saved_build"]
+        self.step, self.evaluations = state["step"], state["evaluations"]
+        self.saved_build, self.wandb_id = state["saved_build"], state.get("wandb", self.wandb_id)
 
-    def _save(self) -> None:
+    def _save(self) -> Result:
+        policy, done = self.policy(), self.step == self.args.steps
         state = {
             "agent": self.agent,
             "settings": flags.stored_settings(self.args),
             "data": self.training_set.fingerprint,
-            "device": self.data.device.type,
+            "device": self.device.type,
             "step": self.step,
             "evaluations": self.evaluations,
             "saved_build": self.saved_build,
+            "wandb": self.wandb_id,
             "generator": self.generator.get_state(),
             "parts": {name: part.state_dict() for name, part in self.parts.items()},
         }
         write_checkpoint(self.folder, state)
-        Policy.from_network(self.actor, self.data.logs).save(
-            self.folder, data=self.training_set.fingerprint
-        )
+        policy.save(self.folder, data=self.training_set.fingerprint)
+        result = new_result(self.agent, self.folder, self.args, self.training_set, self.device)
+        result["refinement"] = self.refiner.record if self.refiner else None
+        result["step"], result["evaluations"] = self.step, self.evaluations
+        if final := self.evaluations[-self.args.final_evaluations :] if done else []:
+            result["return"] = float(np.mean([e["return"] for e in final]))
+            result["score"] = (
+                float(np.mean([e["score"] for e in final])) if "score" in final[0] else None
+            )
+        return write_result(result)
 
     def steps(self) -> Iterator[int]:
         """The numbers, from 1, of the updates that remain in this launch."""
         total = self.args.steps
-        last = min(total, self.args.stop_after or total)
-        remaining = range(self.step + 1, last + 1)
+        remaining = range(self.step + 1, min(total, self.args.stop_after or total) + 1)
         self.progress = progress(remaining, self.agent.upper(), initial=self.step, total=total)
         yield from self.progress
 
@@ -139,64 +160,35 @@ class Run:
             if not all(map(math.isfinite, values.values())):
                 raise LeaseError(f"Training diverged by step {step}. Lower the learning rates.")
             self._log("train", values)
-        if evaluates and self.evaluator is not None:
-            scores = self.evaluator(
-                Policy.from_network(self.actor, self.data.logs), EVALUATION_SEED + 1000 * args.seed
-            )
+        if evaluates and self.scorer is not None:
+            scores = self.scorer(self.policy(), EVALUATION_SEED + 1000 * args.seed)
             self.evaluations.append({"step": step, **scores})
             self._log("eval", scores)
             self.progress.set_postfix(scores, refresh=False)
         if saves:
             self._save()
 
-    def finish(self) -> dict[str, Any]:
-        """Save, and print the result. The last line is the score."""
+    def finish(self) -> Result:
+        """Save, and print the result. The last line is the score or, failing that, an estimate."""
         args, refiner, done = self.args, self.refiner, self.step == self.args.steps
-        self._save()
+        result = self._save()
         if done and refiner and args.save_build and args.save_build != self.saved_build:
             refiner.save(args.save_build)
             self.saved_build = args.save_build
             self._save()
             print(f"The refined reward is now the build {args.save_build}.")
-        self.writer.close()
-        if self.wandb is not None:
-            self.wandb.finish()
-        final = self.evaluations[-args.final_evaluations :] if done else []
-        result = {
-            "agent": self.agent,
-            "folder": str(self.folder),
-            "settings": flags.stored_settings(args),
-            "dataset": self.training_set.dataset.id,
-            "build": self.training_set.provenance,
-            "refinement": refiner.record if refiner else None,
-            "versions": {name: version(name) for name in ("lease-rl", "torch")},
-            "machine": f"{platform.machine()}, {self.data.device}",
-            "step": self.step,
-            "evaluations": self.evaluations,
-            **{
-                key: float(np.mean([e[key] for e in final])) if final and key in final[0] else None
-                for key in ("return", "score")
-            },
-        }
-        write_atomically(self.folder / RESULT_FILE, json.dumps(result, indent=2).encode())
-        print(*_closing_lines(result, done), sep="\n")
+        if done and args.eval_episodes and self.scorer is None and self.training_set.provenance:
+            try:
+                name = self.training_set.require_build("An estimate").name
+                found = evaluate(
+                    name, {"run": self.policy()}, seed=args.seed, device=str(self.device)
+                )
+                result["estimate"] = estimate_record(found["run"], found)
+                write_result(result)
+            except LeaseError as error:
+                warnings.warn(f"There is no estimate. {error}", LeaseWarning, stacklevel=2)
+        print(*closing_lines(result, done), sep="\n")
         return result
-
-
-def _closing_lines(result: dict[str, Any], done: bool) -> Iterator[str]:
-    if control := result["settings"]["control"]:
-        yield f"This was a control run on the {control} reward, not the dataset's."
-    if record := result["refinement"]:
-        yield f"Refinement kept {record['pairs_kept']:,} of {record['pairs_made']:,} pairs."
-    yield f"Policy: lease_envs.load_policy({result['folder']!r})"
-    if not done:
-        yield f"Stopped after step {result['step']}. Go on with --resume {result['folder']}"
-    elif result["return"] is None:
-        yield "Not evaluated: no simulator was run. --eval-env-id names one."
-    else:
-        yield f"Mean return: {result['return']:.1f}"
-        if result["score"] is not None:
-            yield f"Normalised score: {result['score']:.1f}"
 
 
 def _import_wandb() -> Any:

@@ -1,13 +1,14 @@
 """The `lease` command. It parses and prints; each command imports its work only when it runs."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import fields
-from typing import Any, get_origin
+from collections.abc import Iterator, Sequence
+from dataclasses import is_dataclass
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 import tyro
 
-from lease_envs.apps import build_commands
+from lease_envs.apps import build_commands, policy_commands
 from lease_envs.apps.build_commands import Build
 from lease_envs.apps.labelling.command import Label
 from lease_envs.apps.report.command import Report
@@ -16,12 +17,26 @@ from lease_envs.base.errors import LeaseError
 from lease_envs.base.options import flag
 from lease_envs.learning.settings import PRESETS
 
-COMMANDS: dict[str, Any] = {**build_commands.COMMANDS, "label": Label, "report": Report}
+COMMANDS: dict[str, Any] = {
+    **build_commands.COMMANDS,
+    "label": Label,
+    "report": Report,
+    **policy_commands.COMMANDS,
+}
+
+
+def _list_flags(kind: Any) -> Iterator[str]:
+    for name, annotation in get_type_hints(kind).items():
+        inner = get_args(annotation) if get_origin(annotation) is UnionType else (annotation,)
+        if is_dataclass(annotation):
+            yield from _list_flags(annotation)
+        elif any(get_origin(part) is tuple for part in inner):
+            yield flag(name)
 
 
 def _joined(command: type, arguments: Sequence[str]) -> list[str]:
     """The arguments, with each flag that takes a list given once, with all of its values."""
-    lists = {flag(field.name) for field in fields(command) if get_origin(field.type) is tuple}
+    lists = {*_list_flags(command)}
     others, values, open_flag = list[str](), dict[str, list[str]](), None
     for word in arguments:
         name, equals, value = word.partition("=")
@@ -32,7 +47,7 @@ def _joined(command: type, arguments: Sequence[str]) -> list[str]:
                 open_flag = None if equals else open_flag
                 continue
         (values[open_flag] if open_flag else others).append(word)
-        if open_flag == "--labels" and arguments[0].startswith("--"):
+        if open_flag in ("--labels", "--dataset") and arguments[0].startswith("--"):
             open_flag = None  # In `--labels FILE NAME`, the second word is the name.
     return others + [word for name, given in values.items() for word in (name, *given)]
 

@@ -72,6 +72,7 @@ def _prebuilt(tmp_path_factory, offline):
     with pytest.MonkeyPatch.context() as patch:
         use_store(patch, folder)
         lease_envs.build("toy", toy.logs(cliff=toy.CLIFF), **toy.TINY)
+        lease_envs.evaluate("toy", {"guide": lease_envs.load_build("toy").guide})
         paper = toy.TINY | {"model": "paper", "min_confidence": 0.6, "max_uncertainty": 0.3}
         lease_envs.build("toy-paper", toy.logs(), **paper)
         lease_envs.build("hop", task="hopper-medium-expert", bundled_steps=3000, **toy.TINY)

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lease_agents import acceleration, iql
+from lease_agents import acceleration, cql, iql, ppo, rebrac
 from lease_agents.data import TrainingData
-from lease_envs import LeaseWarning, load_training_set
+from lease_envs import LeaseWarning, ModelVectorEnv, load_training_set
 from tests.test_agents import SMALL, both, train, weights
 
 pytestmark = pytest.mark.usefixtures("builds")
@@ -125,3 +125,34 @@ def test_a_callers_own_precision_setting_is_left_as_it_was(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     torch.testing.assert_close(updates(iql), expected)
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize("agent", [iql, cql, ppo, rebrac], ids=lambda agent: agent.AGENT)
+def test_an_update_stays_on_its_device_and_never_waits_for_it(agent, monkeypatch):
+    """Meta tensors stand in for a GPU's: they refuse to mix with the CPU's, and to be read."""
+    meta, seeded = torch.device("meta"), torch.Generator()
+    monkeypatch.setattr(torch, "Generator", lambda *_: seeded)
+    monkeypatch.setattr(torch.optim, "Adam", lambda groups, **_: torch.optim.SGD(groups, 0.1))
+    monkeypatch.setattr(torch.optim.SGD, "step", lambda _: None)
+    own = {
+        iql: {"expectile": 0.7},
+        ppo: {"num_envs": 4, "rollout_steps": 2},
+        rebrac: {"model_share": 0.5},
+    }
+    args = agent.Args(**SMALL, **EAGER, **own.get(agent, {}))
+    data, networks = (
+        TrainingData(load_training_set("LEASE-toy"), meta),
+        agent.Agent(2, 2, args).to(meta),
+    )
+    count = 4 if agent is ppo else 32 * rebrac.REFRESH
+    envs = ModelVectorEnv("toy", count, guided=agent is ppo, autoreset_mode="SameStep", device=meta)
+    envs.reset_tensors(seed=0)
+    if agent is ppo:
+        update, _ = ppo.make_update(networks, envs, data, args, seeded)
+    else:
+        update, _ = agent.make_update(
+            networks, agent.Sampler(data, args), args, seeded, *[envs] * (agent is rebrac)
+        )
+    assert {value.device for value in update(1).values()} == {meta}
+    assert all(p.grad.device == meta for p in networks.actor.parameters())
+    assert torch.float64 not in {tensor.dtype for tensor in (*data.steps, *networks.parameters())}

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import lease_envs
 from lease_agents import cql, flags, iql
+from lease_agents.checkpoints import claim_folder
 from lease_agents.data import TrainingData
 from lease_envs import LeaseError, load_policy, load_training_set
 from lease_envs.builds.build import load_build
@@ -25,7 +26,9 @@ SMALL = {"hidden_units": 32, "batch_size": 64, "eval_episodes": 2, "log_every": 
 
 
 def train(agent, env="toy", **options):
-    return agent.train(agent.Args(**{"env_id": f"LEASE-{env}", "steps": 20} | SMALL | options))
+    """Only `hop` has a simulator. Elsewhere an evaluation would train a judge."""
+    own = {"env_id": f"LEASE-{env}", "steps": 20} | ({} if env == "hop" else {"eval_episodes": 0})
+    return agent.train(agent.Args(**SMALL | own | options))
 
 
 def weights(result):
@@ -137,7 +140,7 @@ def test_any_minari_dataset_trains_and_reports_raw_returns_without_references(ca
     name = toy.write_minari(
         "any/swing-v0", episodes, env.observation_space, env.action_space, env.spec
     )
-    result = train(iql, env_id=None, dataset_id=name)
+    result = train(iql, env_id=None, dataset_id=name, eval_episodes=2)
     assert result["score"] is None and -2000 < result["return"] < 0
     assert capsys.readouterr().out.splitlines()[-1] == f"Mean return: {result['return']:.1f}"
     with pytest.raises(LeaseError, match="--refine needs a build"):
@@ -164,7 +167,7 @@ def test_the_true_reward_control_is_on_the_learned_rewards_scale(builds):
 
 
 def test_a_learned_env_is_never_used_for_scores(builds):
-    assert train(iql)["return"] is None
+    assert train(iql, eval_episodes=1)["return"] is None
 
 
 def test_the_final_score_is_the_mean_of_the_last_evaluations(builds):
@@ -173,12 +176,16 @@ def test_the_final_score_is_the_mean_of_the_last_evaluations(builds):
 
 
 def test_weights_and_biases_gets_the_metrics(builds, monkeypatch):
-    logged = {}
+    logged, ids = {}, []
     fake = types.SimpleNamespace(
-        init=lambda **_: None, log=lambda values, step: logged.update({step: values}), finish=dict
+        init=lambda id, **_: ids.append(id),
+        log=lambda values, step: logged.update({step: values}),
+        finish=dict,
     )
     monkeypatch.setitem(sys.modules, "wandb", fake)
-    train(iql, wandb_project="trial")
+    folder = train(iql, wandb_project="trial", stop_after=10)["folder"]
+    train(iql, wandb_project="trial", resume=folder)
+    assert len(ids) == 2 and len({*ids}) == 1
     assert list(logged) == [5, 10, 15, 20] and "train/value_loss" in logged[20]
 
 
@@ -202,7 +209,7 @@ def test_flags_override_a_preset():
         ({"save_build": "new"}, "Add --refine"),
         ({"save_build": "toy", "refine": True}, "is taken"),
         ({"resume": Path("nowhere")}, "missing, damaged"),
-        ({"eval_env_id": "Pendulum-v1"}, "holds 3 values"),
+        ({"eval_env_id": "Pendulum-v1", "eval_episodes": 1}, "holds 3 values"),
         ({"critic_learning_rate": 1e30}, "diverged"),
     ],
 )
@@ -220,6 +227,14 @@ def test_a_run_resumes_only_as_itself(builds):
     lease_envs.build("toy", toy.logs(cliff=toy.CLIFF), replace=True, num_labels=20, **toy.TINY)
     with pytest.raises(LeaseError, match="fingerprints differ"):
         train(iql, resume=folder)
+
+
+def test_two_agents_cannot_share_a_folder(builds):
+    with claim_folder(Path("my run"), None, ""), pytest.raises(LeaseError, match="Another process"):
+        train(iql, run_folder="my run")
+    assert train(iql, run_folder="my run")["step"] == 20
+    with pytest.raises(LeaseError, match="--resume 'my run'"):
+        train(iql, run_folder="my run")
 
 
 def test_the_two_files_stay_alike_where_the_algorithms_agree():

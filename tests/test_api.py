@@ -1,4 +1,4 @@
-"""The public API: what agents may import, opening builds, and the policy format."""
+"""The public API: what agents may import, and opening builds."""
 
 import ast
 import shutil
@@ -9,12 +9,9 @@ import gymnasium
 import minari
 import numpy as np
 import pytest
-import torch
-from torch import nn
 
 import lease_envs
-from lease_envs import LeaseError, Policy, load_build, load_dataset, load_policy
-from tests import toy
+from lease_envs import LeaseError, load_build
 from tests.conftest import ROOT
 
 AGENTS = {path.stem for path in ROOT.glob("lease_agents/*.py") if "AGENT =" in path.read_text()}
@@ -91,29 +88,3 @@ def test_a_rollout_is_a_chain_of_steps(builds):
         np.testing.assert_array_equal(found.terminations[:, t], ended)
     assert found.terminations.any(axis=1).tolist() == [False, True]
     assert found.actions[0, 0].tolist() == [5, 2.5]
-
-
-@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh, nn.SiLU])
-def test_a_policy_keeps_its_activation(activation, tmp_path):
-    data, actor = (
-        load_dataset(toy.logs(3)),
-        nn.Sequential(nn.Linear(2, 8), activation(), nn.Linear(8, 2)),
-    )
-    Policy.from_network(actor, data).save(tmp_path)
-    x = torch.tensor(
-        (data.observations - data.observations.mean(0, float)) / data.observations.std(0, float)
-    )
-    share = (actor(x.float()).tanh().detach().numpy() + 1) / 2
-    expected = data.actions.min(0) + share * np.ptp(data.actions, axis=0)
-    np.testing.assert_allclose(load_policy(tmp_path)(data.observations), expected, atol=1e-3)
-
-
-@pytest.mark.parametrize(
-    "layer", [nn.LeakyReLU(), nn.GELU(), nn.Sequential(nn.LayerNorm(8), nn.ReLU())]
-)
-def test_an_actor_that_the_format_cannot_hold_is_refused(layer):
-    torch.manual_seed(0)
-    with pytest.raises(LeaseError, match="cannot hold"):
-        Policy.from_network(
-            nn.Sequential(nn.Linear(2, 8), layer, nn.Linear(8, 2)), load_dataset(toy.logs(3))
-        )

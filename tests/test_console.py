@@ -29,3 +29,7 @@ def test_a_repeated_flag_keeps_all_its_values():
     command = cli.parse(words.split())
     assert (command.name, [*map(str, command.runs)]) == ("mine", ["a", "b", "c"])
     assert command.channels == ("0=Height", "1=Speed")
+    words = "build --dataset a.csv mine --observations x --labels b --observations y z"
+    command = cli.parse(words.split())
+    assert (command.name, command.dataset) == ("mine", ("a.csv",))
+    assert command.read.observations == ("x", "y", "z")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import lease_envs
 from lease_agents import cql, flags, iql
 from lease_envs import cli
 from tests.conftest import ROOT
@@ -108,3 +109,10 @@ def test_the_published_figures_are_those_of_the_result_files():
 
 def test_the_pictures_stay_small():
     assert 0 < sum(path.stat().st_size for path in Path(ROOT, "docs/images").iterdir()) < 2_000_000
+
+
+def test_the_example_agent_learns_what_the_labels_want(builds):
+    names = {}
+    exec(blocks(ROOT / "docs/architecture.md", "python"), names)
+    names["train"]("LEASE-toy", "policy.safetensors")
+    assert lease_envs.load_policy("policy.safetensors")([1000, 1001])[1] > 3

@@ -5,7 +5,7 @@ import pytest
 import torch
 from numpy.random import default_rng
 
-from lease_envs import load_dataset
+from lease_envs import LeaseWarning, load_dataset
 from lease_envs.builds.build import load_build
 from lease_envs.learning.dynamics import dynamics_loss, split_rows
 from lease_envs.learning.dynamics_training import fit_dynamics, fit_termination
@@ -19,6 +19,15 @@ def test_the_loss_is_the_gaussian_likelihood():
     log_variance = torch.tensor([[[4.0, 1.0]], [[1.0, 0.5]]]).log()
     first, second = (4 / 4 + np.log(4) + 1) / 4, (0 + 1 / 0.5 + np.log(0.5)) / 4
     assert dynamics_loss(mean, log_variance, target).item() == pytest.approx(first + second)
+    weighted = (2 * (4 / 4 + np.log(4)) + 1 + 0.5**0.5 * (1 / 0.5 + np.log(0.5))) / 4
+    assert dynamics_loss(mean, log_variance, target, True).item() == pytest.approx(weighted)
+
+
+def test_a_model_no_better_than_no_change_warns():
+    arrays = toy.logs(10)
+    settings = Settings().updated(**toy.TINY | {"dynamics_steps": 1, "dynamics_learning_rate": 0.5})
+    with pytest.warns(LeaseWarning, match="no better than guessing"):
+        fit_dynamics(load_dataset(arrays), settings.dynamics, 0)
 
 
 def test_the_presets_have_table_ones_sizes():

@@ -82,7 +82,7 @@ def test_uncertainty_is_the_spread_of_the_mixture():
 
 def test_values_stay_finite_and_in_the_space_when_the_model_explodes():
     for env in (ModelEnv("toy-paper", True), ModelVectorEnv("toy-paper", 2, True)):
-        env._world.dynamics.change_std[:] = np.inf
+        env._rules.world.dynamics.change_std[:] = np.inf
         env.reset(seed=0)
         for _ in range(5):
             observation, reward, _, _, info = env.step(np.full(env.action_space.shape, 1e30))

@@ -53,6 +53,8 @@ class Build:
     """Overwrite a build of this name."""
     update: bool = False
     """Add --labels to the build of this name. Its data, settings and dynamics stay."""
+    device: str | None = None
+    """Where networks train. By default CUDA where present. A build opens on any device."""
     read: ReadFlags = field(default_factory=ReadOptions)
     settings: Annotated[Settings, tyro.conf.arg(name=""), tyro.conf.OmitArgPrefixes] = PRESETS[
         "fast"
@@ -63,18 +65,18 @@ class Build:
         from lease_envs.builds.summary import describe
 
         if self.update:
-            if self != Build(self.name, labels=self.labels, update=True):
+            if self != Build(self.name, labels=self.labels, update=True, device=self.device):
                 raise LeaseError(
                     "--update keeps the build's data and settings, so it takes only --labels. To "
                     "change more, repeat the whole command with --replace."
                 )
-            print(describe(update_build(self.name, self.labels)))
+            print(describe(update_build(self.name, self.labels, self.device)))
             return
         labels: Any = self.labels[0] if len(self.labels) == 1 else self.labels or None
         dataset = self.dataset[0] if len(self.dataset) == 1 else self.dataset or None
         built = build(
             self.name, dataset, labels, self.task, source=self.source, read=self.read,
-            teacher=import_function(self.teacher), replace=self.replace,
+            teacher=import_function(self.teacher), replace=self.replace, device=self.device,
             preset=self.preset, **self.settings.flat(),
         )  # fmt: skip
         print(describe(built))

@@ -3,7 +3,7 @@
 import os
 import pkgutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from functools import cache
 from typing import Annotated, Any, TypeVar
@@ -35,15 +35,18 @@ def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
         raise LeaseError(f"There is no {what} {value!r}. {hint}Choose from: {', '.join(choices)}.")
 
 
-def validated(kind: type[Kind], values: Mapping[str, object]) -> Kind:
+def validated(
+    kind: type[Kind], values: Mapping[str, object], name: Callable[[str], str] = flag
+) -> Kind:
     """The dataclass `kind` with these values, converted to its types. A refusal names the flag."""
     try:
         return adapter(kind).validate_python(values)  # type: ignore[arg-type]
     except ValidationError as errors:
         error = errors.errors()[0]
         remedy = error["msg"].replace("Input should", "It must")
-        name = flag(str(error["loc"][-1]))
-        raise LeaseError(f"{name} is {error['input']!r}. {remedy}.") from None
+        raise LeaseError(
+            f"{name(str(error['loc'][-1]))} is {error['input']!r}. {remedy}."
+        ) from None
 
 
 def import_function(name: str | None) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from lease_envs.base.arrays import Model, from_named_arrays
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import require_known_format, whole_folder
 from lease_envs.base.options import adapter, check_choice
+from lease_envs.builds.derived import derived
+from lease_envs.builds.guide import Guidance, train_guide
 from lease_envs.builds.logs import source_problem, stored_data
 from lease_envs.builds.manifest import (
     BUILD_FORMAT,
@@ -28,6 +30,7 @@ from lease_envs.builds.names import MANIFEST, build_folder, build_names, registe
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import Preferences
 from lease_envs.learning.dynamics import Dynamics, Termination, split_rows
+from lease_envs.learning.policy import Policy
 from lease_envs.learning.rewards.reward import MODELS, Reward
 from lease_envs.learning.settings import Settings
 from lease_envs.learning.world import WorldModel
@@ -204,6 +207,18 @@ class Build:
         rule = self.task.robot.terminated if self.task else self.termination or never_ends
         low, high = self._env["action_low"], self._env["action_high"]
         return WorldModel(self.dynamics, self.reward, rule, low, high)
+
+    @cached_property
+    def guidance(self) -> Guidance:
+        """Trained on first use, and then kept in the build's folder."""
+        train = partial(train_guide, self.data, self.world, self.settings)
+        return Guidance.of(derived(self.folder, self.fingerprint, "guide", train), self.data)
+
+    @property
+    def guide(self) -> Policy:
+        """A clone of the good episodes. `guide(observations, corrections)` turns a guided agent's
+        outputs into actions."""
+        return self.guidance.policy
 
 
 def _checked(build: Build) -> Build:

@@ -45,6 +45,7 @@ def build(
     preset: str = "fast",
     replace: bool = False,
     read: ReadOptions | None = None,
+    device: str | None = None,
     **settings: object,
 ) -> Build:
     """Learn dynamics and a reward, and publish them as `LEASE-{name}-v0` and `lease/{name}-v0`.
@@ -62,6 +63,7 @@ def build(
         replace: Overwrite a build of this name. Without it, the same inputs reuse the build and
             other inputs are refused.
         read: How to read the dataset, where its format does not say.
+        device: Where networks train. By default CUDA where present. A build opens anywhere.
         settings: Any field of the preset, such as `seed` or `num_labels`, or of `ReadOptions`.
     """
     reading = {key: settings.pop(key) for key in OPTION_NAMES if key in settings}
@@ -86,7 +88,7 @@ def build(
         inputs = resolve(found_task, source, dataset, labels, teacher, chosen, read)
         overrides = [key for key in asdict(GENERIC_SELECTION) if chosen.flat()[key] is not None]
         if built is None:
-            built = write_build(name, *_learn(name, inputs, overrides))
+            built = write_build(name, *_learn(name, inputs, overrides, device))
         elif differences := _differences(built, inputs, overrides, PRESETS[preset]):
             raise LeaseError(
                 f"The build {name} exists with other inputs ({', '.join(differences)}). "
@@ -100,7 +102,7 @@ def build(
     return load_build(name)
 
 
-def update_build(name: str, labels: LabelPaths) -> Build:
+def update_build(name: str, labels: LabelPaths, device: str | None = None) -> Build:
     """Learn the reward of the build `name` again, from its own labels and those in these files.
 
     Its data, task, settings and dynamics stay.
@@ -117,7 +119,10 @@ def update_build(name: str, labels: LabelPaths) -> Build:
         built = load_build(name)
         inputs = with_more_labels(built, labels)
         if inputs.train != built.preferences:
-            built = write_build(name, *_learn(name, inputs, built.overrides))
+            dynamics = built.dynamics, built.manifest["results"]["dynamics"]
+            contents, files = _learn(name, inputs, built.overrides, device, dynamics)
+            contents["settings"] = {k: contents["settings"][k] for k in built.manifest["settings"]}
+            built = write_build(name, contents, files)
         export_dataset(built)
     return load_build(name)
 
@@ -179,11 +184,19 @@ def _notes(inputs: BuildInputs) -> Notes:
     return notes
 
 
-def _learn(name: str, inputs: BuildInputs, overrides: list[str]) -> tuple[Contents, Files]:
+def _learn(
+    name: str,
+    inputs: BuildInputs,
+    overrides: list[str],
+    device: str | None,
+    dynamics: tuple[Dynamics, DynamicsRecord] | None = None,
+) -> tuple[Contents, Files]:
     from lease_envs.learning.algorithm import lease  # Opening a build needs no torch.
+    from lease_envs.learning.devices import choose_device
 
     data, settings = inputs.data, inputs.settings
-    learned = lease(data, inputs.train, settings, inputs.task, _stored_dynamics(name, inputs))
+    dynamics = dynamics or _stored_dynamics(name, inputs)
+    learned = lease(data, inputs.train, settings, inputs.task, dynamics, choose_device(device))
     stored = {"pretrained": learned.pretrained, "selected": learned.selected}
     measured = stored | ({"refined": learned.update.reward} if learned.update else {})
     assert settings.max_episode_steps is not None

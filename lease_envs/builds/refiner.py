@@ -67,13 +67,15 @@ class Refiner:
         column = {key: value for key, value in column.items() if key not in self._overrides}
         self.settings = build.settings.updated(seed=seed, **column | given)
         self.reward: Reward = build.pretrained
+        # Read now, so that replacing the build while an agent trains takes nothing away.
+        self._data, self._world, self._labels = build.data, build.world, build.preferences
         self.record: RefinementRecord | None = None
         self.update_step = max(1, round(gather_share * total_steps))
         self._rounds: list[np.ndarray] = []
 
     def rewards(self) -> np.ndarray:
         """The current reward of each step of the build's Minari dataset, in its order."""
-        data = self._build.data
+        data = self._data
         return self.reward(data.observations, data.actions)[data.complete]
 
     def step(self, step: int, policy: Act) -> np.ndarray | None:
@@ -88,21 +90,21 @@ class Refiner:
             self._gather(policy)
         if len(self._rounds) < rounds:
             return None
-        build, generated = self._build, unlabelled(*np.concatenate(self._rounds, axis=1))
-        labelled = build.preferences.segments(build.data)
-        update = update_reward(self.reward, build.data, labelled, generated, self.settings)
+        generated = unlabelled(*np.concatenate(self._rounds, axis=1))
+        labelled = self._labels.segments(self._data)
+        update = update_reward(self.reward, self._data, labelled, generated, self.settings)
         update.warn_if_empty()
         self.reward, self.record, self._rounds = update.reward, update.record, []
         return self.rewards()
 
     def _gather(self, policy: Act) -> None:
-        done, settings, build = len(self._rounds), self.settings, self._build
+        done, settings = len(self._rounds), self.settings
         rng = settings.stream(f"rollouts {done}")
         count = len(range(done, settings.refining.generated_pairs, ROUNDS))
         with torch.random.fork_rng(devices=range(torch.cuda.device_count())), torch.no_grad():
             torch.manual_seed(rng.integers(2**63))
             horizon = settings.selection.horizon
-            pairs = generate_pairs(build.world, build.data, policy, count, horizon, rng)
+            pairs = generate_pairs(self._world, self._data, policy, count, horizon, rng)
         self._rounds.append(np.stack([pairs.first, pairs.second]))
 
     check_name = staticmethod(check_name_is_free)

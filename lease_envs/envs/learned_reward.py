@@ -1,16 +1,57 @@
 """A learned reward on a real environment."""
 
+import warnings
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import flatdim
+from gymnasium.spaces import Dict, Discrete, flatdim
 from gymnasium.utils import RecordConstructorArgs
+from gymnasium.wrappers import FlattenObservation
 
-from lease_envs.base.errors import LeaseError
+from lease_envs.base.errors import LeaseError, LeaseWarning
 from lease_envs.builds.pipeline import load_or_build
-from lease_envs.data.transitions import flatten
+from lease_envs.data.transitions import flatten, one_hot
 from lease_envs.learning.rewards.reward import Reward
+
+
+def keyed_space(env: gymnasium.Env) -> Dict | None:
+    """The Dict space that `env`'s observations were flattened from, if they were."""
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, FlattenObservation) and isinstance(env.env.observation_space, Dict):
+            return env.env.observation_space
+        env = env.env
+    return None
+
+
+def column_order(space: Dict) -> np.ndarray:
+    """Where Gymnasium's flattening, which keeps the space's order, puts our sorted columns."""
+
+    def numbered(space: Any, start: int) -> Any:
+        if not isinstance(space, Dict):
+            return start + np.arange(flatdim(space))
+        starts = start + np.cumsum([0, *map(flatdim, space.values())])
+        return {
+            key: numbered(part, at) for (key, part), at in zip(space.items(), starts, strict=False)
+        }
+
+    return flatten(numbered(space, 0)).astype(int)
+
+
+def logged_order(env: gymnasium.Env, keyed: bool) -> np.ndarray | slice:
+    """The index that puts `env`'s flattened observations in the order of logs that had keys."""
+    if (space := keyed_space(env)) is None or flatdim(space) != flatdim(env.observation_space):
+        return slice(None)
+    order = column_order(space)
+    if not keyed and (order != np.arange(len(order))).any():
+        warnings.warn(
+            f"The env flattens the keys {', '.join(space)} in that order, and the build records no "
+            "keys, so they are taken as they come. If the logs held dicts, leave out "
+            "FlattenObservation, or build again with --replace.",
+            LeaseWarning,
+            stacklevel=3,
+        )
+    return order if keyed else slice(None)
 
 
 class LearnedReward(gymnasium.Wrapper, RecordConstructorArgs):
@@ -32,6 +73,21 @@ class LearnedReward(gymnasium.Wrapper, RecordConstructorArgs):
                 f"built on {wanted[0]} and {wanted[1]}. Wrap the env that the data was logged in."
             )
         self._reward, self._actions = build.reward, build.spaces[1]
+        keys = (
+            build.manifest["description"]["observation_keys"]
+            if "description" in build.manifest
+            else {}
+        )
+        space = (
+            env.observation_space if isinstance(env.observation_space, Dict) else keyed_space(env)
+        )
+        if keys and space and {key.split("/")[0] for key in keys} != {*space}:
+            raise LeaseError(
+                f"The env's observations have the keys {', '.join(space)}, but {name} was built on "
+                f"{', '.join(keys)}. Wrap the env that the data was logged in."
+            )
+        self.paid_order = logged_order(env, bool(keys))
+        self.paid_spaces = env.observation_space, env.action_space
 
     def set_reward(self, reward: Reward) -> None:
         """Pay `reward`, such as a `Refiner`'s, from now on."""
@@ -41,12 +97,15 @@ class LearnedReward(gymnasium.Wrapper, RecordConstructorArgs):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        self._before = flatten(observation).copy()
+        self._before = flatten(observation)[self.paid_order].copy()
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, original, terminated, truncated, info = self.env.step(action)
-        action = np.clip(np.ravel(action), self._actions.low, self._actions.high)
+        if isinstance(self._actions, Discrete):
+            action = one_hot(action, int(self._actions.n)).ravel()
+        else:
+            action = np.clip(np.ravel(action), self._actions.low, self._actions.high)
         reward = float(self._reward(self._before, action))
-        self._before = flatten(observation).copy()
+        self._before = flatten(observation)[self.paid_order].copy()
         return observation, reward, terminated, truncated, {**info, "original_reward": original}

@@ -1,23 +1,20 @@
 """One learned environment."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
 
-from lease_envs.base.arrays import Array
 from lease_envs.base.errors import LeaseError
-from lease_envs.builds.build import Build
 from lease_envs.builds.pipeline import load_or_build
+from lease_envs.envs.rules import Rules, checked_penalty
 from lease_envs.learning.rewards.reward import Reward
-from lease_envs.learning.world import Step
 
 if TYPE_CHECKING:
     from lease_envs.tasks.pictures import Renderer
 
 
-class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
+class ModelEnv(gymnasium.Env):
     """The build `name` as an environment: learned dynamics and learned reward, in raw units.
 
     An episode starts where a logged one did. Each step samples from a random elite, and the
@@ -27,8 +24,12 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         name: A build, or a task, which is built on first use.
         report_uncertainty: Put `dynamics_uncertainty` and `reward_uncertainty` in `info`.
         uncertainty_penalty: Subtract this multiple of the two uncertainties' sum from the reward.
+        guided: Make an env to train in: short episodes from logged states, in which an action
+            corrects the build's `guide` and leaving the data costs reward.
         render_mode: `rgb_array` draws the locomotion robots. Other builds have no picture.
         fingerprint: Refuse a build with any other fingerprint. Exported datasets pass theirs.
+        keywords: The parts of `guided`, one by one: `start`, `horizon`, `reach`,
+            `disagreement_penalty`, `max_disagreement` and `noise`. See docs/envs.md.
     """
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
@@ -39,15 +40,18 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         report_uncertainty: bool = False,
         uncertainty_penalty: float = 0.0,
         *,
+        guided: bool = False,
         render_mode: str | None = None,
         fingerprint: str | None = None,
+        **keywords: object,
     ) -> None:
-        build = build_for_env(name, fingerprint, uncertainty_penalty)
-        self.observation_space, self.action_space = build.spaces
+        build = load_or_build(name, fingerprint)
         self.report_uncertainty = report_uncertainty
-        self.uncertainty_penalty = uncertainty_penalty
-        self._world, self._starts = build.world, build.start_states
-        self._limit = build.max_episode_steps
+        self.uncertainty_penalty = checked_penalty(uncertainty_penalty)
+        self._rules = Rules.of(build, guided, keywords)
+        self.guide, self.paid_spaces = self._rules.guide, self._rules.spaces
+        self.observation_space, self.action_space = self._rules.spaces
+        self._limit, self._horizon = build.max_episode_steps, self._rules.keywords.horizon or np.inf
         self._state: np.ndarray | None = None
         self._steps, self._distance = 0, 0.0
         self._renderer: Renderer | None = None
@@ -62,15 +66,19 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
 
     def set_reward(self, reward: Reward) -> None:
         """Pay `reward`, such as a `Refiner`'s, from now on."""
-        self._world = replace(self._world, reward=reward)
+        self._rules = self._rules.paying(reward)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
+        """`options={"observation": ...}` says where to start."""
         super().reset(seed=seed)
-        self._state, self._steps = self._starts[self.np_random.integers(len(self._starts)), None], 0
-        self._distance = 0.0
-        return self._state[0].copy(), {}
+        starts = self._rules.starts
+        if (given := (options or {}).get("observation")) is not None:
+            starts = self._rules.checked_starts(given, 1)
+        self._state = state = starts[self.np_random.integers(len(starts)), None]
+        self._steps, self._distance = 0, 0.0
+        return state[0].copy(), {}
 
     def render(self) -> Any:
         if self._renderer is None or self._state is None:
@@ -80,50 +88,19 @@ class ModelEnv(gymnasium.Env[np.ndarray, np.ndarray]):
             )
         return self._renderer.picture(self._state[0], self._distance)
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if self._state is None:
             raise LeaseError("The episode has not begun. Call reset() before step().")
-        world, rng, action = self._world, self.np_random, np.asarray(action, np.float32)
-        check_actions(action, world.action_low.shape)
-        uncertain = self.report_uncertainty or self.uncertainty_penalty > 0
-        outcome = world.step(self._state, action[None], rng, uncertain)
-        self._state, self._steps = outcome.observations, self._steps + 1
-        if self._renderer is not None:
-            self._distance += self._renderer.advance(self._state).item()
-        info = {}
-        if self.report_uncertainty:
-            info = {key: value.item() for key, value in uncertainties(outcome).items()}
-        # Under gymnasium.make, which sets the spec, TimeLimit truncates where the caller chose.
-        truncated = self.spec is None and self._steps >= self._limit
-        terminated = outcome.terminations.item()
-        reward = penalised(outcome, self.uncertainty_penalty).item()
-        return outcome.observations[0].copy(), reward, terminated, truncated, info
-
-
-def build_for_env(name: str, fingerprint: str | None, uncertainty_penalty: float) -> Build:
-    if not 0 <= uncertainty_penalty <= 1e6:
-        raise LeaseError(
-            f"uncertainty_penalty is {uncertainty_penalty}. Pass a number from 0 to 1e6."
+        actions = self._rules.checked_actions(action, ())[None]
+        states, rewards, ended, info = self._rules.step(
+            self._state, actions, self.np_random, self.report_uncertainty, self.uncertainty_penalty
         )
-    return load_or_build(name, fingerprint)
-
-
-def check_actions(actions: Array, shape: tuple[int, ...]) -> None:
-    if tuple(actions.shape) != shape:
-        raise LeaseError(f"The action has shape {tuple(actions.shape)}. Pass shape {shape}.")
-    # Looking at a tensor's values would make the host wait for the GPU.
-    if isinstance(actions, np.ndarray) and not np.isfinite(actions).all():
-        raise LeaseError("The action holds NaN or infinity. Check the policy that made it.")
-
-
-def penalised(outcome: Step, penalty: float) -> Array:
-    if outcome.dynamics_uncertainty is None:
-        return outcome.rewards
-    return outcome.rewards - penalty * (outcome.dynamics_uncertainty + outcome.reward_uncertainty)
-
-
-def uncertainties(outcome: Step) -> dict[str, Any]:
-    return {
-        "dynamics_uncertainty": outcome.dynamics_uncertainty,
-        "reward_uncertainty": outcome.reward_uncertainty,
-    }
+        self._state, self._steps = states, self._steps + 1
+        if self._renderer is not None:
+            self._distance += self._renderer.advance(states).item()
+        # Under gymnasium.make, which sets the spec, TimeLimit truncates where the caller chose.
+        truncated = self._steps >= self._horizon or (
+            self.spec is None and self._steps >= self._limit
+        )
+        info = {key: value.item() for key, value in info.items()}
+        return states[0].copy(), rewards.item(), ended.item(), truncated, info

@@ -4,14 +4,24 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import Box, Dict, flatdim, flatten_space
 from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers import RescaleAction
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.builds.refiner import Refiner
+from lease_envs.data.transitions import flatten
+from lease_envs.envs.learned_reward import column_order
 from lease_envs.envs.vector_env import ModelVectorEnv
 
 try:
     from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.vec_env import (
+        StackedObservations,
+        VecEnvWrapper,
+        VecFrameStack,
+        VecNormalize,
+    )
     from stable_baselines3.common.vec_env.base_vec_env import (
         VecEnv,
         VecEnvIndices,
@@ -87,12 +97,12 @@ class RefineCallback(BaseCallback):
                 "The training env does not pay a learned reward. Train in a LEASE env, or wrap "
                 "yours in lease_envs.LearnedReward."
             )
+        self._view = _View(self.training_env, self.refiner.settings.selection.horizon)
         self.training_env.env_method("set_reward", self.refiner.reward)
 
     def _act(self, observations: np.ndarray) -> np.ndarray:
-        scaler = self.model.get_vec_normalize_env()
-        seen = scaler.normalize_obs(observations) if scaler else observations
-        return self.model.predict(seen, deterministic=False)[0]
+        outputs = self.model.predict(self._view.seen(observations), deterministic=False)[0]
+        return self._view.raw_actions(observations, outputs)
 
     def _on_step(self) -> bool:
         return True
@@ -104,9 +114,99 @@ class RefineCallback(BaseCallback):
             return
         self.training_env.env_method("set_reward", self.refiner.reward)
         if (buffer := getattr(self.model, "replay_buffer", None)) is not None:
-            filled = slice(buffer.size())
-            observations = buffer.observations[filled]
-            actions = self.model.policy.unscale_action(buffer.actions[filled])
-            # Adding the difference keeps any uncertainty penalty that the step paid.
+            count = buffer.size() * buffer.n_envs
+
+            def rows(stored: Any) -> Any:
+                if isinstance(stored, dict):
+                    return {key: rows(part) for key, part in stored.items()}
+                return stored.reshape(-1, *stored.shape[2:])[:count]
+
+            observations, actions = (
+                self._view.raw(rows(buffer.observations), count),
+                rows(buffer.actions),
+            )
+            continuous = isinstance(self.model.action_space, Box)
+            actions = self.model.policy.unscale_action(actions) if continuous else actions[:, 0]
+            actions = self._view.raw_actions(observations, actions)
+            # Adding the difference keeps any penalty that the step paid.
             change = self.refiner.reward(observations, actions) - old(observations, actions)
-            buffer.rewards[filled] += change
+            buffer.rewards[: buffer.size()] += change.reshape(buffer.size(), -1)
+
+
+class _View:
+    """Between the learner's observations and actions, and those that the reward is paid on."""
+
+    def __init__(self, envs: VecEnv, horizon: int) -> None:
+        def attribute(name: str, default: Any) -> Any:
+            return envs.get_attr(name, 0)[0] if envs.has_attr(name) else default
+
+        self.paid_observations, self.paid_actions = attribute("paid_spaces", None)
+        self.order, self.guide = attribute("paid_order", slice(None)), attribute("guide", None)
+        self.wrappers, self.horizon, self.calls = list[VecEnv](), horizon, 0
+        while isinstance(envs, VecEnvWrapper):
+            self.wrappers.insert(0, envs)
+            envs = envs.venv
+        self.space, self.actions = envs.observation_space, envs.action_space
+        flattened = isinstance(self.paid_observations, Dict) and not isinstance(self.space, Dict)
+        self.order = column_order(self.paid_observations) if flattened else self.order
+        known = (self.paid_observations, flatten_space(self.paid_observations))
+        rescaled = self.actions != self.paid_actions
+        if self.space not in known or (rescaled and not envs.env_is_wrapped(RescaleAction)[0]):
+            raise LeaseError(
+                "A wrapper changes the observations or actions between the learner and the learned "
+                "reward. RefineCallback can follow FlattenObservation, RescaleAction, VecNormalize "
+                "and VecFrameStack; leave out the others, or use a Refiner by itself."
+            )
+        self.stacks: dict[int, StackedObservations] = {}
+
+    def seen(self, observations: np.ndarray) -> Any:
+        """One step of a batch of rollouts of `horizon` steps, as the learner would see it."""
+        seen: Any = np.empty_like(observations)
+        seen[:, self.order] = observations
+        if isinstance(self.space, Dict):
+            keys = sorted(self.space)
+            parts = np.split(
+                seen, np.cumsum([flatdim(self.space[key]) for key in keys])[:-1], axis=1
+            )
+            seen = {
+                k: p.reshape(len(p), *self.space[k].shape or ())
+                for k, p in zip(keys, parts, strict=True)
+            }
+        else:
+            seen = seen.reshape(len(seen), *self.space.shape or ())
+        begins, count, self.calls = (
+            self.calls % self.horizon == 0,
+            len(observations),
+            self.calls + 1,
+        )
+        for index, wrapper in enumerate(self.wrappers):
+            if isinstance(wrapper, VecNormalize):
+                seen = wrapper.normalize_obs(seen)
+            elif isinstance(wrapper, VecFrameStack):
+                if begins:  # A rollout has no past, so its first frame fills the stack.
+                    space, depth = wrapper.venv.observation_space, wrapper.stacked_obs.n_stack
+                    self.stacks[index] = StackedObservations(count, depth, space)  # type: ignore[arg-type]
+                for _ in range(self.stacks[index].n_stack if begins else 1):
+                    stacked = self.stacks[index].update(seen, np.zeros(count, bool), [{}] * count)[
+                        0
+                    ]
+                seen = stacked
+        return seen
+
+    def raw(self, stored: Any, count: int) -> np.ndarray:
+        """A replay buffer's observations, which are stacked but not normalised, as [count, O]."""
+
+        def newest(frames: np.ndarray, space: Any) -> np.ndarray:
+            return frames[..., -space.shape[-1] :]
+
+        if isinstance(stored, dict):
+            assert isinstance(self.space, Dict)
+            return flatten({k: newest(v, self.space[k]) for k, v in stored.items()}, (count,))
+        return flatten(newest(stored, self.space), (count,))[:, self.order]
+
+    def raw_actions(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        own, paid = self.actions, self.paid_actions
+        if isinstance(own, Box) and own != paid:
+            actions = paid.low + (actions - own.low) / (own.high - own.low) * (paid.high - paid.low)
+        actions = self.guide(observations, actions) if self.guide else actions
+        return actions

@@ -1,12 +1,17 @@
 """Algorithm 1 of the paper, with a cloned policy in the agent's place."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
 
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import Preferences
-from lease_envs.learning.cloning import clone_behaviour
+from lease_envs.learning.cloning import clone_behaviour, fit_imitator
+from lease_envs.learning.devices import CPU
 from lease_envs.learning.dynamics import Dynamics, DynamicsRecord, Termination, TerminationRecord
 from lease_envs.learning.dynamics_training import fit_dynamics, fit_termination
+from lease_envs.learning.episodes import calibrate, horizon_of
 from lease_envs.learning.refinement import Update, generate_pairs, update_reward
 from lease_envs.learning.rewards.fitting import pretrain
 from lease_envs.learning.rewards.reward import Reward
@@ -32,21 +37,25 @@ def lease(
     settings: Settings,
     task: Task | None = None,
     dynamics: tuple[Dynamics, DynamicsRecord] | None = None,
+    device: torch.device = CPU,
 ) -> Learned:
     """`dynamics` is a model that has been trained on this data already."""
     # Line 2: train the transition ensemble (Eq. 4).
-    dynamics = dynamics or fit_dynamics(data, settings.dynamics, settings.seed)
+    model, record = dynamics or fit_dynamics(data, settings.dynamics, settings.seed, device)
     ending: tuple[Termination | None, TerminationRecord] = None, {"rule": "task"}
-    ending = ending if task else fit_termination(data, dynamics[0], settings.stream("termination"))
+    ending = ending if task else fit_termination(data, model, settings.stream("termination"))
     rule = task.robot.terminated if task else ending[0] or never_ends
 
     # Line 3: pretrain the reward on the labelled pairs (Eq. 3).
     pretrained = pretrain(data, labelled := preferences.segments(data), settings)
 
+    world = WorldModel(model, pretrained, rule, data.action_low, data.action_high)
+    if dynamics is None and settings.dynamics.dynamics_calibration and data.terminations.any():
+        world, record = _calibrated(world, record, data, settings, device)  # Ours, not the paper's.
+
     generated = update = None
     if (refining := settings.refining).refinement != "fewer":
         # Lines 5 to 7: roll out unlabelled pairs in the transition model.
-        world = WorldModel(dynamics[0], pretrained, rule, data.action_low, data.action_high)
         rng, horizon = settings.stream("rollouts"), settings.selection.horizon
         policy = clone_behaviour(data, refining.cloning_steps, rng)
         generated = generate_pairs(world, data, policy, refining.generated_pairs, horizon, rng)
@@ -57,4 +66,19 @@ def lease(
 
     # Line 13, training the policy, is an agent's. `Refiner` runs lines 5 to 12 inside its loop.
     selected, results = choose_reward(pretrained, update, data, preferences, generated, settings)
-    return Learned(dynamics, ending, pretrained, update, selected, results)
+    return Learned((world.dynamics, record), ending, pretrained, update, selected, results)
+
+
+def _calibrated(
+    world: WorldModel,
+    record: DynamicsRecord,
+    data: Transitions,
+    settings: Settings,
+    device: torch.device,
+) -> tuple[WorldModel, DynamicsRecord]:
+    rng, episodes = settings.stream("calibration"), np.arange(len(data.episode_ends))
+    imitator = fit_imitator(data, settings.refining.cloning_steps, rng, device)
+    horizon = horizon_of(data, settings.max_episode_steps or int(data.episode_lengths.max()))
+    scale = calibrate(world, imitator, episodes, horizon, "lengths", rng, device)
+    dynamics = replace(world.dynamics, noise_scale=np.array([scale], np.float32))
+    return replace(world, dynamics=dynamics), record | {"noise_scale": scale}

@@ -5,6 +5,8 @@ import torch
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.options import check_choice
 
+CPU = torch.device("cpu")
+
 
 def choose_device(name: str | torch.device | None) -> torch.device:
     """The named device, once it has proved to exist. By default CUDA where present."""

@@ -1,7 +1,7 @@
 """The transition model, an ensemble of Gaussians, and the learned rule for when episodes end."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, Required, Self
+from typing import Literal, NotRequired, Required, Self
 
 import numpy as np
 from typing_extensions import TypedDict
@@ -32,6 +32,8 @@ class Dynamics:
     low: Array
     """[O]. Predicted states are held between `low` and `high`, well outside the data's range."""
     high: Array
+    noise_scale: Array | None = None
+    """[1]: the calibrated share of the predicted deviation that a step's noise has."""
 
     @property
     def size(self) -> int:
@@ -57,6 +59,10 @@ class Dynamics:
         """Raw next observations, from a standardised change of state."""
         return observations + (self.change_mean + self.change_std * change)
 
+    def disagreement(self, mean: Array) -> Array:
+        """[N]: how far the members' means lie apart, which grows away from the data."""
+        return ((mean - mean.mean(0)) ** 2).mean(0).mean(-1) ** 0.5
+
     def uncertainty(self, mean: Array, log_variance: Array) -> Array:
         """[N]: the standard deviation of the members' mixture, which counts both their
         disagreement and their own noise, as a root mean square over standardised dimensions."""
@@ -64,10 +70,14 @@ class Dynamics:
         return variance.mean(0).mean(-1) ** 0.5
 
 
-def dynamics_loss(mean: Array, log_variance: Array, target: Array) -> Array:
-    """Eq. 4 without its constant: averaged over rows and dimensions, summed over members."""
-    squared_error = (mean - target) ** 2 * namespace(mean).exp(-log_variance)
-    return 0.5 * (squared_error + log_variance).mean((1, 2)).sum()
+def dynamics_loss(mean: Array, log_variance: Array, target: Array, weighted: bool = False) -> Array:
+    """Eq. 4 without its constant: averaged over rows and dimensions, summed over members.
+
+    The plain likelihood gives up on hard values by calling them noise. `weighted` multiplies each
+    by its predicted deviation (beta-NLL with beta 0.5; Seitzer et al., 2022).
+    """
+    losses = 0.5 * ((mean - target) ** 2 * (-log_variance).exp() + log_variance)
+    return (losses * (0.5 * log_variance.detach()).exp() if weighted else losses).mean((1, 2)).sum()
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +107,7 @@ class DynamicsRecord(TypedDict):
     key: str
     """The fingerprint of the data and settings, by which another build can reuse the model."""
     seed: int
+    noise_scale: NotRequired[float]
 
 
 class TerminationRecord(TypedDict, total=False):

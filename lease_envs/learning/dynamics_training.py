@@ -1,5 +1,6 @@
 """Fitting the transition ensemble (line 2 of Algorithm 1) and the termination rule."""
 
+import warnings
 from dataclasses import asdict
 
 import numpy as np
@@ -7,10 +8,10 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from lease_envs.base.arrays import chunks, column_range, moments, new_layers
-from lease_envs.base.errors import LeaseError
+from lease_envs.base.errors import LeaseError, LeaseWarning
 from lease_envs.base.files import fingerprint
 from lease_envs.data.transitions import Transitions
-from lease_envs.learning.devices import hidden_type
+from lease_envs.learning.devices import CPU, hidden_type
 from lease_envs.learning.dynamics import (
     Dynamics,
     DynamicsRecord,
@@ -48,28 +49,29 @@ def _untrained(
 
 
 def fit_dynamics(
-    data: Transitions, settings: DynamicsSettings, seed: int
+    data: Transitions, settings: DynamicsSettings, seed: int, device: torch.device = CPU
 ) -> tuple[Dynamics, DynamicsRecord]:
     """The elites, and a record of their errors on held-out episodes."""
     rng = Settings(seed).stream("dynamics")
     train, held_out = split_rows(data, rng)
     held_out = rng.choice(held_out, min(len(held_out), MAX_HELD_OUT_ROWS), replace=False)
     start = _untrained(data, data.spread_rows(200_000), settings, rng)
-    model, best = to_tensors(start), to_tensors(start)
+    model, best = to_tensors(start, device), to_tensors(start, device)
 
-    dtype = hidden_type(settings.dynamics_precision, torch.device("cpu"))
+    dtype = hidden_type(settings.dynamics_precision, device)
 
     def batch(rows: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         change = data.next_observations[rows] - data.observations[rows]
         target = (change - start.change_mean) / start.change_std
-        return torch.from_numpy(data.inputs(rows)), torch.from_numpy(target)
+        return torch.from_numpy(data.inputs(rows)).to(device), torch.from_numpy(target).to(device)
 
     def loss() -> torch.Tensor:
         inputs, target = batch(rng.choice(train, (model.size, settings.dynamics_batch_size)))
-        return dynamics_loss(*with_hidden_type(model, dtype).gaussian(inputs), target)
+        mean, log_variance = with_hidden_type(model, dtype).gaussian(inputs)
+        return dynamics_loss(mean, log_variance, target, settings.dynamics_loss == "weighted")
 
     test_inputs, test_target = batch(held_out)
-    best_errors, last_gain = torch.full((model.size,), torch.inf), 0
+    best_errors, last_gain = torch.full((model.size,), torch.inf, device=device), 0
     interval = int(np.clip(len(train) // settings.dynamics_batch_size, 100, 5000))
 
     @torch.no_grad()
@@ -89,17 +91,26 @@ def fit_dynamics(
         loss, model, settings.dynamics_steps, settings.dynamics_learning_rate,
         "Transition model", settings.dynamics_decay, keep_best,
     )  # fmt: skip
-    elites = best_errors.argsort()[: settings.dynamics_elites]
+    elites = best_errors.argsort()[: settings.dynamics_elites].cpu()
     if not best_errors[elites].isfinite().all():
         raise LeaseError("The transition model diverged. Lower --dynamics-learning-rate.")
     dynamics = to_numpy(best).subset(elites.numpy())
-    miss = (dynamics.gaussian(test_inputs.numpy())[0] - test_target.numpy()) * start.change_std
     still = data.next_observations[held_out] - data.observations[held_out]
+    miss = dynamics.advance(0, dynamics.gaussian(data.inputs(held_out))[0]) - still
+    error, no_change = (float(np.square(x, dtype=float).sum(axis=-1).mean()) for x in (miss, still))
+    if error >= no_change:
+        warnings.warn(
+            f"The transition model is no better than guessing that nothing changes: its error is "
+            f"{error:.4g} against {no_change:.4g}. Do not trust its env or its estimates. Look for "
+            "faulty values with `lease inspect`, or log more episodes.",
+            LeaseWarning,
+            stacklevel=2,
+        )
     return dynamics, {
         "steps": steps,
         "held_out_rows": len(held_out),
-        "held_out_error": float(np.square(miss, dtype=float).sum(axis=-1).mean()),
-        "no_change_error": float(np.square(still, dtype=float).sum(axis=-1).mean()),
+        "held_out_error": error,
+        "no_change_error": no_change,
         "elites": elites.tolist(),
         "key": fingerprint(data.fingerprint, asdict(settings)),
         "seed": seed,

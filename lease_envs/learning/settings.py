@@ -106,6 +106,10 @@ class DynamicsSettings:
     """Training stops after this many steps, or earlier when the held-out error stops falling."""
     dynamics_decay: bool = True
     """Lower the transition model's learning rate to 0 along a cosine."""
+    dynamics_loss: Literal["weighted", "paper"] = "weighted"
+    """The paper's likelihood, or the same with each value weighted by its predicted deviation."""
+    dynamics_calibration: bool = True
+    """Scale the model's noise so that a clone of the logs lasts as long in it as the logs do."""
     dynamics_precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The hidden layers' number type in training. Auto takes bfloat16 on CPUs that have it."""
 
@@ -175,7 +179,7 @@ PRESETS = {
         refining=RefinementSettings(check_refinement=False),
         dynamics=DynamicsSettings(
             dynamics_learning_rate=1e-3, dynamics_steps=200_000, dynamics_decay=False,
-            dynamics_precision="float32",
+            dynamics_precision="float32", dynamics_loss="paper", dynamics_calibration=False,
         ),
     ),
 }  # fmt: skip

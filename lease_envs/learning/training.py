@@ -25,7 +25,7 @@ def with_hidden_type(network: Model, dtype: torch.dtype) -> Model:
 
 
 def to_numpy(model: Model) -> Model:
-    return map_arrays(model, lambda tensor: tensor.detach().numpy().copy())
+    return map_arrays(model, lambda tensor: tensor.detach().cpu().numpy().copy())
 
 
 def minimise(

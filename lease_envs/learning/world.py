@@ -9,7 +9,7 @@ import numpy as np
 
 from lease_envs.base.arrays import Array, map_arrays, namespace
 from lease_envs.base.errors import LeaseError
-from lease_envs.data.transitions import Act, Transitions
+from lease_envs.data.transitions import Act, Transitions, one_hot
 from lease_envs.learning.dynamics import Dynamics
 from lease_envs.learning.rewards.reward import Reward
 
@@ -22,6 +22,7 @@ class Step(NamedTuple):
     terminations: Array
     dynamics_uncertainty: Array | None = None
     reward_uncertainty: Array | None = None
+    disagreement: Array | None = None
 
 
 class Rollout(NamedTuple):
@@ -46,6 +47,10 @@ class WorldModel:
     terminated: Callable[[Array], Array]
     action_low: Array
     action_high: Array
+    noise: Array | float = 1.0
+    """Multiplies each step's calibrated noise: a number, or one for each row [N, 1]."""
+    fixed_elites: bool = False
+    """Give each elite an equal run of the rows at every step, in place of random ones."""
 
     def convert(self, convert: Callable[[Array], Array]) -> Self:
         """The same world on other arrays, such as tensors on a GPU."""
@@ -56,18 +61,32 @@ class WorldModel:
             map_arrays(rule, convert) if is_dataclass(rule) else rule,
             convert(self.action_low),
             convert(self.action_high),
+            self.noise,
+            self.fixed_elites,
         )
 
-    def step(self, observations: Array, actions: Array, rng: Any, uncertain: bool = False) -> Step:
+    def step(
+        self, observations: Array, actions: Array, rng: Any, uncertain: bool = False,
+        disagreement: bool = False,
+    ) -> Step:  # fmt: skip
         """From float32 observations [N, O] and actions [N, A], each row by a random elite.
 
-        `rng` is NumPy's generator for arrays, and torch's for tensors.
+        `rng` is NumPy's generator for arrays, and torch's for tensors. Asking for the
+        uncertainties or the elites' disagreement runs every elite on every row.
         """
-        inputs, successors, uncertainty = self._predict(observations, actions, rng, uncertain)
-        successors = clip(successors, self.dynamics.low, self.dynamics.high)
-        spread = self.reward.uncertainty(inputs) if uncertain else None
-        rewards, ended = self.reward.of(inputs), self.terminated(successors)
-        return Step(successors, rewards, ended, uncertainty, spread)
+        dynamics = self.dynamics
+        inputs, successors, every = self._predict(
+            observations, actions, rng, uncertain or disagreement
+        )
+        successors = clip(successors, dynamics.low, dynamics.high)
+        return Step(
+            successors,
+            self.reward.of(inputs),
+            self.terminated(successors),
+            dynamics.uncertainty(*every) if uncertain else None,
+            self.reward.uncertainty(inputs) if uncertain else None,
+            dynamics.disagreement(every[0]) if disagreement else None,
+        )
 
     def rollout(
         self, starts: np.ndarray, policy: Act, steps: int, rng: np.random.Generator
@@ -75,7 +94,7 @@ class WorldModel:
         """Follow `policy`, from observations [N, O] to actions [N, A], from each of `starts`."""
         states, rows = [np.asarray(starts, np.float32)], []
         for _ in range(steps):
-            actions = np.asarray(policy(states[-1].copy()), np.float32)
+            actions = self.as_vectors(policy(states[-1].copy()))
             if actions.shape != (expected := (len(starts), len(self.action_low))):
                 raise LeaseError(
                     f"The policy returned shape {actions.shape} for a batch of observations. "
@@ -86,6 +105,13 @@ class WorldModel:
             sound = np.isfinite(actions).all(axis=1) & (states[-1] == successors).all(axis=1)
             rows.append((inputs[:, -expected[1] :], self.terminated(states[-1]), sound))
         return Rollout(*(np.stack(column, 1) for column in (states, *zip(*rows, strict=True))))
+
+    def as_vectors(self, actions: Any) -> np.ndarray:
+        """A batch of actions as float32. Whole numbers [N] are discrete actions, made one-hot."""
+        actions, size = np.asarray(actions), len(self.action_low)
+        if actions.ndim == 1 and actions.dtype.kind in "iu" and size > 1:
+            return one_hot(actions, size)
+        return actions.astype(np.float32, copy=False)
 
     def errors_by_horizon(
         self, data: Transitions, rows: np.ndarray, horizon: int = 100
@@ -117,8 +143,8 @@ class WorldModel:
 
     def _predict(
         self, observations: Array, actions: Array, rng: Any, uncertain: bool
-    ) -> tuple[Array, Array, Array | None]:
-        """The models' inputs, next observations not yet held in range, and their uncertainty."""
+    ) -> tuple[Array, Array, Any]:
+        """The models' inputs, next observations not yet held in range, and every Gaussian."""
         xp, dynamics, count = namespace(actions), self.dynamics, len(actions)
         inputs = xp.concatenate([observations, clip(actions, self.action_low, self.action_high)], 1)
         random = {} if xp is np else {"generator": rng, "device": inputs.device}
@@ -130,6 +156,7 @@ class WorldModel:
             # pass sends each row through its own elite alone.
             share = -(-count // dynamics.size)
             order = (rng.permutation if xp is np else xp.randperm)(share * dynamics.size, **random)
+            order = order[order.argsort()] if self.fixed_elites else order
             slots = order[:count]
             if every is None:
                 dealt = inputs[order.argsort() % count].reshape(dynamics.size, share, -1)
@@ -139,8 +166,9 @@ class WorldModel:
             mean, log_variance = (part[slots // share, places] for part in found)
         shape = mean.shape
         noise = rng.standard_normal(shape, np.float32) if xp is np else xp.randn(shape, **random)
-        successors = dynamics.advance(observations, mean + xp.exp(0.5 * log_variance) * noise)
-        return inputs, successors, dynamics.uncertainty(*every) if every else None
+        scale = self.noise if dynamics.noise_scale is None else self.noise * dynamics.noise_scale
+        change = mean + xp.exp(0.5 * log_variance) * noise * scale
+        return inputs, dynamics.advance(observations, change), every
 
 
 def clip(x: Array, low: Array, high: Array) -> Array:

@@ -1,0 +1,351 @@
+"""Proximal policy optimisation (Schulman et al., 2017) inside a build's guided env.
+
+    python -m lease_agents.ppo --env-id LEASE-hopper-medium
+
+The actor learns a bounded correction to a clone of the good episodes, in hundreds of imagined
+episodes at once. docs/agents.md describes the metrics.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from annotated_types import Interval
+from gymnasium.vector import AutoresetMode
+from torch import Tensor, nn
+
+from lease_agents import acceleration, flags
+from lease_agents.data import TrainingData
+from lease_agents.results import Result
+from lease_agents.run import Run
+from lease_envs import (
+    Count,
+    ModelVectorEnv,
+    Policy,
+    Positive,
+    Refiner,
+    Reward,
+    Seed,
+    Share,
+    Weight,
+    choose_device,
+    hidden_type,
+    load_training_set,
+    plain_errors,
+)
+
+AGENT = "ppo"
+
+
+@dataclass(frozen=True)
+class Args:
+    """Train PPO in the learned model. It never steps a real env."""
+
+    env_id: str | None = None
+    """The LEASE env to train in. A task is built on first use."""
+    dataset_id: str | None = None
+    """A build's Minari dataset, to train in that build's env. Pass it in place of --env-id."""
+    preset: Literal["fast", "bold"] = "fast"
+    """The settings that other flags override. Bold goes further from the logs."""
+    seed: Seed = 0
+    """Seeds the networks, the batches and the evaluation episodes."""
+    steps: Count = 150
+    """How many rounds of gathering imagined steps and learning from them to make."""
+    refine: bool = False
+    """Start from the pretrained reward and refine it once, as the paper does (Algorithm 1)."""
+    refinement: Literal["lease", "fresh", "surf"] | None = None
+    """Which generated pairs refinement selects. By default as the build did."""
+    horizon: Count | None = None
+    """How many steps refinement's rollouts have (H). By default the paper's Table II's."""
+    min_confidence: Share | None = None
+    """A generated pair needs a confidence above this (kappa_p). By default Table II's."""
+    max_uncertainty: Share | None = None
+    """A generated pair needs an uncertainty below this (kappa_tau). By default Table II's."""
+    save_build: str | None = None
+    """Store the refined reward as a build of this name."""
+    control: Literal["constant"] | None = None
+    """Pay the same for every step, to see what the labels add to merely staying in the data."""
+
+    reach: Positive = 2.0
+    """How far the actor may correct the clone, in deviations of the logged actions from it."""
+    episode_steps: Count = 400
+    """How many steps an imagined episode has at most."""
+    disagreement_penalty: Weight = 0.3
+    """How quickly the reward shrinks where the model's members disagree."""
+    reward_caution: Weight = 0.0
+    """Lower the reward by this many of its posterior deviations."""
+    noise: Weight = 1.5
+    """Multiplies the model's noise. More makes a sturdier policy, up to a point."""
+
+    num_envs: Count = 512
+    """How many episodes are imagined at once."""
+    rollout_steps: Count = 32
+    """How many steps each of them takes in a round."""
+    epochs: Count = 3
+    """How many passes a round makes over its steps."""
+    batch_size: Count = 2048
+    """How many steps a batch holds."""
+    hidden_layers: Count = 2
+    """How many hidden layers the actor and the critic have."""
+    hidden_units: Count = 128
+    """How many units each hidden layer has."""
+    learning_rate: Positive = 1e-3
+    """Adam's learning rate. It falls to 0 along a line."""
+    discount: Share = 0.997
+    """How much a reward counts for each step that it lies ahead (gamma)."""
+    trace_decay: Share = 0.95
+    """How far advantages follow the gathered rewards before they trust the critic (lambda)."""
+    clip_range: Positive = 0.2
+    """An action's probability gains nothing from moving by more than this share in a round."""
+    exploration: Positive = 0.5
+    """The deviation of the sampled corrections at the start."""
+    final_exploration: Positive = 0.2
+    """Their deviation at the end. Small, since the saved policy acts without it."""
+
+    eval_env_id: str | None = None
+    """A Gymnasium env to evaluate in, in place of the dataset's simulator."""
+    eval_every: Count = 50
+    """Rounds between evaluations. The last step is always evaluated."""
+    eval_episodes: Annotated[int, Interval(ge=0, le=1000)] = 10
+    """Episodes in an evaluation. 0 turns evaluation off."""
+    final_evaluations: Count = 1
+    """The final score is the mean of this many last evaluations."""
+    log_every: Count = 5
+    """Rounds between records in TensorBoard."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project."""
+    run_folder: Path | None = None
+    """Where logs, checkpoint, policy and result go. By default a new folder under runs/."""
+    checkpoint_every: Count = 10
+    """Rounds between checkpoints."""
+    stop_after: Count | None = None
+    """Save and stop after this step, to resume later."""
+    resume: Path | None = None
+    """Continue the run in this folder, with its settings."""
+    device: str | None = None
+    """The torch device to train on. By default CUDA where present, else the CPU."""
+    precision: Literal["auto", "float32"] = "auto"
+    """Auto takes TF32 products on CUDA, and bfloat16 hidden layers on CPUs that have it."""
+    compile: Literal["auto", "on", "off"] = "auto"
+    """Auto uses torch.compile on CUDA, and on the CPU for 50,000 batches or more."""
+    capture: bool = True
+    """On CUDA, launch each update as one captured graph."""
+
+
+PRESETS = {
+    "fast": Args(),
+    "bold": Args(preset="bold", reach=4.0, episode_steps=100, discount=0.99, noise=1.0),
+}
+
+
+class EnsembleMLP(nn.Module):
+    """`members` ReLU networks of one shape, stacked so that each layer is one matrix product."""
+
+    def __init__(self, members: int, inputs: int, outputs: int, args: Args) -> None:
+        super().__init__()
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        self.cpu_type = hidden_type(args.precision, torch.device("cpu"))
+        sizes = [inputs, *[args.hidden_units] * args.hidden_layers, outputs]
+        for fan_in, fan_out in pairwise(sizes):
+            bound = fan_in**-0.5
+            self.weights.append(torch.empty(members, fan_in, fan_out).uniform_(-bound, bound))
+            self.biases.append(torch.empty(members, 1, fan_out).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[N, inputs] to [members, N, outputs]."""
+        *hidden, last = zip(self.weights, self.biases, strict=True)
+        x = x.to(self.cpu_type if x.is_cpu and self.training else x.dtype).expand(
+            len(self.weights[0]), -1, -1
+        )
+        for weight, bias in hidden:
+            x = torch.bmm(x, weight.to(x.dtype)).add_(bias.to(x.dtype)).relu_()
+        weight, bias = last
+        # Outputs stay in float32, since bfloat16 cannot tell a value of 100 from 100.4.
+        if weight.shape[-1] == 1:  # Faster than a product with one column.
+            return (x * weight.mT).sum(-1, keepdim=True) + bias
+        return torch.bmm(x.float(), weight).add_(bias)
+
+
+class Agent(nn.Module):
+    """From standardised observations to a correction in [-1, 1], and to a value."""
+
+    deviation: Tensor
+
+    def __init__(self, observations: int, actions: int, args: Args) -> None:
+        super().__init__()
+        self.actor = EnsembleMLP(1, observations, actions, args)
+        self.critic = EnsembleMLP(1, observations, 1, args)
+        self.unit = 1 / max(1 - args.discount, 1e-3)  # The value of a reward of 1 for ever.
+        self.register_buffer("deviation", torch.tensor(args.exploration))
+        with torch.no_grad():  # Training starts from the clone itself.
+            self.actor.weights[-1].zero_(), self.actor.biases[-1].zero_()
+
+    def value(self, observations: Tensor) -> Tensor:
+        return self.critic(observations)[0, :, 0] * self.unit
+
+
+class Batch(NamedTuple):
+    observations: Tensor
+    corrections: Tensor
+    log_densities: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+def log_density(corrections: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
+    """Of a Gaussian, without the constant, which cancels in a ratio."""
+    return -0.5 * ((corrections - mean) / deviation).square().sum(-1)
+
+
+def advantages_of(errors: Tensor, ended: Tensor, decay: float) -> Tensor:
+    """Generalised advantage estimation, from one-step errors and episode ends [T, N]."""
+    advantages, ahead = torch.empty_like(errors), torch.zeros_like(errors[0])
+    for t in reversed(range(len(errors))):
+        advantages[t] = ahead = errors[t] + decay * ~ended[t] * ahead
+    return advantages
+
+
+def total_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    mean = agent.actor(batch.observations)[0]
+    ratio = (log_density(batch.corrections, mean, agent.deviation) - batch.log_densities).exp()
+    held = ratio.clamp(1 - args.clip_range, 1 + args.clip_range)
+    losses = {
+        "actor_loss": -torch.minimum(ratio * batch.advantages, held * batch.advantages).mean(),
+        "bound_loss": (mean.abs() - 1).relu().square().sum(-1).mean(),
+        "critic_loss": ((agent.value(batch.observations) - batch.returns) / agent.unit)
+        .square()
+        .mean(),
+    }
+    metrics = {name: value.detach() for name, value in losses.items()}
+    return torch.stack([*losses.values()]).sum(), metrics
+
+
+@torch.no_grad()
+def gather(
+    agent: Agent, envs: ModelVectorEnv, data: TrainingData, args: Args, generator: torch.Generator
+) -> tuple[Batch, dict[str, Tensor]]:
+    """One round of imagined steps, and its metrics."""
+    centre, scale = map(data.tensor, data.logs.observation_moments)
+    states, steps = envs.state_dict()["states"], []
+    for _ in range(args.rollout_steps):
+        mean = agent.actor(seen := (states - centre) / scale)[0]
+        noise = torch.randn(mean.shape, generator=generator, device=mean.device)
+        corrections = mean + agent.deviation * noise
+        states, rewards, terminated, truncated, info = envs.step_tensors(corrections)
+        steps.append((seen, corrections, mean, rewards, terminated, truncated, info["final_obs"]))
+    seen, corrections, mean, rewards, terminated, truncated, reached = map(
+        torch.stack, zip(*steps, strict=True)
+    )
+    values, following = (
+        agent.value(x.flatten(0, 1)).view_as(rewards) for x in (seen, (reached - centre) / scale)
+    )
+    errors = rewards + args.discount * ~terminated * following - values
+    advantages = advantages_of(errors, terminated | truncated, args.discount * args.trace_decay)
+    standardised = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+    densities = log_density(corrections, mean, agent.deviation)
+    columns = (seen, corrections, densities, standardised, values + advantages)
+    metrics = {"reward": rewards.mean(), "terminations": terminated.float().mean()}
+    return Batch(*(column.flatten(0, 1) for column in columns)), metrics
+
+
+def make_update(
+    agent: Agent, envs: ModelVectorEnv, data: TrainingData, args: Args, generator: torch.Generator
+) -> tuple[Callable[[int], dict[str, Tensor]], torch.optim.Optimizer]:
+    """The function that makes round number `step`, and its optimiser."""
+    device, count = data.device, args.num_envs * args.rollout_steps
+    acceleration.keep_freed_memory()
+    optimiser = torch.optim.Adam(agent.parameters(), fused=True, capturable=device.type == "cuda")
+    size, rate = min(args.batch_size, count), torch.zeros((), device=device)
+    widths = ((data.observation_size,), (data.action_size,), (), (), ())
+    batch = Batch(*(torch.zeros(size, *width, device=device) for width in widths))
+
+    def losses() -> tuple[Tensor, dict[str, Tensor]]:
+        return total_loss(agent, batch, args)
+
+    batches = args.steps * args.epochs * (count // size)
+    tuned_losses = acceleration.compiled(losses, args.compile, batches, device)
+
+    def learn() -> dict[str, Tensor]:
+        optimiser.zero_grad()
+        loss, metrics = tuned_losses()
+        loss.backward()
+        optimiser.param_groups[0]["lr"] = rate
+        optimiser.step()
+        return metrics
+
+    tuned_learn = acceleration.captured(learn, device) if args.capture else learn
+
+    def update(step: int) -> dict[str, Tensor]:
+        left = 1 - (step - 1) / args.steps
+        rate.fill_(args.learning_rate * left)
+        agent.deviation.fill_(left * args.exploration + (1 - left) * args.final_exploration)
+        with acceleration.matrix_products(args.precision, device):
+            gathered, metrics = gather(agent, envs, data, args, generator)
+            for _ in range(args.epochs):
+                order = torch.randperm(count, generator=generator, device=device)
+                for rows in order[: count // size * size].view(-1, size):
+                    for column, source in zip(batch, gathered, strict=True):
+                        torch.index_select(source, 0, rows, out=column)
+                    metrics |= tuned_learn()
+        return metrics
+
+    return update, optimiser
+
+
+def train(args: Args) -> Result:
+    """Train, evaluate and save. Returns what the run folder's result.json holds."""
+    args = flags.checked(args)
+    device = choose_device(args.device)
+    training_set = load_training_set(args.env_id, args.dataset_id)
+    build = training_set.require_build("PPO")
+    data, refiner = TrainingData(training_set, device), None
+    if args.refine:
+        refiner = Refiner(
+            training_set.require_build("--refine").name, args.steps, seed=args.seed,
+            refinement=args.refinement, horizon=args.horizon, min_confidence=args.min_confidence,
+            max_uncertainty=args.max_uncertainty,
+        )  # fmt: skip
+
+    envs = ModelVectorEnv(
+        build.name, args.num_envs, guided=True, reach=args.reach, horizon=args.episode_steps,
+        disagreement_penalty=args.disagreement_penalty, noise=args.noise, max_episode_steps=-1,
+        autoreset_mode=AutoresetMode.SAME_STEP, device=device, precision=args.precision,
+    )  # fmt: skip
+    envs.reset_tensors(seed=args.seed)
+    guide: Any = envs.guide
+
+    torch.manual_seed(args.seed)
+    agent = Agent(data.observation_size, data.action_size, args).to(device)
+    generator = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
+    update, optimiser = make_update(agent, envs, data, args, generator)
+    parts = {"networks": agent, "optimiser": optimiser, "envs": envs}
+
+    def policy() -> Policy:
+        return guide.with_correction(agent.actor, build.data)
+
+    def explore(observations: np.ndarray) -> np.ndarray:
+        mean = agent.actor(data.standardise(observations))[0]
+        return guide(observations, (mean + agent.deviation * torch.randn_like(mean)).cpu().numpy())
+
+    def pay(reward: Reward) -> None:
+        if args.control:
+            reward = replace(reward, scale=0.0, offset=float(training_set.rewards(args.control)[0]))
+        envs.set_reward(reward)
+
+    with Run(AGENT, args, data, parts, generator, refiner, policy) as run:
+        pay(refiner.reward if refiner else build.reward)
+        for step in run.steps():
+            metrics = update(step)
+            if refiner is not None and refiner.step(step, explore) is not None:
+                pay(refiner.reward)
+            run.after_update(step, metrics)
+        return run.finish()
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        train(flags.parse(AGENT, PRESETS))

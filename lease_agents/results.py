@@ -1,0 +1,95 @@
+"""A run's result.json, and the lines that end its output."""
+
+import json
+import platform
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+import torch
+
+from lease_agents import flags
+from lease_agents.checkpoints import quoted
+from lease_envs import Estimate, Estimates, TrainingSet, write_atomically
+
+EVALUATION_SEED = 1_000_000
+
+
+class EstimateRecord(TypedDict):
+    value: float
+    low: float
+    high: float
+    unfamiliar: float
+    trusted: bool
+    verdict: str
+    reason: str
+    logs: float
+    """The logged episodes' mean return under the same reward."""
+
+
+Result = TypedDict(
+    "Result",
+    {
+        "agent": str, "folder": str, "settings": dict[str, Any], "dataset": str,
+        "build": Mapping[str, Any] | None, "refinement": Mapping[str, Any] | None,
+        "versions": dict[str, str], "machine": str, "step": int,
+        "evaluations": list[dict[str, float]], "return": float | None, "score": float | None,
+        "estimate": EstimateRecord | None, "chosen": NotRequired[str],
+        "candidates": NotRequired[dict[str, EstimateRecord]],
+    },
+)  # fmt: skip
+
+
+def new_result(
+    agent: str, folder: Path, args: flags.Dataclass, training_set: TrainingSet, device: torch.device
+) -> Result:
+    return {
+        "agent": agent,
+        "folder": str(folder),
+        "settings": flags.stored_settings(args),
+        "dataset": training_set.dataset.id,
+        "build": training_set.provenance,
+        "refinement": None,
+        "versions": {name: version(name) for name in ("lease-rl", "torch")},
+        "machine": f"{platform.machine()}, {device}",
+        "step": 0,
+        "evaluations": [],
+        "return": None,
+        "score": None,
+        "estimate": None,
+    }
+
+
+def estimate_record(found: Estimate, among: Estimates) -> EstimateRecord:
+    return EstimateRecord(
+        value=found.value, low=found.low, high=found.high, unfamiliar=found.unfamiliar,
+        trusted=found.trusted, verdict=found.verdict, reason=found.reason, logs=among.logs.value,
+    )  # fmt: skip
+
+
+def write_result(result: Result) -> Result:
+    write_atomically(Path(result["folder"], "result.json"), json.dumps(result, indent=2).encode())
+    return result
+
+
+def closing_lines(result: Result, done: bool) -> Iterator[str]:
+    if control := result["settings"].get("control"):
+        yield f"This was a control run on the {control} reward, not the dataset's."
+    if record := result["refinement"]:
+        yield f"Refinement kept {record['pairs_kept']:,} of {record['pairs_made']:,} pairs."
+    yield f"Policy: lease_envs.load_policy({result['folder']!r})"
+    if not done:
+        yield f"Stopped after step {result['step']}. Go on with --resume {quoted(result['folder'])}"
+    elif result["return"] is not None:
+        yield f"Mean return: {result['return']:.1f}"
+        if result["score"] is not None:
+            yield f"Normalised score: {result['score']:.1f}"
+    elif found := result["estimate"]:
+        yield (
+            f"Estimate from the model, not a real score: learned return {found['value']:,.1f} "
+            f"({found['low']:,.1f} to {found['high']:,.1f}) against the logs' "
+            f"{found['logs']:,.1f}: {found['verdict']}. {found['reason']}"
+        ).rstrip()
+    else:
+        yield "Not evaluated: no simulator was run. --eval-env-id names one."

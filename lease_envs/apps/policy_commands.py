@@ -1,0 +1,58 @@
+"""The commands that judge and deploy policies. Each imports its work only when it runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from lease_envs.apps.build_commands import Name
+from lease_envs.base.errors import LeaseError
+
+Positional = tyro.conf.Positional
+
+
+@dataclass
+class Evaluate:
+    """Estimate, without a simulator, whether runs' policies are better than the logs."""
+
+    name: Name
+    """The build whose reward and logs they are judged by."""
+    folders: Annotated[tuple[Path, ...], Positional, tyro.conf.arg(metavar="RUN...")]
+    """Run folders or policy files."""
+    seed: int = 0
+    """Seeds the imagined episodes."""
+    device: str | None = None
+    """The torch device. By default CUDA where present, else the CPU."""
+
+    def run(self) -> None:
+        from lease_envs.builds.evaluation import evaluate
+
+        if not self.folders or self.seed < 0:
+            raise LeaseError(
+                "Name one or more run folders after the build, and a --seed of 0 or more."
+            )
+        runs = {str(folder): folder for folder in self.folders}
+        print(evaluate(self.name, runs, seed=self.seed, device=self.device))
+
+
+@dataclass
+class Deploy:
+    """Write a run's policy as one ONNX file, from raw observations to actions."""
+
+    folder: Annotated[Path, Positional, tyro.conf.arg(metavar="RUN")]
+    """A run folder or a policy file."""
+    output: Annotated[Path, Positional, tyro.conf.arg(metavar="FILE.onnx")]
+    """The file to write."""
+
+    def run(self) -> None:
+        from lease_envs.integrations.onnx import write_onnx
+        from lease_envs.learning.policy import load_policy
+
+        write_onnx(policy := load_policy(self.folder), self.output)
+        gives = "actions and familiarity" if policy.coverage else "actions"
+        width = len(policy.observation_mean)
+        print(f"Wrote {self.output}. It maps observations [N, {width}] to {gives}.")
+
+
+COMMANDS = {"evaluate": Evaluate, "deploy": Deploy}
