@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lease_envs import LeaseError, LeaseWarning, build, cli, load_dataset
+from lease_envs import LeaseError, LeaseWarning, build, cli, evaluate, load_dataset
 from lease_envs.apps.report import clips, plots, verdict
 from lease_envs.apps.report.clips import extreme_clips
 from lease_envs.apps.report.comparison import compare
@@ -145,11 +145,25 @@ def test_runs_that_are_not_the_builds_finished_result_are_marked(builds):
     Path(stopped, "result.json").unlink()
     assert marks(stopped).startswith("Stopped at step 5 of")
     cli.main(["report", "toy", "--runs", control, "--runs", stopped])
-    assert Path("toy-report.html").read_text().count("<mark>") == 2
+    assert Path("toy-report.html").read_text().count("<mark>Stopped") == 2
     build("toy", toy.logs(cliff=toy.CLIFF), replace=True, **toy.TINY | {"num_labels": 20})
     assert "has been replaced" in marks(control) and "Not of this build" in marks(stopped)
     with pytest.raises(LeaseError, match="Cannot read a result from nowhere"):
         marks("nowhere")
+
+
+def test_estimates_stand_apart_from_scores_with_imagined_clips_beside_logged_ones(builds):
+    folders = [Path(train(iql, name, eval_episodes=0)["folder"]) for name in ("toy", "hop")]
+    write_report("toy", path := Path("report.html"), folders, ["0", "action[0]"])
+    page, found = path.read_text(), evaluate("toy", {"run": folders[0]})["run"]
+    scores, estimates = page.split('<section id="estimates">')
+    figures = f"{found.value:,.1f} ({found.low:,.1f} to {found.high:,.1f})"
+    assert figures in estimates and scores.count("no final evaluation") == 2
+    assert "No estimate. Its observations or actions" in estimates
+    imagined, logged = played(page, "estimates")[0]
+    np.testing.assert_allclose(imagined["values"][2], found.imagined[0].actions[:, 0], rtol=1e-6)
+    assert imagined["values"][0][0] == logged["values"][0][0]
+    assert imagined["values"][2] != logged["values"][2]
 
 
 def test_scores_give_way_to_returns_if_a_run_has_none(builds):

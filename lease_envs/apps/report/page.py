@@ -104,16 +104,22 @@ def write_report(
         figures = {key: figure and plots.address(figure) for key, figure in drawn.items()}
         effects, against_true = _effects(build, reel), _against_true(build)
 
+    best_and_worst, judged = extremes(build, reel), None
+    if runs:
+        from lease_envs.apps.report.estimates import judge  # Only this part needs torch.
+
+        judged = judge(build, runs, reel)
+
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE), autoescape=True, undefined=jinja2.StrictUndefined
     )
     script = _static("js")
     page = pages.get_template("template.html").render(
         name=name, verdicts=verdicts, comparison=comparison, facts=list(facts(build)),
-        effects=effects, extremes=extremes(build, reel), suspects=suspects(build, reel),
+        effects=effects, extremes=best_and_worst, suspects=suspects(build, reel),
         listed=build.manifest["results"].get("suspected_mistakes"), against_true=against_true,
-        figures=figures, runs=runs, unit=unit, colours=plots.COLOURS, setup=reel.setup(),
-        style=_static("css"), script=script,
+        figures=figures, runs=runs, judged=judged, unit=unit, colours=plots.COLOURS,
+        setup=reel.setup(), style=_static("css"), script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )  # fmt: skip
     write_atomically(path, page.encode(errors="replace"))
