@@ -1,9 +1,11 @@
 """The two things that the page can ask: which of two clips is better, or how good one clip is."""
 
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -34,30 +36,13 @@ def clips_of(subject: Subject) -> list[Clip]:
     return subject.clips if isinstance(subject, Pair) else [subject]
 
 
-class Questions(Protocol):
+class Questions(ABC):
     mode: str
     asks: str
     """With `answers`, the keys under which a request holds the subject and what was said of it."""
     answers: str
     titles: tuple[str, ...]
-
-    @property
-    def file(self) -> LabelFile | RatingFile: ...
-
-    def parse(self, cells: Mapping[str, str]) -> Row | Rating: ...
-
-    def propose(
-        self, posterior: PoolPosterior | None, taken: Taken, number: int
-    ) -> tuple[Subject, str] | None:
-        """The question of this `number`, and the reward's guess if it is a fair check."""
-
-    def checks(self, rows: Sequence[Any]) -> tuple[Checks, dict[str, object]]:
-        """Also whatever else a reply's status says of them."""
-
-
-class PairQuestions:
-    mode, asks, answers = "pairs", "pair", "preferred"
-    titles: tuple[str, ...] = ("First", "Second")
+    file_type: type[LabelFile | RatingFile]
 
     def __init__(
         self,
@@ -68,7 +53,25 @@ class PairQuestions:
         rng: np.random.Generator,
     ) -> None:
         self._data, self._sampler, self._length, self._rng = data, sampler, length, rng
-        self.file = LabelFile(path, data)
+        self.file = self.file_type(path, data)
+
+    @abstractmethod
+    def parse(self, cells: Mapping[str, str]) -> Row | Rating: ...
+
+    @abstractmethod
+    def propose(
+        self, posterior: PoolPosterior | None, taken: Taken, number: int
+    ) -> tuple[Subject, str] | None:
+        """The question of this `number`, and the reward's guess if it is a fair check."""
+
+    @abstractmethod
+    def checks(self, rows: Sequence[Any]) -> tuple[Checks, dict[str, object]]:
+        """Also whatever else a reply's status says of them."""
+
+
+class PairQuestions(Questions):
+    mode, asks, answers = "pairs", "pair", "preferred"
+    titles, file_type = ("First", "Second"), LabelFile
 
     def parse(self, cells: Mapping[str, str]) -> Row:
         return parse_row([cells[column] for column in COLUMNS], self._data)
@@ -101,23 +104,15 @@ class PairQuestions:
         }
 
 
-class RatingQuestions:
+class RatingQuestions(Questions):
     """Clips are drawn at random, so each is a check. The guess is its chance of beating another."""
 
     mode, asks, answers = "ratings", "clip", "rating"
-    titles: tuple[str, ...] = ("Clip",)
+    titles, file_type = ("Clip",), RatingFile
 
-    def __init__(
-        self,
-        data: Transitions,
-        path: Path,
-        sampler: ActiveSampler,
-        length: int,
-        rng: np.random.Generator,
-    ) -> None:
-        self._data, self._sampler, self._length, self._rng = data, sampler, length, rng
-        self._rivals = np.array(self._draw(_RIVALS))
-        self.file = RatingFile(path, data)
+    @cached_property
+    def _rivals(self) -> np.ndarray:
+        return np.array(self._draw(_RIVALS))
 
     def _draw(self, pairs: int) -> list[int]:
         drawn = (self._sampler.propose(None, set(), self._rng) for _ in range(pairs))
@@ -158,4 +153,4 @@ class RatingQuestions:
         return Checks(len(points), correlation * (len(points) - 1) ** 0.5, text), {}
 
 
-MODES: dict[str, Callable[..., Questions]] = {"pairs": PairQuestions, "ratings": RatingQuestions}
+MODES: dict[str, type[Questions]] = {"pairs": PairQuestions, "ratings": RatingQuestions}
