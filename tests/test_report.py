@@ -148,6 +148,11 @@ def test_runs_that_are_not_the_builds_finished_result_are_marked(builds):
     assert Path("toy-report.html").read_text().count("<mark>Stopped") == 2
     build("toy", toy.logs(cliff=toy.CLIFF), replace=True, **toy.TINY | {"num_labels": 20})
     assert "has been replaced" in marks(control) and "Not of this build" in marks(stopped)
+    unfinished = {"agent": "improve", "dataset": "x", "settings": {}, "step": 0, "evaluations": []}
+    Path("result.json").write_text(json.dumps(unfinished))
+    assert "Stopped before it chose" in marks(".")
+    Path("result.json").write_text(json.dumps(unfinished | {"chosen": "clone"}))
+    assert "Stopped" not in marks(".")
     with pytest.raises(LeaseError, match="Cannot read a result from nowhere"):
         marks("nowhere")
 

@@ -39,6 +39,8 @@ class _Record(BaseModel, extra="allow"):
     evaluations: list[dict[str, float]]
     dataset: str | None = None
     build: _Provenance | None = None
+    chosen: str | None = None
+    """The candidate that `improve` ended with."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,9 @@ def read_run(folder: Path, build: Build) -> Run:
     if settings.control:
         marks.append(f"Control run on the {settings.control} reward, not the learned one")
     stopped = record.dataset is None or record.step < (settings.steps or 0)
-    if stopped:
+    if not (record.step or settings.steps or record.chosen):
+        marks.append("Stopped before it chose a policy")
+    elif stopped:
         total = f" of {settings.steps:,}" if settings.steps else ""
         marks.append(f"Stopped at step {record.step:,}{total}")
     source = record.dataset or settings.env_id or settings.dataset_id

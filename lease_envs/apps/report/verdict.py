@@ -95,4 +95,4 @@ def next_step(build: Build, reward: Verdict, model: Verdict, has_runs: bool) -> 
         why = "Check that they do what you meant, and try one on the real system with care."
         return Verdict("next", "Next: look at the runs below", why)
     why = "First check below that the best clips are ones that you would choose."
-    return Verdict("next", "Next: train a policy", why, train)
+    return Verdict("next", "Next: train a policy", why, train.replace(".iql", ".improve", 1))
