@@ -80,6 +80,8 @@ class Args:
     """Lower the reward by this many of its posterior deviations."""
     noise: Weight = 1.5
     """Multiplies the model's noise. More makes a sturdier policy, up to a point."""
+    drift: Weight = 0.5
+    """Each imagined episode shifts all its actions by about this many of their deviations."""
 
     num_envs: Count = 512
     """How many episodes are imagined at once."""
@@ -175,17 +177,21 @@ class Agent(nn.Module):
 
     deviation: Tensor
 
-    def __init__(self, observations: int, actions: int, args: Args) -> None:
+    def __init__(
+        self, observations: int, actions: int, args: Args, mean_reward: float = 0.0
+    ) -> None:
         super().__init__()
         self.actor = EnsembleMLP(1, observations, actions, args)
         self.critic = EnsembleMLP(1, observations, 1, args)
-        self.unit = 1 / max(1 - args.discount, 1e-3)  # The value of a reward of 1 for ever.
+        # The critic learns only how a state differs from earning the logs' mean reward for ever.
+        horizon = 1 / max(1 - args.discount, 1e-3)
+        self.baseline, self.unit = mean_reward * horizon, 0.1 * horizon
         self.register_buffer("deviation", torch.tensor(args.exploration))
         with torch.no_grad():  # Training starts from the clone itself.
             self.actor.weights[-1].zero_(), self.actor.biases[-1].zero_()
 
     def value(self, observations: Tensor) -> Tensor:
-        return self.critic(observations)[0, :, 0] * self.unit
+        return self.critic(observations)[0, :, 0] * self.unit + self.baseline
 
 
 class Batch(NamedTuple):
@@ -312,14 +318,16 @@ def train(args: Args) -> Result:
 
     envs = ModelVectorEnv(
         build.name, args.num_envs, guided=True, reach=args.reach, horizon=args.episode_steps,
-        disagreement_penalty=args.disagreement_penalty, noise=args.noise, max_episode_steps=-1,
-        autoreset_mode=AutoresetMode.SAME_STEP, device=device, precision=args.precision,
+        disagreement_penalty=args.disagreement_penalty, noise=args.noise, drift=args.drift,
+        max_episode_steps=-1, autoreset_mode=AutoresetMode.SAME_STEP, device=device,
+        precision=args.precision,
     )  # fmt: skip
     envs.reset_tensors(seed=args.seed)
     guide: Any = envs.guide
 
     torch.manual_seed(args.seed)
-    agent = Agent(data.observation_size, data.action_size, args).to(device)
+    mean_reward = -1.0 if training_set.transform == "negative" else 1.0  # By the transform.
+    agent = Agent(data.observation_size, data.action_size, args, mean_reward).to(device)
     generator = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
     update, optimiser = make_update(agent, envs, data, args, generator)
     parts = {"networks": agent, "optimiser": optimiser, "envs": envs}

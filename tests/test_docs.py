@@ -8,12 +8,14 @@ import site
 import subprocess
 import sys
 import venv
+from importlib import import_module
 from pathlib import Path
 
+import gymnasium
 import pytest
 
 import lease_envs
-from lease_agents import cql, flags, iql
+from lease_agents import flags
 from lease_envs import cli
 from tests.conftest import ROOT
 
@@ -80,7 +82,13 @@ def test_the_guide_ends_in_a_policy_that_beats_the_logs():
     names = {}
     exec(blocks(ROOT / "docs/own-robot.md", "python"), names)
     assert names["built"].true_rewards is None
-    assert names["returns"].mean() > names["logged_returns"].mean() + 300
+    assert names["best"] == "runs/taught" and names["observation"][0] > 0.95
+    robots = [gymnasium.make("Pendulum-v1") for _ in range(20)]
+    taught, copy = (
+        lease_envs.episode_returns(lease_envs.load_policy(f"runs/{name}"), robots, 1000).mean()
+        for name in ("taught", "copy")
+    )
+    assert taught > max(copy, -400)  # The logs' mean is about -850.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -89,11 +97,11 @@ def test_links_lead_somewhere_and_commands_parse(page):
         assert (page.parent / target).exists()
     for line in blocks(page, "sh").replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
-        agent = re.search(r"lease_agents[./](iql|cql)", line)
+        agent = re.search(r"lease_agents[./](iql|cql|ppo|rebrac|improve)", line)
         if words[:1] == ["lease"]:
             assert type(cli.parse(words[1:])) is cli.COMMANDS[words[1]]
         elif agent and "--resume" not in words:
-            presets = {"iql": iql, "cql": cql}[agent[1]].PRESETS
+            presets = import_module(f"lease_agents.{agent[1]}").PRESETS
             args = flags.parse(
                 agent[1], presets, shlex.split(line.split(agent[0])[1], True)[".py" in line :]
             )

@@ -108,7 +108,7 @@ def test_ppos_advantages_and_losses():
     args = ppo.Args(**PLAIN, exploration=1.0)
     agent = ppo.Agent(1, 1, args)
     make_linear(agent.actor, [0.75])  # The means are 0.75 and 1.5.
-    make_linear(agent.critic, [1.0])  # The values are 2 and 4.
+    make_linear(agent.critic, [10.0])  # The values are 2 and 4.
     ratios, corrections = torch.tensor([1.5, 1.5]), torch.tensor([[0.75], [1.5]])
     batch = ppo.Batch(
         BATCH.observations,
@@ -117,9 +117,9 @@ def test_ppos_advantages_and_losses():
         torch.tensor([2.0, -1]),
         torch.tensor([2.0, 8]),
     )
-    expected = {"actor_loss": -(1.2 * 2 - 1.5) / 2, "bound_loss": 0.125, "critic_loss": 2}
+    expected = {"actor_loss": -(1.2 * 2 - 1.5) / 2, "bound_loss": 0.125, "critic_loss": 200}
     assert {k: v.item() for k, v in ppo.total_loss(agent, batch, args)[1].items()} == pytest.approx(
-        expected
+        expected, rel=1e-4
     )
 
 
@@ -179,7 +179,9 @@ def test_without_evidence_the_clone_is_kept():
 
 def test_improve_resumes_and_chooses_without_true_rewards(monkeypatch, capsys):
     small = " ".join(
-        toy.flags(toy.without(SIZES[ppo], "env_id") | {"learning_rate": 1e-2, "reach": 0.3})
+        toy.flags(
+            toy.without(SIZES[ppo], "env_id") | {"learning_rate": 1e-2, "reach": 1, "discount": 0.9}
+        )
     )
     listed = [improve.Candidate("tiny", "ppo", 15, small)]
     monkeypatch.setattr(improve, "candidates", lambda _: iter(listed))

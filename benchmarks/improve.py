@@ -1,0 +1,129 @@
+"""What `improve`, and stock agents in the guided env, score in the real simulator.
+
+    python -m benchmarks.improve
+    python -m benchmarks.improve --logs hopper-medium --minutes 4 --workers 1
+    python -m benchmarks.improve --logs hopper-medium-expert --agent PPO
+
+Every build has 100 scripted labels, 15% of them wrong. The simulator runs only after the choice,
+for 20 episodes a policy. The guide and the judge are trained before the clock starts.
+"""
+
+import time
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium
+import stable_baselines3
+import tyro
+
+import lease_envs
+from benchmarks.datasets import LOGS, Logs
+from benchmarks.records import RESULTS, Results, Row, read_entries
+from lease_agents import improve
+
+EPISODES = 20
+MEASURED = (
+    "hopper-medium", "walker2d-medium", "halfcheetah-medium", "hopper-d4rl-policy",
+    "halfcheetah-d4rl-policy", "hopper-medium-expert", "halfcheetah-medium-expert", "maze",
+    "cartpole",
+)  # fmt: skip
+
+
+def improved(
+    logs: Logs, seed: int, minutes: float, workers: int | None, runs: Path
+) -> dict[str, Any]:
+    build = logs.build(seed)
+    lease_envs.evaluate(build.name, {"guide": build.guide})
+    folder = runs / f"{build.name}-{minutes:g}-{workers}"
+    place: dict[str, Any] = {"resume" if folder.exists() else "run_folder": folder}
+    args = improve.Args(
+        f"LEASE-{build.name}", minutes=minutes, seed=seed, workers=workers, eval_episodes=0, **place
+    )
+    result, tried = improve.train(args), {}
+    for name, found in result["candidates"].items():
+        own = folder / "candidates" / name
+        policy = build.guide if name == improve.CLONE else lease_envs.load_policy(own)
+        tried[name] = {
+            "steps": improve.steps_done(own),
+            "score": logs.real_score(policy, EPISODES, 1000 * seed),
+            **{key: found[key] for key in ("value", "low", "verdict")},  # type: ignore[literal-required]
+        }
+    return {"logs": logs.logged_score(build), "chosen": result["chosen"], "candidates": tried}
+
+
+def stock(logs: Logs, seed: int, minutes: float, agent: str) -> dict[str, Any]:
+    """One of stable-baselines3's agents, with its default settings, in one guided env."""
+    build = logs.build(seed)
+    env = gymnasium.make(f"LEASE-{build.name}-v0", guided=True)
+    learner, end = (
+        getattr(stable_baselines3, agent)("MlpPolicy", env, seed=seed),
+        time.time() + 60 * minutes,
+    )
+    learner.learn(10**8, callback=lambda *_: time.time() < end)
+    score = logs.real_score(
+        lambda x: build.guide(x, learner.predict(x, deterministic=True)[0]), EPISODES, 1000 * seed
+    )
+    return {"logs": logs.logged_score(build), "steps": learner.num_timesteps, "score": score}
+
+
+def _entries(wanted: bool) -> Iterator[tuple[list[str], dict[str, Any]]]:
+    for key, found in read_entries("improve").items():
+        if ("candidates" in found) == wanted:
+            yield key.split("/"), found
+
+
+def improved_table() -> Iterator[Row]:
+    yield (
+        "Logs",
+        "Seed",
+        "Budget",
+        "Mean logged episode",
+        "Weighted clone",
+        "`improve`",
+        "It kept",
+        "Best candidate",
+    )
+    for (name, _, seed, minutes, workers), found in _entries(True):
+        scores = {key: tried["score"] for key, tried in found["candidates"].items()}
+        figures = (f"{x:.1f}" for x in (scores[improve.CLONE], scores[found["chosen"]]))
+        logged = "" if name == "maze" else f"{found['logs']:.1f}"
+        budget = f"{minutes} min, {'2 cores' if workers == 'None' else f'{workers} core'}"
+        yield name, seed, budget, logged, *figures, found["chosen"], f"{max(scores.values()):.1f}"
+
+
+def stock_table() -> Iterator[Row]:
+    yield "Logs", "Agent", "Seed", "Minutes on one core", "Steps", "Mean logged episode", "Score"
+    for (name, agent, seed, minutes, _), found in _entries(False):
+        yield (
+            name,
+            agent,
+            seed,
+            minutes,
+            f"{found['steps']:,}",
+            f"{found['logs']:.1f}",
+            f"{found['score']:.1f}",
+        )
+
+
+def main(
+    logs: tuple[str, ...] = MEASURED,
+    seeds: tuple[int, ...] = (0, 1, 2),
+    agent: Literal["improve", "PPO", "SAC"] = "improve",
+    minutes: float = 10,
+    workers: int | None = None,
+    runs: Path = Path("runs/improve"),
+    output: Path = RESULTS,
+) -> None:
+    results = Results("improve", output)
+    for seed, name in product(seeds, logs):
+        if (key := f"{name}/{agent}/{seed}/{minutes:g}/{workers}") not in results:
+            if agent == "improve":
+                results.add(key, **improved(LOGS[name], seed, minutes, workers, runs))
+            else:
+                results.add(key, **stock(LOGS[name], seed, minutes, agent))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
