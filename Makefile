@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 demo: install
 	$(BIN)/lease build hopper-medium-expert
-	@$(BIN)/python -m lease_agents.iql --env-id LEASE-hopper-medium-expert --seed $(SEED)
+	@$(BIN)/python -m lease_agents.improve --env-id LEASE-hopper-medium-expert --seed $(SEED) --minutes 4
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
@@ -27,7 +27,7 @@ check: .venv/.dev
 gpu: .venv/.dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No GPU was found.')"
 	$(BIN)/python -m pytest tests/test_acceleration.py tests/test_envs.py
-	$(BIN)/python -m benchmarks.speed --device cuda --parts iql cql envs
+	$(BIN)/python -m benchmarks.speed --device cuda --parts iql cql envs ppo
 
 # Tests with every direct dependency at the lowest version that pyproject.toml allows.
 floors: .venv/.dev

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from lease_agents import cql, iql
+from lease_agents import cql, improve, iql, ppo, rebrac
 from lease_envs import PRESETS, locked, write_atomically
 
 ROOT = Path(__file__).parents[1]
@@ -53,7 +53,9 @@ def context() -> dict[str, Any]:
     names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     return {
         "commit": commit.stdout.strip(),
-        "defaults": digest(PRESETS, iql.PRESETS, cql.PRESETS),
+        "defaults": digest(
+            PRESETS, *(agent.PRESETS for agent in (iql, cql, ppo, rebrac)), improve.CANDIDATES
+        ),
         "hardware": {
             "processor": names[0] if names else platform.processor(),
             "bfloat16": torch.cpu._is_avx512_bf16_supported(),

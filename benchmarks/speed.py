@@ -8,6 +8,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,22 +16,23 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import gymnasium
 import numpy as np
+import stable_baselines3
 import torch
 import tyro
 from torch.utils.flop_counter import FlopCounterMode
 
 import lease_envs
 from benchmarks.records import RESULTS, Results
-from lease_agents import acceleration, cql, iql
+from lease_agents import acceleration, cql, iql, ppo
 from lease_agents.data import TrainingData
 from lease_envs import choose_device, load_training_set
 
 Work = Callable[[], Any]
-Part = Literal["iql", "cql", "envs", "rewards", "imports"]
+Part = Literal["iql", "cql", "envs", "ppo", "rewards", "imports", "busy"]
 
 
 def race(
@@ -148,6 +150,46 @@ def time_envs(name: str, device: torch.device, seconds: float) -> dict[str, Any]
     return found | {"batch": size, "cores": os.cpu_count()}
 
 
+def time_ppo(name: str, device: torch.device, seconds: float) -> dict[str, Any]:
+    """Env steps a second, learning included: ours in the model, and SB3's in MuJoCo."""
+    args, data = ppo.Args(), TrainingData(lease_envs.load_training_set(f"LEASE-{name}"), device)
+    envs = lease_envs.ModelVectorEnv(
+        name, args.num_envs, guided=True, autoreset_mode="SameStep", device=device
+    )
+    envs.reset_tensors(seed=0)
+    networks = ppo.Agent(data.observation_size, data.action_size, args).to(device)
+    update, _ = ppo.make_update(networks, envs, data, args, torch.Generator(device))
+    peer = stable_baselines3.PPO("MlpPolicy", "Hopper-v5", device="cpu")
+    runners = {
+        "ours": partial(update, 1),
+        "sb3": partial(peer.learn, peer.n_steps, reset_num_timesteps=False),
+    }
+    found = race(dict(runners), seconds, 3, 1)
+    steps = {"ours": args.num_envs * args.rollout_steps, "sb3": peer.n_steps}
+    return {key: steps[key] * found[key]["per_second"] for key in steps}
+
+
+def time_beside_other_work(name: str) -> dict[str, Any]:
+    """Seconds for a shortened build and run, on an idle machine and beside one busy process."""
+    build = ["lease_envs", "build", "bench-busy", "--task", name, "--dynamics-steps", "500"]
+    agent = ["lease_agents.iql", "--env-id", "LEASE-bench-busy", "--steps", "1500"]
+
+    def job() -> float:
+        start = time.perf_counter()
+        with tempfile.TemporaryDirectory() as folder:
+            for words in (build, [*agent, "--run-folder", folder]):
+                subprocess.check_output([sys.executable, "-m", *words])
+        lease_envs.remove_build("bench-busy")
+        return time.perf_counter() - start
+
+    idle = job()
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            return {"idle": idle, "busy": job()}
+        finally:
+            other.kill()
+
+
 def time_rewards(name: str, seconds: float) -> dict[str, Any]:
     """Seconds for a fit to the build's own labels."""
     build = lease_envs.load_training_set(f"LEASE-{name}").require_build("this benchmark")
@@ -170,7 +212,7 @@ def time_imports(seconds: float) -> dict[str, Any]:
 
 
 def main(
-    parts: tuple[Part, ...] = ("iql", "cql", "envs", "rewards", "imports"),
+    parts: tuple[Part, ...] = get_args(Part),
     device: str = "cpu",
     build: str = "hopper-medium-expert",
     seconds: float = 8,
@@ -182,6 +224,8 @@ def main(
         "iql": partial(time_agent, iql, build, place, seconds),
         "cql": partial(time_agent, cql, build, place, seconds),
         "envs": partial(time_envs, build, place, seconds),
+        "ppo": partial(time_ppo, build, place, seconds),
+        "busy": partial(time_beside_other_work, build),
         "rewards": partial(time_rewards, build, seconds),
         "imports": partial(time_imports, seconds),
     }

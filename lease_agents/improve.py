@@ -14,8 +14,8 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -38,6 +38,7 @@ from lease_agents.results import (
 )
 from lease_envs import (
     Count,
+    Estimate,
     Estimates,
     LeaseError,
     Positive,
@@ -89,12 +90,22 @@ class Candidate:
     agent: str
     steps: int
     flags: str = ""
+    in_model: bool = False
+    """Whether it learns from the build's model."""
 
 
 CANDIDATES = (
-    Candidate("ppo-careful", "ppo", 150),
-    Candidate("rebrac-careful", "rebrac", 8000, "--cloning-weight 0.05"),
-    Candidate("ppo-bold", "ppo", 150, "--preset bold"),
+    Candidate("rebrac-careful", "rebrac", 5000, "--cloning-weight 0.05"),
+    Candidate("ppo-careful", "ppo", 100, in_model=True),
+    Candidate("ppo-bold", "ppo", 100, "--preset bold", in_model=True),
+    Candidate(
+        "iql-stitching",
+        "iql",
+        6000,
+        "--no-episode-weighting --inverse-temperature 10 --target-rate 0.02",
+    ),
+    Candidate("rebrac-bold", "rebrac", 5000, "--cloning-weight 0.01"),
+    Candidate("rebrac-model", "rebrac", 5000, "--cloning-weight 0.03 --model-share 0.5", True),
 )
 JUDGING_SHARE = 0.08
 """The share of the time that is kept for judging."""
@@ -105,9 +116,7 @@ def candidates(discrete: bool) -> Iterator[Candidate]:
     for lap in itertools.count():
         for c in CANDIDATES:
             if not (discrete and c.agent == "rebrac"):
-                yield Candidate(
-                    c.name + f"-{lap + 1}" * (lap > 0), c.agent, c.steps * 2**lap, c.flags
-                )
+                yield replace(c, name=c.name + f"-{lap + 1}" * (lap > 0), steps=c.steps * 2**lap)
 
 
 def steps_done(folder: Path) -> int:
@@ -131,11 +140,21 @@ def launch(
         return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | threads)
 
 
-def choose(estimates: Estimates) -> str:
+def choose(estimates: Mapping[str, Estimate], in_model: Collection[str] = ()) -> str:
     """The candidate with the highest lower bound, of those that the judge can tell are better than
-    the clone. The clone itself if there is none."""
-    supported = [name for name, found in estimates.items() if found.beats(estimates[CLONE])]
-    return max(supported, key=lambda name: estimates[name].low, default=CLONE)
+    the clone. The clone itself if there is none.
+
+    The judge learned from the same logs as the env, and shares its mistakes about what causes a
+    fall. So a candidate that trained `in_model` gets no credit for lasting longer than the clone.
+    """
+    clone, bounds = estimates[CLONE], {}
+    for name, found in estimates.items():
+        if name in in_model and found.value > 0 and found.length > clone.length:
+            cut = found.value * (1 - clone.length / found.length)
+            found = replace(found, value=found.value - cut, low=found.low - cut)
+        if found.beats(clone):
+            bounds[name] = found.low
+    return max(bounds, key=bounds.__getitem__, default=CLONE)
 
 
 def table(estimates: Estimates, chosen: str, steps: dict[str, int]) -> bytes:
@@ -228,12 +247,11 @@ def train(args: Args) -> Result:
                 process.kill()
                 process.wait()
 
-        steps = {
-            p.name: steps_done(p) for p in sorted(folder.glob("candidates/*")) if steps_done(p)
-        }
+        listed = [*itertools.takewhile(lambda c: place(c).exists(), candidates(build.discrete))]
+        steps = {c.name: done for c in listed if (done := steps_done(place(c)))}
         policies = {CLONE: build.guide} | {n: load_policy(folder / "candidates" / n) for n in steps}
         estimates = evaluate(build.name, policies, seed=args.seed, device=str(device))
-        chosen = choose(estimates)
+        chosen = choose(estimates, {c.name for c in listed if c.in_model})
         policies[chosen].save(folder, data=training_set.fingerprint)
         write_atomically(folder / "candidates.csv", table(estimates, chosen, steps))
         result["candidates"] = {

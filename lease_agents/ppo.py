@@ -53,7 +53,7 @@ class Args:
     """The settings that other flags override. Bold goes further from the logs."""
     seed: Seed = 0
     """Seeds the networks, the batches and the evaluation episodes."""
-    steps: Count = 150
+    steps: Count = 100
     """How many rounds of gathering imagined steps and learning from them to make."""
     refine: bool = False
     """Start from the pretrained reward and refine it once, as the paper does (Algorithm 1)."""
@@ -74,14 +74,12 @@ class Args:
     """How far the actor may correct the clone, in deviations of the logged actions from it."""
     episode_steps: Count = 400
     """How many steps an imagined episode has at most."""
-    disagreement_penalty: Weight = 0.3
+    disagreement_penalty: Weight = 1.5
     """How quickly the reward shrinks where the model's members disagree."""
     reward_caution: Weight = 0.0
     """Lower the reward by this many of its posterior deviations."""
-    noise: Weight = 1.5
+    noise: Weight = 2.0
     """Multiplies the model's noise. More makes a sturdier policy, up to a point."""
-    drift: Weight = 0.5
-    """Each imagined episode shifts all its actions by about this many of their deviations."""
 
     num_envs: Count = 512
     """How many episodes are imagined at once."""
@@ -140,7 +138,14 @@ class Args:
 
 PRESETS = {
     "fast": Args(),
-    "bold": Args(preset="bold", reach=4.0, episode_steps=100, discount=0.99, noise=1.0),
+    "bold": Args(
+        preset="bold",
+        reach=4.0,
+        episode_steps=100,
+        discount=0.99,
+        noise=1.0,
+        disagreement_penalty=0.3,
+    ),
 }
 
 
@@ -318,7 +323,7 @@ def train(args: Args) -> Result:
 
     envs = ModelVectorEnv(
         build.name, args.num_envs, guided=True, reach=args.reach, horizon=args.episode_steps,
-        disagreement_penalty=args.disagreement_penalty, noise=args.noise, drift=args.drift,
+        disagreement_penalty=args.disagreement_penalty, noise=args.noise,
         max_episode_steps=-1, autoreset_mode=AutoresetMode.SAME_STEP, device=device,
         precision=args.precision,
     )  # fmt: skip
@@ -342,7 +347,7 @@ def train(args: Args) -> Result:
     def pay(reward: Reward) -> None:
         if args.control:
             reward = replace(reward, scale=0.0, offset=float(training_set.rewards(args.control)[0]))
-        envs.set_reward(reward)
+        envs.set_reward(reward.lowered(args.reward_caution))
 
     with Run(AGENT, args, data, parts, generator, refiner, policy) as run:
         pay(refiner.reward if refiner else build.reward)

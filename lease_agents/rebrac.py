@@ -60,7 +60,7 @@ class Args:
     """The settings that other flags override."""
     seed: Seed = 0
     """Seeds the networks, the batches and the evaluation episodes."""
-    steps: Count = 8000
+    steps: Count = 6000
     """How many updates to make. The `paper` preset takes a million."""
 
     refine: bool = False

@@ -1,4 +1,4 @@
-from .base.console import plain_errors, progress
+from .base.console import plain_errors, progress, share_cores
 from .base.errors import LeaseError, LeaseWarning
 from .base.files import locked, require_known_format, write_atomically
 from .base.options import Count, Positive, Seed, Share, Weight, validated
@@ -76,6 +76,7 @@ __all__ = [
     "progress",
     "remove_build",
     "require_known_format",
+    "share_cores",
     "update_build",
     "validated",
     "write_atomically",

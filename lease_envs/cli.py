@@ -12,7 +12,7 @@ from lease_envs.apps import build_commands, policy_commands
 from lease_envs.apps.build_commands import Build
 from lease_envs.apps.labelling.command import Label
 from lease_envs.apps.report.command import Report
-from lease_envs.base.console import plain_errors
+from lease_envs.base.console import plain_errors, share_cores
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.options import flag
 from lease_envs.learning.settings import PRESETS
@@ -70,5 +70,6 @@ def parse(arguments: Sequence[str]) -> Any:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    share_cores()
     with plain_errors():
         parse(sys.argv[1:] if arguments is None else arguments).run()

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -33,3 +36,15 @@ def test_a_repeated_flag_keeps_all_its_values():
     command = cli.parse(words.split())
     assert (command.name, command.dataset) == ("mine", ("a.csv",))
     assert command.read.observations == ("x", "y", "z")
+
+
+def test_commands_stop_torchs_threads_spinning_and_imports_do_not(monkeypatch):
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    monkeypatch.setenv("OMP_DISPLAY_ENV", "verbose")
+    shown = [
+        subprocess.run([sys.executable, *words], capture_output=True, text=True).stderr
+        for words in (["-m", "lease_agents.data"], ["-c", "import lease_agents.data"])
+    ]
+    if "GOMP_SPINCOUNT" not in shown[1]:
+        pytest.skip("this torch does not use GNU OpenMP")
+    assert ["GOMP_SPINCOUNT = '2000'" in text for text in shown] == [True, False]

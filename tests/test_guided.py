@@ -175,6 +175,8 @@ def test_without_evidence_the_clone_is_kept():
     }
     assert improve.choose(found) == improve.CLONE
     assert improve.choose(found | {"sure": estimate(15), "lucky": estimate(19, 4)}) == "sure"
+    found["lasts"] = replace(estimate(20), length=18)
+    assert (improve.choose(found), improve.choose(found, {"lasts"})) == ("lasts", improve.CLONE)
 
 
 def test_improve_resumes_and_chooses_without_true_rewards(monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """How every command of ours shows progress and reports trouble."""
 
+import os
 import re
 import sys
 import warnings
@@ -63,3 +64,12 @@ def progress(steps: Any, title: str, unit: str = "step", **options: Any) -> tqdm
         "delay": LINE_SECONDS,
     }
     return _Lines(steps, title, leave=False, bar_format=line, **every, **options)
+
+
+def share_cores() -> None:
+    """For commands, before torch is imported: let its threads sleep soon when they have no work.
+
+    By default they spin for milliseconds after every operation. Beside one other busy process they
+    then spend their turns waiting for each other, and training takes many times as long.
+    """
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")

@@ -29,7 +29,7 @@ class ModelEnv(gymnasium.Env):
         render_mode: `rgb_array` draws the locomotion robots. Other builds have no picture.
         fingerprint: Refuse a build with any other fingerprint. Exported datasets pass theirs.
         keywords: The parts of `guided`, one by one: `start`, `horizon`, `reach`,
-            `disagreement_penalty`, `max_disagreement`, `noise` and `drift`. See docs/envs.md.
+            `disagreement_penalty`, `max_disagreement` and `noise`. See docs/envs.md.
     """
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
@@ -53,7 +53,6 @@ class ModelEnv(gymnasium.Env):
         self.observation_space, self.action_space = self._rules.spaces
         self._limit, self._horizon = build.max_episode_steps, self._rules.keywords.horizon or np.inf
         self._state: np.ndarray | None = None
-        self._offsets: np.ndarray | None = None
         self._steps, self._distance = 0, 0.0
         self._renderer: Renderer | None = None
         self.metadata = {"render_modes": []}
@@ -79,8 +78,6 @@ class ModelEnv(gymnasium.Env):
             starts = self._rules.checked_starts(given, 1)
         self._state = state = starts[self.np_random.integers(len(starts)), None]
         self._steps, self._distance = 0, 0.0
-        if (drift := self._rules.drift) is not None:
-            self._offsets = self.np_random.standard_normal(drift.shape, np.float32)
         return state[0].copy(), {}
 
     def render(self) -> Any:
@@ -96,12 +93,7 @@ class ModelEnv(gymnasium.Env):
             raise LeaseError("The episode has not begun. Call reset() before step().")
         actions = self._rules.checked_actions(action, ())[None]
         states, rewards, ended, info = self._rules.step(
-            self._state,
-            actions,
-            self._offsets,
-            self.np_random,
-            self.report_uncertainty,
-            self.uncertainty_penalty,
+            self._state, actions, self.np_random, self.report_uncertainty, self.uncertainty_penalty
         )
         self._state, self._steps = states, self._steps + 1
         if self._renderer is not None:

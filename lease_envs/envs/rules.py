@@ -27,12 +27,11 @@ class Keywords:
     disagreement_penalty: Weight = 0.0
     max_disagreement: Positive | None = None
     noise: Annotated[float, Interval(ge=0, le=100)] = 1.0
-    drift: Annotated[float, Interval(ge=0, le=100)] = 0.0
 
 
 GUIDED = Keywords(
-    start="anywhere", horizon=400, reach=REACH, disagreement_penalty=0.3, max_disagreement=4.0,
-    noise=1.5, drift=0.5,
+    start="anywhere", horizon=400, reach=REACH, disagreement_penalty=1.5, max_disagreement=4.0,
+    noise=2.0,
 )  # fmt: skip
 
 
@@ -54,8 +53,6 @@ class Rules:
     guide: Policy | None
     usual_disagreement: float
     """0 where disagreement does not count."""
-    drift: Array | None
-    """[A]: the deviation of the offset that an episode adds to all its actions."""
     spaces: tuple[Box, Any]
     """Of observations and of the agent's actions."""
     ending_costs: bool
@@ -70,21 +67,18 @@ class Rules:
         keywords = validated(Keywords, defaults | given, name=str)
         starts, (observations, actions) = build.start_states, build.spaces
         transform, size = build.settings.reward.reward_transform, len(build.world.action_low)
-        guide, usual, drift, raw_inputs = None, 0.0, None, None
+        guide, usual, raw_inputs = None, 0.0, None
         if keywords.start == "anywhere":
             starts = build.guidance.starts
         if keywords.reach:
             guide, actions = build.guidance.reaching(keywords.reach), Box(-1, 1, (size,))
-        if keywords.drift and not build.discrete:
-            half_range = (build.world.action_high - build.world.action_low) / 2
-            drift = build.guidance.reaching(keywords.drift).reach * half_range
         if keywords.disagreement_penalty or keywords.max_disagreement:
             usual = build.guidance.usual_disagreement
             if transform == "raw":
                 raw_inputs = build.data.inputs(build.data.spread_rows(10_000))
         return cls(
             keywords, replace(build.world, noise=keywords.noise), starts,
-            np.eye(size, dtype=np.float32) if build.discrete else None, guide, usual, drift,
+            np.eye(size, dtype=np.float32) if build.discrete else None, guide, usual,
             (observations, actions), transform != "negative", raw_inputs,
         ).paying(build.reward)  # fmt: skip
 
@@ -102,7 +96,6 @@ class Rules:
             world=self.world.convert(convert),
             starts=convert(self.starts),
             one_hot=None if self.one_hot is None else convert(self.one_hot),
-            drift=None if self.drift is None else convert(self.drift),
             guide=self.guide and self.guide.convert(convert),
         )
 
@@ -134,16 +127,12 @@ class Rules:
         return actions
 
     def step(
-        self, states: Array, actions: Array, offsets: Array, rng: Any, report: bool, penalty: float
+        self, states: Array, actions: Array, rng: Any, report: bool, penalty: float
     ) -> tuple[Array, Array, Array, dict[str, Array]]:
-        """The next states, rewards, terminations, and what was asked to be reported.
-
-        `offsets` [N, A] are standard normal, and stay the same throughout an episode.
-        """
+        """The next states, rewards, terminations, and what was asked to be reported."""
         keywords, guide, info = self.keywords, self.guide, {}
         if guide is not None:
             actions = guide.act((states - guide.observation_mean) / guide.observation_std, actions)
-        actions = actions if self.drift is None else actions + self.drift * offsets
         actions = actions if self.one_hot is None else self.one_hot[actions]
         uncertain = report or penalty > 0
         step = self.world.step(states, actions, rng, uncertain, self.usual_disagreement > 0)

@@ -16,7 +16,6 @@ from lease_envs.learning.rewards.reward import Reward
 from lease_envs.learning.training import with_hidden_type
 
 TensorStep = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]
-_STATE = ("states", "steps", "ended", "offsets")
 
 
 class ModelVectorEnv(VectorEnv):
@@ -74,7 +73,6 @@ class ModelVectorEnv(VectorEnv):
         self._states = self._starts[:1].repeat(num_envs, 1)
         self._steps = torch.zeros(num_envs, dtype=torch.int64, device=self.device)
         self._ended = torch.zeros(num_envs, dtype=torch.bool, device=self.device)
-        self._offsets = torch.zeros(num_envs, len(rules.world.action_low), device=self.device)
         self._begun = False
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
@@ -86,11 +84,18 @@ class ModelVectorEnv(VectorEnv):
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """All that changes as the envs run, for a checkpoint."""
-        return {k: getattr(self, f"_{k}") for k in _STATE} | {"random": self._generator.get_state()}
+        random = self._generator.get_state()
+        return {
+            "states": self._states,
+            "steps": self._steps,
+            "ended": self._ended,
+            "random": random,
+        }
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        for key in _STATE:
-            setattr(self, f"_{key}", state[key].to(self.device))
+        self._states, self._steps, self._ended = (
+            state[k].to(self.device) for k in ("states", "steps", "ended")
+        )
         self._generator.set_state(state["random"])
         self._begun = True
 
@@ -99,9 +104,6 @@ class ModelVectorEnv(VectorEnv):
             len(self._starts), mask.shape, generator=self._generator, device=self.device
         )
         self._states = torch.where(mask[:, None], self._starts[picks], self._states)
-        if self._rules.drift is not None:
-            fresh = torch.empty_like(self._offsets).normal_(generator=self._generator)
-            self._offsets = torch.where(mask[:, None], fresh, self._offsets)
         self._steps = self._steps * ~mask
         self._ended = self._ended & ~mask
 
@@ -140,8 +142,8 @@ class ModelVectorEnv(VectorEnv):
                 f"The action has shape {tuple(actions.shape)}. Pass {self.action_space.shape}."
             )
         self._states, rewards, terminations, reported = self._rules.step(
-            self._states, actions.float() if actions.ndim == 2 else actions.long(), self._offsets,
-            self._generator, self.report_uncertainty, self.uncertainty_penalty,
+            self._states, actions.float() if actions.ndim == 2 else actions.long(), self._generator,
+            self.report_uncertainty, self.uncertainty_penalty,
         )  # fmt: skip
 
         # In next-step mode, an env that has just ended spends this step on its reset.
