@@ -1,7 +1,7 @@
 """How well `lease_envs.evaluate` ranks policies, after DOPE (Fu et al., 2021).
 
     python -m benchmarks.judge
-    python -m benchmarks.judge --logs hopper-medium walker2d-medium --seed 100 --others
+    python -m benchmarks.judge --logs hopper-medium walker2d-medium --others
 
 Each set of logs has twelve policies from poor to good, scored in 16 real episodes each. With
 `--others`, fitted Q evaluation and short rollouts closed by its value are measured too.
@@ -108,6 +108,38 @@ def ranking(real: list[float], estimated: list[float]) -> dict[str, float]:
     }
 
 
+def model_record(build: Build, logging: Act, rng: np.random.Generator) -> dict[str, Any]:
+    """The env's own model: its error, and how long the logging policy lasts in it."""
+    starts = np.resize(build.start_states, (100, build.start_states.shape[1]))
+    found = build.world.rollout(starts, logging, build.max_episode_steps, rng)
+    record = build.manifest["results"]["dynamics"]
+    return {
+        "error": record["held_out_error"],
+        "noise_scale": record.get("noise_scale", 1),
+        "length": np.cumprod(~found.terminations, axis=1).sum(1).mean(),
+        "logged_length": build.data.episode_lengths.mean(),
+    }
+
+
+def world_model() -> Iterator[Row]:
+    yield (
+        "Logs",
+        "Held-out error",
+        "Calibrated noise",
+        "Steps that the logging policy lasts: in the env",
+        "In the logs",
+    )
+    for key, entry in read_entries("judge").items():
+        if (name := key.split("/")[0]) in TUNED_ON:
+            m = entry["model"]
+            yield (
+                name,
+                f"{m['error']:.3g}",
+                f"{m['noise_scale']:g}",
+                *(f"{m[k]:.0f}" for k in ("length", "logged_length")),
+            )
+
+
 def measure(logs: Logs, seed: int, others: bool) -> dict[str, Any]:
     build, rng = logs.build(seed), np.random.default_rng(seed)
     acts = policies(logs, build, rng)
@@ -129,6 +161,7 @@ def measure(logs: Logs, seed: int, others: bool) -> dict[str, Any]:
         "unfamiliar": [found.unfamiliar for found in estimates.values()],
         "verdicts": [found.verdict for found in estimates.values()],
         "check": estimates.check,
+        "model": model_record(build, [*acts.values()][1], rng),
         "methods": {name: ranking(real, values) for name, values in methods.items()},
         "processor_seconds": np.diff(seconds).tolist(),
     }
