@@ -1,22 +1,15 @@
-"""The reward benchmark's tables and its plot, from the result files."""
+"""The reward benchmark's tables, from the result files."""
 
 from collections.abc import Iterator
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from benchmarks.records import Row, read_entries
-from benchmarks.rewards import ADROIT, CURVE_TASK, LABEL_COUNTS, LOCOMOTION, Case
+from benchmarks.rewards import ADROIT, LOCOMOTION, Case
 
 TEACHERS = {"exact": "exact", "wrong": "15% wrong", "speed": "target speed", "crowd": "real crowd"}
-CURVES = {
-    "Paper's, random pairs": ("paper", "random"),
-    "Default, random pairs": ("bayesian", "random"),
-    "Default, active pairs": ("bayesian", "active"),
-}
 
 
 def values(
@@ -56,21 +49,6 @@ def active() -> Iterator[Row]:
         )
 
 
-def curves() -> Iterator[Row]:
-    yield "Teacher", "Labels", *CURVES
-    for teacher, labels in product(("exact", "wrong"), LABEL_COUNTS):
-        cells = (cell(CURVE_TASK, teacher, m, queries=q, labels=labels) for m, q in CURVES.values())
-        yield TEACHERS[teacher], f"{labels:,}", *cells
-
-
-def refinement() -> Iterator[Row]:
-    yield "Data and teacher", "Model", "Pretrained", "Refined"
-    for task, teacher in ((CURVE_TASK, "exact"), (CURVE_TASK, "wrong"), ("door-human", "crowd")):
-        for model, title, seeds in (("paper", "paper's", 3), ("bayesian", "default", 5)):
-            cells = (cell(task, teacher, model, seeds, refined=flag) for flag in (False, True))
-            yield f"{task}, {TEACHERS[teacher]}", title, *cells
-
-
 def headline() -> Iterator[Row]:
     yield "Held-out accuracy from 100 labels", "Paper's network", "Our default"
     for title, tasks, teacher in (
@@ -83,24 +61,3 @@ def headline() -> Iterator[Row]:
             for m in ("paper", "bayesian")
         )
         yield title, *(f"{np.mean(accuracies):.2f}" for accuracies in found)
-
-
-def plot(path: Path) -> None:
-    figure = Figure((8.4, 3.4), dpi=110, layout="constrained")
-    for axes, teacher in zip(figure.subplots(1, 2, sharey=True), ("exact", "wrong"), strict=True):
-        for title, (model, queries) in CURVES.items():
-            found = {
-                n: values("accuracy", CURVE_TASK, teacher, model, queries=queries, labels=n)
-                for n in LABEL_COUNTS
-            }
-            found = {count: accuracies for count, accuracies in found.items() if accuracies}
-            spreads = [np.std(accuracies, ddof=1) for accuracies in found.values()]
-            axes.errorbar(
-                [*found], [*map(np.mean, found.values())], spreads, fmt="o-", capsize=3, label=title
-            )
-        axes.set(title=f"Scripted teacher: {TEACHERS[teacher]}", xscale="log", xlabel="Labels")
-        axes.set_xticks(LABEL_COUNTS, map(str, LABEL_COUNTS))
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].set_ylabel("Held-out accuracy")
-    figure.axes[0].legend(frameon=False, loc="lower right")
-    figure.savefig(path)

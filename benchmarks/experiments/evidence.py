@@ -1,13 +1,10 @@
-"""The docs' tables and plot of the evidence suite, from its result files."""
+"""The docs' tables of the evidence suite, from its result files."""
 
 import statistics
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-
-from matplotlib.figure import Figure
 
 from benchmarks.experiments.__main__ import Args, plan
-from benchmarks.experiments.suites import ADROIT, LOCOMOTION, MAIN, published
+from benchmarks.experiments.suites import ADROIT, LOCOMOTION, MAIN
 from benchmarks.experiments.summary import Figures, gather
 from benchmarks.records import Row
 
@@ -41,14 +38,6 @@ def _cell(values: Sequence[float], decimals: int = 1) -> str:
     return f"{statistics.mean(values):.{decimals}f} ± {statistics.stdev(values):.{decimals}f}"
 
 
-def overview() -> Iterator[Row]:
-    found = _figures()
-    yield "IQL's score from 100 labels, 15% wrong", *MAIN
-    for variant, title in TITLES.items():
-        if variant in ("lease", "lease-weighted", "default", "true-reward", "constant-reward"):
-            yield title, *(_cell(found[task, "iql", variant, "score"]) for task in MAIN)
-
-
 def variants() -> Iterator[Row]:
     found = _figures()
     yield "IQL", "Hopper score", "Hopper accuracy", "Halfcheetah score", "Halfcheetah accuracy"
@@ -78,27 +67,3 @@ def tasks() -> Iterator[Row]:
     yield "**Mean of the six**", "IQL", "", *(_cell(means(variant)) for variant in compared)
     yield from rows(ADROIT, "iql")
     yield from rows(MAIN, "cql")
-
-
-def model_errors() -> Iterator[Row]:
-    found = _figures()
-    theirs = {row["task"]: row["value"] for row in published() if row["table"] == "IV"}
-    yield "Task", "Ours, on our data", "The paper's Table IV, on other data (D4RL)"
-    for task in (*LOCOMOTION, *ADROIT):
-        yield task, _cell(found[task, "iql", "default", "model_error"], 3), theirs.get(task, "")
-
-
-def plot(path: Path) -> None:
-    found, figure = _figures(), Figure((8.4, 4.2), dpi=110, layout="constrained")
-    for axes, task in zip(figure.subplots(1, 2, sharey=True), MAIN, strict=True):
-        for row, variant in enumerate(TITLES):
-            scores = found[task, "iql", variant, "score"]
-            ours = "C1" if variant.startswith("default") else "C0"
-            colour = "grey" if TITLES[variant].startswith("Control") else ours
-            axes.scatter(scores, [row] * len(scores), color=colour, alpha=0.7)
-        axes.set(title=task, xlabel="Final score, a dot for each seed", xlim=(-5, 125))
-        axes.grid(axis="y", alpha=0.3)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].set_yticks(range(len(TITLES)), TITLES.values())
-    figure.axes[0].invert_yaxis()
-    figure.savefig(path)
