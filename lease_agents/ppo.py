@@ -240,7 +240,8 @@ def gather(
     agent: Agent, envs: ModelVectorEnv, data: TrainingData, args: Args, generator: torch.Generator
 ) -> tuple[Batch, dict[str, Tensor]]:
     """One round of imagined steps, and its metrics."""
-    centre, scale = map(data.tensor, data.logs.observation_moments)
+    assert envs.guide is not None  # The saved policy standardises as its guide does.
+    centre, scale = map(data.tensor, (envs.guide.observation_mean, envs.guide.observation_std))
     states, steps = envs.state_dict()["states"], []
     for _ in range(args.rollout_steps):
         mean = agent.actor(seen := (states - centre) / scale)[0]
@@ -341,7 +342,8 @@ def train(args: Args) -> Result:
         return guide.with_correction(agent.actor, build.data)
 
     def explore(observations: np.ndarray) -> np.ndarray:
-        mean = agent.actor(data.standardise(observations))[0]
+        seen = data.tensor((observations - guide.observation_mean) / guide.observation_std)
+        mean = agent.actor(seen)[0]
         return guide(observations, (mean + agent.deviation * torch.randn_like(mean)).cpu().numpy())
 
     def pay(reward: Reward) -> None:

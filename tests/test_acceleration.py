@@ -120,11 +120,14 @@ def test_one_process_compiles_any_number_of_runs(monkeypatch):
         assert function() == size == len(graphs)
 
 
-def test_a_callers_own_precision_setting_is_left_as_it_was(monkeypatch):
-    expected = updates(iql)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    torch.testing.assert_close(updates(iql), expected)
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+def test_a_callers_own_precision_setting_is_left_as_it_was():
+    expected, backend = updates(iql), torch.backends.cuda.matmul
+    before, backend.fp32_precision = backend.fp32_precision, "tf32"
+    try:
+        torch.testing.assert_close(updates(iql), expected)
+        assert backend.fp32_precision == "tf32"
+    finally:
+        backend.fp32_precision = before
 
 
 @pytest.mark.parametrize("agent", [iql, cql, ppo, rebrac], ids=lambda agent: agent.AGENT)

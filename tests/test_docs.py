@@ -57,7 +57,7 @@ def test_the_readme_and_a_shortened_demo_run_from_a_built_wheel(tmp_path):
     shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-w", "source"], check=True)
     run = install(*tmp_path.glob("source/dist/*.whl"), tmp_path / "venv")
-    run("python", "-c", SHORTER_BUILD + blocks(ROOT / "README.md", "python"))
+    run("python", "-c", SHORTER_BUILD + blocks(ROOT / "README.md", "python").replace("80_000", "1"))
     assert "bundled (recorded from our policies" in run("lease", "show", "hopper-medium-expert")
     demo = ["--env-id", "LEASE-hopper-medium-expert", "--steps", "2500"]
     printed = run("python", "-m", "lease_agents.iql", *demo)

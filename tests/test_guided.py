@@ -80,7 +80,7 @@ def test_leaving_the_data_costs_and_never_makes_an_end_attractive(transform, end
     far, keywords = [985, 985], {"name": "signed", "guided": True}
     _, reward, ended, _ = one_step(False, far, [0, 0], **keywords)
     free = one_step(False, far, [0, 0], **keywords, disagreement_penalty=0)[1]
-    assert ended == ends and reward < free - 0.2 and (reward > 0) == ends
+    assert ended == ends and reward < free - 0.2 and (reward >= 0) == ends
     assert not one_step(False, [1000, 1001], [0, 0], **keywords)[2]
 
 

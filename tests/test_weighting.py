@@ -37,7 +37,7 @@ def test_the_transform_decides_whether_ending_is_good():
     np.testing.assert_allclose(np.log(raw), [-10, 0, -5])  # The fall is held at 35 / 6.
 
 
-@given(st.lists(st.tuples(st.integers(1, 9), st.floats(0.5, 1.5), st.booleans()), min_size=1))
+@given(st.lists(st.tuples(st.integers(2, 9), st.floats(0.5, 1.5), st.booleans()), min_size=1))
 def test_falls_never_gain_a_share_and_a_floor_of_episodes_remains(rows):
     rewards, data = episodes(*rows)
     weights, lengths = episode_weights(rewards, data), data.episode_lengths

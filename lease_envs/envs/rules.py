@@ -83,7 +83,7 @@ class Rules:
         ).paying(build.reward)  # fmt: skip
 
     def paying(self, reward: Reward, convert: Any = None) -> Self:
-        if self.raw_inputs is not None:
+        if self.raw_inputs is not None and reward.scale:  # A constant reward stays constant.
             scale, offset = scale_and_offset(reward.model.mean(self.raw_inputs), "positive")
             reward = replace(reward, scale=scale, offset=offset)
         if convert is not None:
