@@ -172,7 +172,16 @@ def time_ppo(name: str, device: torch.device, seconds: float) -> dict[str, Any]:
 def time_beside_other_work(name: str) -> dict[str, Any]:
     """Seconds for a shortened build and run, on an idle machine and beside one busy process."""
     build = ["lease_envs", "build", "bench-busy", "--task", name, "--dynamics-steps", "500"]
-    agent = ["lease_agents.iql", "--env-id", "LEASE-bench-busy", "--steps", "1500"]
+    build += ["--cloning-steps", "500", "--folds", "0", "--refinement", "fewer"]
+    agent = [
+        "lease_agents.iql",
+        "--env-id",
+        "LEASE-bench-busy",
+        "--steps",
+        "1500",
+        "--eval-episodes",
+        "0",
+    ]
 
     def job() -> float:
         start = time.perf_counter()

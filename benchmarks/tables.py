@@ -80,6 +80,17 @@ def scale() -> Iterator[Row]:
         )
 
 
+def ratios() -> Iterator[Row]:
+    found = read_entries("speed-cpu")
+    ppo, busy = found["ppo"], found["busy"]
+    yield "Measured in one run", "Ratio"
+    yield "`ppo.py`'s steps a second, to SB3's PPO in MuJoCo", f"{ppo['ours'] / ppo['sb3']:.0f}"
+    yield (
+        "A short build and run: time beside a busy process, to idle",
+        f"{busy['busy'] / busy['idle']:.2f}",
+    )
+
+
 def reading() -> Iterator[Row]:
     yield (
         "Layout",
@@ -98,7 +109,8 @@ def reading() -> Iterator[Row]:
 
 
 _TABLES: list[Callable[[], Iterator[Row]]] = [
-    bundled, steering, updates, paper_cost, envs, scale, reading, evidence.variants, evidence.tasks,
+    bundled, steering, updates, paper_cost, envs, scale, reading, ratios,
+    evidence.variants, evidence.tasks,
     reward_tables.targets, reward_tables.active, reward_tables.headline, feedback.kinds,
     feedback.rated_episodes, checks.noise, checks.refit, judge.judge, judge.judge_methods,
     judge.world_model, improve.improved_table, improve.stock_table,
