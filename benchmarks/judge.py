@@ -201,6 +201,7 @@ def judge() -> Iterator[Row]:
     yield from (row(name, (name,)) for name in reported)
     yield row("**Mean of these**", reported)
     yield from (row(f"{name} (tuned on)", (name,)) for name in entries if name not in REPORTED)
+    yield row("**Mean of all**", tuple(entries))
 
 
 def judge_methods() -> Iterator[Row]:
