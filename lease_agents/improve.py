@@ -220,7 +220,9 @@ def train(args: Args) -> Result:
             60 * args.minutes * (1 - JUDGING_SHARE),
         )
         try:
-            with progress(None, "Improving", "s", total=round(budget)) as bar:
+            with progress(
+                None, "Improving", "s", initial=round(save()), total=round(budget)
+            ) as bar:
                 while (seconds := save()) < budget:
                     for candidate, process in [*running.items()]:
                         if process.poll() is not None and running.pop(candidate).returncode:
