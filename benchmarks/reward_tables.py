@@ -39,16 +39,6 @@ def targets() -> Iterator[Row]:
         yield task, TEACHERS[teacher], cell(task, teacher, "paper"), cell(task, teacher, "bayesian")
 
 
-def active() -> Iterator[Row]:
-    yield "Data", "Paper's network, 100 random pairs", "Default, 25 active pairs"
-    for task in LOCOMOTION:
-        yield (
-            task,
-            cell(task, "exact", "paper"),
-            cell(task, "exact", "bayesian", queries="active", labels=25),
-        )
-
-
 def headline() -> Iterator[Row]:
     yield "Held-out accuracy from 100 labels", "Paper's network", "Our default"
     for title, tasks, teacher in (

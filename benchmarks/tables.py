@@ -9,8 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from benchmarks import checks, feedback, improve, judge, reward_tables
-from benchmarks.experiments import evidence, summary
-from benchmarks.experiments.__main__ import Args, plan
+from benchmarks.experiments import evidence
 from benchmarks.records import ROOT, Row, markdown, read_entries
 
 
@@ -22,17 +21,6 @@ def bundled() -> Iterator[Row]:
                 found[level][what] for what in ("score", "speed") for level in ("medium", "expert")
             )
             yield key[5:].removesuffix("-medium-expert"), *(f"{figure:.1f}" for figure in figures)
-
-
-def steering() -> Iterator[Row]:
-    entries = read_entries("policies")
-    yield "Scripted teacher", "Policy's speed (m/s)", "Score"
-    for key, title in (
-        ("steering/top", "Wants top speed, 100 random pairs"),
-        ("steering/medium", "Wants the medium policy's speed, 100 random pairs"),
-        ("page/50", "True return, 50 answers through the labelling page's routes"),
-    ):
-        yield title, f"{entries[key]['speed']:.1f}", f"{entries[key]['score']:.1f}"
 
 
 def updates() -> Iterator[Row]:
@@ -49,10 +37,6 @@ def updates() -> Iterator[Row]:
             rate, warm_up = found[path]["per_second"], found[path]["warm_up_seconds"]
             ratio = rate / found["d3rlpy"]["per_second"]
             yield agent.upper(), paths[path], f"{rate:.1f}", f"{ratio:.2f}", f"{warm_up:.1f}"
-
-
-def paper_cost() -> Iterator[Row]:
-    return summary.cost(plan(Args("paper")))
 
 
 def envs() -> Iterator[Row]:
@@ -109,9 +93,9 @@ def reading() -> Iterator[Row]:
 
 
 _TABLES: list[Callable[[], Iterator[Row]]] = [
-    bundled, steering, updates, paper_cost, envs, scale, reading, ratios,
+    bundled, updates, envs, scale, reading, ratios,
     evidence.variants, evidence.tasks,
-    reward_tables.targets, reward_tables.active, reward_tables.headline, feedback.kinds,
+    reward_tables.targets, reward_tables.headline, feedback.kinds,
     feedback.rated_episodes, checks.noise, checks.refit, judge.judge, judge.judge_methods,
     judge.world_model, improve.improved_table, improve.stock_table,
 ]  # fmt: skip
