@@ -48,7 +48,7 @@ def improved(
         tried[name] = {
             "steps": improve.steps_done(own),
             "score": logs.real_score(policy, EPISODES, 1000 * seed),
-            **{key: found[key] for key in ("value", "low", "verdict")},  # type: ignore[literal-required]
+            **{key: found[key] for key in ("value", "low", "verdict")},
         }
     return {"logs": logs.logged_score(build), "chosen": result["chosen"], "candidates": tried}
 

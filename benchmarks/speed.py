@@ -160,11 +160,11 @@ def time_ppo(name: str, device: torch.device, seconds: float) -> dict[str, Any]:
     networks = ppo.Agent(data.observation_size, data.action_size, args).to(device)
     update, _ = ppo.make_update(networks, envs, data, args, torch.Generator(device))
     peer = stable_baselines3.PPO("MlpPolicy", "Hopper-v5", device="cpu")
-    runners = {
+    runners: dict[str, Work] = {
         "ours": partial(update, 1),
         "sb3": partial(peer.learn, peer.n_steps, reset_num_timesteps=False),
     }
-    found = race(dict(runners), seconds, 3, 1)
+    found = race(runners, seconds, 3, 1)
     steps = {"ours": args.num_envs * args.rollout_steps, "sb3": peer.n_steps}
     return {key: steps[key] * found[key]["per_second"] for key in steps}
 
