@@ -25,7 +25,9 @@ PAIR, RATING, SUCCESS, RANKING = range(4)
 MAX_LABELS = 10_000
 MAX_LABELLED_STEPS = 4_000_000
 """The number of labels times the longest segment."""
-NOMINAL_LENGTH = 50
+SEGMENT_LENGTH = 50
+"""The steps in a clip, unless the user chooses another number."""
+NOMINAL_LENGTH = SEGMENT_LENGTH
 """The steps that a graded clip counts as, where no pairs set that number."""
 _MAX_RIVALS = 40
 

@@ -8,8 +8,7 @@ from typing import Literal
 from lease_envs.apps.build_commands import Name, ReadFlags
 from lease_envs.base.options import import_function
 from lease_envs.data.options import ReadOptions
-
-SEGMENT_LENGTH = 50
+from lease_envs.feedback.pairs import SEGMENT_LENGTH
 
 
 @dataclass

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from lease_envs.apps.labelling.collector import LabelCollector
-from lease_envs.apps.labelling.command import SEGMENT_LENGTH
 from lease_envs.apps.labelling.episodes import episodes_named, episodes_with_video, only
 from lease_envs.apps.labelling.questions import MODES
 from lease_envs.apps.labelling.server import create_app
@@ -26,6 +25,7 @@ from lease_envs.builds.names import build_folder
 from lease_envs.data.loading import DatasetLike
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.transitions import Transitions
+from lease_envs.feedback.pairs import SEGMENT_LENGTH
 from lease_envs.learning.active import ActiveSampler
 from lease_envs.learning.settings import Settings
 from lease_envs.tasks.clips import Draw

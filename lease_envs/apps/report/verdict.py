@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from lease_envs.apps.labelling.command import SEGMENT_LENGTH
 from lease_envs.builds.build import Build
 from lease_envs.builds.names import env_id
+from lease_envs.feedback.pairs import SEGMENT_LENGTH
 from lease_envs.tasks.table import TASKS
 
 GOOD_ACCURACY = 0.75
