@@ -393,7 +393,7 @@ def train(args: Args) -> Result:
         refiner = Refiner(
             training_set.require_build("--refine").name, args.steps, agent=AGENT, seed=args.seed,
             refinement=args.refinement, horizon=args.horizon, min_confidence=args.min_confidence,
-            max_uncertainty=args.max_uncertainty,
+            max_uncertainty=args.max_uncertainty, device=str(device),
         )  # fmt: skip
 
     torch.manual_seed(args.seed)

@@ -11,6 +11,7 @@ from lease_envs.base.errors import LeaseError
 from lease_envs.base.options import Value, check_choice
 from lease_envs.builds.pipeline import check_name_is_free, load_or_build, save_refined
 from lease_envs.data.transitions import Act
+from lease_envs.learning.devices import choose_device
 from lease_envs.learning.refinement import (
     RefinementRecord,
     generate_pairs,
@@ -40,6 +41,7 @@ class Refiner:
 
     Args:
         agent: Whose column of Table II applies, where the build did not override it.
+        device: Where the paper's reward networks are refitted.
         settings: Any of `build`'s refinement settings, such as `horizon`.
 
     Attributes:
@@ -55,6 +57,7 @@ class Refiner:
         agent: str = "iql",
         seed: int = 0,
         gather_share: float = 0.25,
+        device: str = "cpu",
         **settings: Value,
     ) -> None:
         check_choice("agent", agent, ("cql", "iql"))
@@ -72,6 +75,7 @@ class Refiner:
         self.record: RefinementRecord | None = None
         self.update_step = max(1, round(gather_share * total_steps))
         self._rounds: list[np.ndarray] = []
+        self._device = str(choose_device(device))
 
     def rewards(self) -> np.ndarray:
         """The current reward of each step of the build's Minari dataset, in its order."""
@@ -92,7 +96,9 @@ class Refiner:
             return None
         generated = unlabelled(*np.concatenate(self._rounds, axis=1))
         labelled = self._labels.segments(self._data)
-        update = update_reward(self.reward, self._data, labelled, generated, self.settings)
+        update = update_reward(
+            self.reward, self._data, labelled, generated, self.settings, self._device
+        )
         update.warn_if_empty()
         self.reward, self.record, self._rounds = update.reward, update.record, []
         return self.rewards()

@@ -47,7 +47,7 @@ def lease(
     rule = task.robot.terminated if task else ending[0] or never_ends
 
     # Line 3: pretrain the reward on the labelled pairs (Eq. 3).
-    pretrained = pretrain(data, labelled := preferences.segments(data), settings)
+    pretrained = pretrain(data, labelled := preferences.segments(data), settings, str(device))
 
     world = WorldModel(model, pretrained, rule, data.action_low, data.action_high)
     if dynamics is None and settings.dynamics.dynamics_calibration and data.terminations.any():
@@ -57,15 +57,17 @@ def lease(
     if (refining := settings.refining).refinement != "fewer":
         # Lines 5 to 7: roll out unlabelled pairs in the transition model.
         rng, horizon = settings.stream("rollouts"), settings.selection.horizon
-        policy = clone_behaviour(data, refining.cloning_steps, rng)
+        policy = clone_behaviour(data, refining.cloning_steps, rng, device)
         generated = generate_pairs(world, data, policy, refining.generated_pairs, horizon, rng)
 
         # Lines 8 to 12: pseudo-label them, select (Eq. 8), and refit the reward once (Eq. 9).
-        update = update_reward(pretrained, data, labelled, generated, settings)
+        update = update_reward(pretrained, data, labelled, generated, settings, str(device))
         update.warn_if_empty()
 
     # Line 13, training the policy, is an agent's. `Refiner` runs lines 5 to 12 inside its loop.
-    selected, results = choose_reward(pretrained, update, data, preferences, generated, settings)
+    selected, results = choose_reward(
+        pretrained, update, data, preferences, generated, settings, str(device)
+    )
     return Learned((world.dynamics, record), ending, pretrained, update, selected, results)
 
 

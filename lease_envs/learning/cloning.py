@@ -119,14 +119,21 @@ def fit_imitator(
     return Imitator(data, to_numpy(network), styles.detach().cpu().numpy())
 
 
-def clone_behaviour(data: Transitions, steps: int, rng: np.random.Generator) -> Act:
+def clone_behaviour(
+    data: Transitions, steps: int, rng: np.random.Generator, device: torch.device = CPU
+) -> Act:
     """A policy that samples around the cloned action, as widely as the logged actions scatter."""
     rows = data.spread_rows(200_000)
     mean, std = moments(data.observations[rows])
     action_mean, action_std = moments(data.actions[rows])
-    inputs = torch.from_numpy((data.observations[rows] - mean) / std)
-    targets = torch.from_numpy((data.actions[rows] - action_mean) / action_std)
-    network = to_tensors(Network(*new_layers(1, [len(mean), 128, 128, len(action_mean)], rng)))
+    seen, done = (
+        (data.observations[rows] - mean) / std,
+        (data.actions[rows] - action_mean) / action_std,
+    )
+    inputs, targets = (torch.from_numpy(x).to(device) for x in (seen, done))
+    network = to_tensors(
+        Network(*new_layers(1, [len(mean), 128, 128, len(action_mean)], rng)), device
+    )
 
     def loss() -> torch.Tensor:
         batch = rng.integers(len(rows), size=256)
@@ -134,7 +141,7 @@ def clone_behaviour(data: Transitions, steps: int, rng: np.random.Generator) -> 
 
     minimise(loss, network, steps, 3e-3, "Rollout policy", decay=True)
     cloned = to_numpy(network)
-    scatter = (cloned(inputs.numpy()[::10]) - targets.numpy()[::10]).std(axis=0)
+    scatter = (cloned(seen[::10]) - done[::10]).std(axis=0)
 
     def act(observations: np.ndarray) -> np.ndarray:
         actions = cloned((observations - mean) / std)

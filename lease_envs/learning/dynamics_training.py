@@ -84,7 +84,7 @@ def fit_dynamics(
         better = errors < best_errors
         kept = [best_errors, *best.weights, *best.biases]
         for old, new in zip(kept, [errors, *model.weights, *model.biases], strict=True):
-            old[better] = new[better]
+            old.copy_(new.where(better.view(-1, *[1] * (new.ndim - 1)), old))
         return step - last_gain >= PATIENCE * interval
 
     steps = minimise(

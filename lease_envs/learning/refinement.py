@@ -117,13 +117,14 @@ def update_reward(
     labelled: SegmentPairs,
     generated: SegmentPairs,
     settings: Settings,
+    device: str = "cpu",
 ) -> Update:
     """Pseudo-label `generated` with the frozen pretrained reward, select, and refit once."""
     pseudo, kept = label_and_select(pretrained, generated, settings)
     reward = pretrained
     if kept.any():
         selected = replace(generated, labels=pseudo.labels)[kept]
-        reward = refit(pretrained, data, labelled, selected, settings)
+        reward = refit(pretrained, data, labelled, selected, settings, device)
     confident, certain = pseudo.tests(settings.selection)
     record: RefinementRecord = {
         "pairs_made": settings.refining.generated_pairs,

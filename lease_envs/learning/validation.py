@@ -51,7 +51,11 @@ class CrossValidation(NamedTuple):
 
 
 def cross_validate(
-    data: Transitions, preferences: Preferences, generated: SegmentPairs | None, settings: Settings
+    data: Transitions,
+    preferences: Preferences,
+    generated: SegmentPairs | None,
+    settings: Settings,
+    device: str = "cpu",
 ) -> CrossValidation:
     """A fold's rewards are fitted to the labels that touch none of its episodes."""
     labelled, (first, second, labels) = preferences.segments(data), preferences.comparisons()
@@ -62,7 +66,7 @@ def cross_validate(
     usable = [f for f in np.unique(dealt) if preferences[(dealt != f).all(axis=0)].informative]
     for fold in progress(usable, "Cross-validation", "fold") if usable else ():
         train = labelled[(dealt != fold).all(axis=0)]
-        rewards = {"pretrained": (reward := pretrain(data, train, settings))}
+        rewards = {"pretrained": (reward := pretrain(data, train, settings, device))}
         if generated is not None:
             rewards["refined"] = update_reward(reward, data, train, generated, settings).reward
         for which, reward in rewards.items():
@@ -87,6 +91,7 @@ def choose_reward(
     preferences: Preferences,
     generated: SegmentPairs | None,
     settings: Settings,
+    device: str = "cpu",
 ) -> tuple[Reward, RewardResults]:
     """The updated reward, unless cross-validation finds it worse than the pretrained one."""
     record = RefinementRecord(pairs_made=0, pairs_dropped=0, pairs_kept=0)
@@ -97,7 +102,7 @@ def choose_reward(
         and record["pairs_kept"]
     )
     scores, probabilities = cross_validate(
-        data, preferences, generated if checked else None, settings
+        data, preferences, generated if checked else None, settings, device
     )
     hurts = "refined" in scores and scores["refined"]["log_loss"] > scores["pretrained"]["log_loss"]
     selected = pretrained if update is None or hurts else update.reward

@@ -45,15 +45,17 @@ def check_labels(labelled: Preferences | SegmentPairs) -> None:
     )
 
 
-def pretrain(data: Transitions, pairs: SegmentPairs, settings: Settings) -> Reward:
-    """Line 3 of Algorithm 1."""
+def pretrain(
+    data: Transitions, pairs: SegmentPairs, settings: Settings, device: str = "cpu"
+) -> Reward:
+    """Line 3 of Algorithm 1. Only the paper's networks train on `device`."""
     check_labels(pairs)
     rng = settings.stream("reward")
     model: RewardModel
     if settings.reward.model == "paper":
         from lease_envs.learning.rewards import network_training  # Only this model needs torch.
 
-        model = network_training.pretrain(data, pairs, settings.reward, rng)
+        model = network_training.pretrain(data, pairs, settings.reward, rng, device)
     else:
         model = bayesian_training.pretrain(data, pairs, rng)
     if data.discrete:
@@ -67,13 +69,14 @@ def refit(
     labelled: SegmentPairs,
     selected: SegmentPairs,
     settings: Settings,
+    device: str = "cpu",
 ) -> Reward:
     """Line 11 of Algorithm 1."""
     rng, model = settings.stream("refit"), pretrained.model
     if isinstance(model, NetworkModel):
         from lease_envs.learning.rewards import network_training
 
-        model = network_training.refit(model, labelled, selected, settings.reward, rng)
+        model = network_training.refit(model, labelled, selected, settings.reward, rng, device)
     else:
         model = bayesian_training.refit(model, data, labelled, selected, rng)
     return Reward(model).transformed(data, settings.reward.reward_transform)

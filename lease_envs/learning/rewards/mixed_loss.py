@@ -19,6 +19,13 @@ def is_mixed(labelled: SegmentPairs) -> bool:
     return labelled.grades is not None or labelled.second_lengths is not None
 
 
+def step_rewards(model: NetworkModel, steps: np.ndarray) -> torch.Tensor:
+    """Steps [..., O + A] to rewards [M, ...]. The networks run on their device, and their outputs
+    come back to the CPU, where the labels are."""
+    inputs = torch.from_numpy(steps).flatten(0, -2).to(model.input_mean.device)
+    return model.members(inputs).unflatten(1, steps.shape[:-1]).cpu()
+
+
 class MixedLoss:
     """Each call gives a tensor with the gradient of the mean loss a label, summed over members.
 
@@ -56,8 +63,8 @@ class MixedLoss:
         count = min(MAX_STEPS_A_CLIP, max(STEPS_A_BATCH // len(chosen), 8), labelled.first.shape[1])
         shares = (np.arange(count) + self._rng.random((len(chosen), 1))) / count
         steps = (shares * labelled.side_lengths[side, chosen, None]).astype(int)
-        inputs = torch.from_numpy((labelled.first, labelled.second)[side][chosen[:, None], steps])
-        rewards = self._model.members(inputs.flatten(0, 1)).unflatten(1, steps.shape)
+        inputs = (labelled.first, labelled.second)[side][chosen[:, None], steps]
+        rewards = step_rewards(self._model, inputs)
         return rewards.mean(-1) * torch.from_numpy(self._counted[chosen])
 
     def _with_length(self, contrasts: torch.Tensor) -> torch.Tensor:

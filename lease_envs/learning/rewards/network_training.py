@@ -7,7 +7,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from lease_envs.base.arrays import moments, new_layers
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import TIE, SegmentPairs
-from lease_envs.learning.rewards.mixed_loss import MixedLoss, is_mixed
+from lease_envs.learning.rewards.mixed_loss import MixedLoss, is_mixed, step_rewards
 from lease_envs.learning.rewards.models import NetworkModel
 from lease_envs.learning.settings import RewardSettings
 from lease_envs.learning.training import minimise, to_numpy, to_tensors
@@ -15,8 +15,7 @@ from lease_envs.learning.training import minimise, to_numpy, to_tensors
 
 def preference_logits(model: NetworkModel, pairs: SegmentPairs) -> torch.Tensor:
     """Eq. 2: each member's log-odds [M, P] that the second segment is the better one."""
-    steps = torch.from_numpy(np.stack([pairs.first, pairs.second]))
-    rewards = model.members(steps.flatten(0, 2)).unflatten(1, steps.shape[:3])
+    rewards = step_rewards(model, np.stack([pairs.first, pairs.second]))
     rewards = rewards * torch.from_numpy(pairs.step_weights)
     return (rewards[:, 1] - rewards[:, 0]).sum(-1)
 
@@ -37,12 +36,18 @@ def refit_loss(model: NetworkModel, labelled: SegmentPairs, selected: SegmentPai
 
 
 def pretrain(
-    data: Transitions, pairs: SegmentPairs, settings: RewardSettings, rng: np.random.Generator
+    data: Transitions,
+    pairs: SegmentPairs,
+    settings: RewardSettings,
+    rng: np.random.Generator,
+    device: str,
 ) -> NetworkModel:
     """Train in shuffled passes, until the members get `reward_accuracy` of a pass right."""
     sizes = [pairs.first.shape[-1], *[settings.reward_width] * settings.reward_depth, 1]
     scalers = moments(data.inputs(data.spread_rows(200_000)))
-    model = to_tensors(NetworkModel(*new_layers(settings.reward_members, sizes, rng), *scalers))
+    model = to_tensors(
+        NetworkModel(*new_layers(settings.reward_members, sizes, rng), *scalers), device
+    )
     if is_mixed(pairs):
         mixed = MixedLoss(model, pairs, settings.reward_batch_size, rng)
         minimise(
@@ -78,8 +83,9 @@ def refit(
     selected: SegmentPairs,
     settings: RewardSettings,
     rng: np.random.Generator,
+    device: str,
 ) -> NetworkModel:
-    model = to_tensors(pretrained)
+    model = to_tensors(pretrained, device)
 
     def batch(pairs: SegmentPairs) -> SegmentPairs:
         return pairs[rng.permutation(len(pairs))[: settings.refit_batch_size]]
