@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -75,3 +76,21 @@ def test_termination_is_learned_even_without_final_states(builds, missing):
     states = np.float32([[1000, 1000], [1002.6, 1000], [1003.2, 1000], [1003.5, 1001]])
     assert rule(states).tolist() == [False, False, True, True]
     assert record["ends_found"] > 0.8
+
+
+@pytest.mark.parametrize("name", ["toy", "toy-paper", "hop"])
+@pytest.mark.parametrize("caution", [0, 2])
+def test_a_lone_row_steps_as_the_unfolded_models_do(builds, name, caution):
+    build, rng = load_build(name), default_rng(0)
+    world = replace(build.world, noise=3.0, reward=build.reward.lowered(caution))
+    for seed, row in enumerate(rng.integers(len(build.data), size=20)):
+        state = build.data.observations[row, None]
+        action = build.data.actions[row, None] + rng.normal(0, 2, world.action_low.shape).astype(
+            "f"
+        )
+        found, expected = (
+            world.step(state, action, default_rng(seed), uncertain) for uncertain in (False, True)
+        )
+        for ours, theirs in zip(found[:3], expected[:3], strict=True):
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+            np.testing.assert_allclose(ours, theirs, rtol=2e-7, atol=2e-5)

@@ -12,6 +12,7 @@ from lease_envs.base.errors import LeaseError
 from lease_envs.data.transitions import Act, Transitions, one_hot
 from lease_envs.learning.dynamics import Dynamics
 from lease_envs.learning.rewards.reward import Reward
+from lease_envs.learning.single_row import FoldedMember, FoldedReward
 
 
 class Step(NamedTuple):
@@ -75,6 +76,8 @@ class WorldModel:
         uncertainties or the elites' disagreement runs every elite on every row.
         """
         dynamics = self.dynamics
+        if len(actions) == 1 and type(actions) is np.ndarray and not (uncertain or disagreement):
+            return self._step_one(observations[0], actions[0], rng)
         inputs, successors, every = self._predict(
             observations, actions, rng, uncertain or disagreement
         )
@@ -137,9 +140,27 @@ class WorldModel:
         )
         return model, still
 
+    @property
+    def _noise_scale(self) -> Array | float:
+        calibrated = self.dynamics.noise_scale
+        return self.noise if calibrated is None else self.noise * calibrated
+
     @cached_property
-    def _elites(self) -> list[Dynamics]:
-        return [self.dynamics.subset(index) for index in range(self.dynamics.size)]
+    def _folded(self) -> tuple[list[FoldedMember], FoldedReward]:
+        dynamics = self.dynamics
+        elites = [FoldedMember(dynamics, i, self._noise_scale) for i in range(dynamics.size)]
+        return elites, FoldedReward(self.reward)
+
+    def _step_one(
+        self, observation: np.ndarray, action: np.ndarray, rng: np.random.Generator
+    ) -> Step:
+        (elites, reward), dynamics = self._folded, self.dynamics
+        action = np.fmin(np.fmax(action, self.action_low), self.action_high)
+        inputs = np.concatenate((observation, action))
+        mean, deviation = elites[int(rng.random() * len(elites))](inputs)
+        successor = observation + (mean + deviation * rng.standard_normal(len(mean), np.float32))
+        successors = np.fmin(np.fmax(successor, dynamics.low), dynamics.high)[None]
+        return Step(successors, reward(inputs), self.terminated(successors))
 
     def _predict(
         self, observations: Array, actions: Array, rng: Any, uncertain: bool
@@ -150,7 +171,12 @@ class WorldModel:
         random = {} if xp is np else {"generator": rng, "device": inputs.device}
         every = dynamics.gaussian(inputs) if uncertain else None
         if xp is np and count == 1:
-            mean, log_variance = self._elites[int(rng.random() * dynamics.size)].gaussian(inputs)
+            elite = int(rng.random() * dynamics.size)
+            mean, log_variance = (
+                (part[elite] for part in every)
+                if every
+                else dynamics.subset(elite).gaussian(inputs)
+            )
         else:
             # Each elite owns an equal run of slots, and row i takes slot order[i], so one stacked
             # pass sends each row through its own elite alone.
@@ -166,8 +192,7 @@ class WorldModel:
             mean, log_variance = (part[slots // share, places] for part in found)
         shape = mean.shape
         noise = rng.standard_normal(shape, np.float32) if xp is np else xp.randn(shape, **random)
-        scale = self.noise if dynamics.noise_scale is None else self.noise * dynamics.noise_scale
-        change = mean + xp.exp(0.5 * log_variance) * noise * scale
+        change = mean + xp.exp(0.5 * log_variance) * noise * self._noise_scale
         return inputs, dynamics.advance(observations, change), every
 
 
