@@ -82,8 +82,9 @@ def d4rl_policy(robot: str) -> Arrays:
 
 
 class UMaze(gymnasium.Wrapper):
-    """PointMaze's U-maze from one end to the other, observed as place and speed. A step pays the
-    share of the way that lies behind it. Logs begin `anywhere` along the way."""
+    """PointMaze's U-maze from one end to the other, observed as place and speed. A step costs its
+    straight distance from the goal, so the way there first leads through worse places. Logs begin
+    `anywhere` along the way."""
 
     CORNERS = np.array([[-1.0, -1], [1, -1], [1, 1], [-1, 1]])
     WAY = np.concatenate([np.linspace(a, b, 40) for a, b in pairwise(CORNERS)])
@@ -113,14 +114,10 @@ class UMaze(gymnasium.Wrapper):
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
         found, _, _, truncated, _ = self.env.step(action)
         share = self.progress(observation := found["observation"])
-        self.arrived |= bool(np.linalg.norm(observation[:2] - self.WAY[-1]) < 0.45)
-        return (
-            observation,
-            share,
-            False,
-            truncated or (self.anywhere and abs(share - self.first) > 0.15),
-            {},
-        )
+        distance = float(np.linalg.norm(observation[:2] - self.WAY[-1]))
+        self.arrived |= distance < 0.45
+        strayed = self.anywhere and abs(share - self.first) > 0.15
+        return observation, -distance, False, truncated or strayed, {}
 
 
 def maze() -> Arrays:
