@@ -50,10 +50,19 @@ class Estimate:
     error: float = 0.0
     """The standard error of `value` within the model."""
     imagined: list[Imagined] = field(default_factory=list, repr=False, compare=False)
+    returns: np.ndarray = field(default_factory=lambda: np.zeros((1, 1)), repr=False, compare=False)
+    """[members, episodes]. Policies that were judged in one call share the episodes' starts."""
+
+    def lead(self, other: "Estimate") -> float:
+        """By how much this policy is above another of the same call, with a chance of 9 in 10.
+
+        Episodes are compared in pairs, so what a start or a member gives to both cancels.
+        """
+        return self.value - other.value - 1.28 * _chance(self.returns - other.returns)
 
     def beats(self, other: "Estimate") -> bool:
         """Whether the judge supports this policy over another that it judged in the same call."""
-        return self.trusted and self.value - other.value > 1.28 * np.hypot(self.error, other.error)
+        return self.trusted and self.lead(other) > 0
 
     def __str__(self) -> str:
         span = f"{self.value:,.1f} ({self.low:,.1f} to {self.high:,.1f})"
@@ -83,6 +92,11 @@ class Estimates(dict[str, Estimate]):
 def _error(values: np.ndarray) -> float:
     """The standard error of their mean."""
     return float(values.std(ddof=1) / len(values) ** 0.5) if len(values) > 1 else 0.0
+
+
+def _chance(returns: np.ndarray) -> float:
+    """The standard error over episodes [members, episodes], or over members if that is more."""
+    return max(_error(returns.ravel()), _error(returns.mean(axis=1)))
 
 
 @dataclass(frozen=True)
@@ -119,7 +133,7 @@ class Judge:
 
         def estimate(index: int) -> Estimate:
             value, unfamiliar = float(returns[index].mean()), watcher.unfamiliar(index)
-            chance = max(_error(returns[index].ravel()), _error(returns[index].mean(axis=1)))
+            chance = _chance(returns[index])
             half = 2 * chance + miss
             margin = 2 * float(np.hypot(chance, logged_error)) + miss
             verdict = (
@@ -131,7 +145,7 @@ class Judge:
             return Estimate(
                 value, value - half, value + half, float(lengths[index].mean()), unfamiliar,
                 not reason, UNKNOWN if reason else verdict, reason, chance,
-                [*watcher.imagined(index, lengths[index])],
+                [*watcher.imagined(index, lengths[index])], returns[index],
             )  # fmt: skip
 
         estimates = Estimates({name: estimate(index) for index, name in enumerate(policies)})
