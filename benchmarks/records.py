@@ -54,7 +54,10 @@ def context() -> dict[str, Any]:
     return {
         "commit": commit.stdout.strip(),
         "defaults": digest(
-            PRESETS, *(agent.PRESETS for agent in (iql, cql, ppo, rebrac)), improve.CANDIDATES
+            PRESETS,
+            *(agent.PRESETS for agent in (iql, cql, ppo, rebrac)),
+            improve.WITH_ENDS,
+            improve.WITHOUT_ENDS,
         ),
         "hardware": {
             "processor": names[0] if names else platform.processor(),

@@ -154,7 +154,7 @@ def time_ppo(name: str, device: torch.device, seconds: float) -> dict[str, Any]:
     """Env steps a second, learning included: ours in the model, and SB3's in MuJoCo."""
     args, data = ppo.Args(), TrainingData(lease_envs.load_training_set(f"LEASE-{name}"), device)
     envs = lease_envs.ModelVectorEnv(
-        name, args.num_envs, guided=True, autoreset_mode="SameStep", device=device
+        name, args.num_envs, guided=True, reach=args.reach, autoreset_mode="SameStep", device=device
     )
     envs.reset_tensors(seed=0)
     networks = ppo.Agent(data.observation_size, data.action_size, args).to(device)

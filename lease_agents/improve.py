@@ -1,4 +1,4 @@
-"""One command for the best policy: train candidates from cautious to bold, and judge them.
+"""One command for the best policy: train cautious and bold candidates, and judge them.
 
     python -m lease_agents.improve --env-id LEASE-hopper-medium
 
@@ -14,7 +14,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -42,6 +42,7 @@ from lease_envs import (
     Estimates,
     LeaseError,
     Positive,
+    Transitions,
     choose_device,
     evaluate,
     load_policy,
@@ -90,33 +91,43 @@ class Candidate:
     agent: str
     steps: int
     flags: str = ""
-    in_model: bool = False
-    """Whether it learns from the build's model."""
+    seed: int = 0
+    """Added to the run's seed."""
 
 
-CANDIDATES = (
-    Candidate("rebrac-careful", "rebrac", 5000, "--cloning-weight 0.05"),
-    Candidate("ppo-careful", "ppo", 100, in_model=True),
-    Candidate("ppo-bold", "ppo", 100, "--preset bold", in_model=True),
-    Candidate(
-        "iql-stitching",
-        "iql",
-        6000,
-        "--no-episode-weighting --inverse-temperature 10 --target-rate 0.02",
-    ),
-    Candidate("rebrac-bold", "rebrac", 5000, "--cloning-weight 0.01"),
-    Candidate("rebrac-model", "rebrac", 5000, "--cloning-weight 0.03 --model-share 0.5", True),
+REBRAC = Candidate("rebrac-careful", "rebrac", 5000, "--cloning-weight 0.05")
+IQL = Candidate(
+    "iql-stitching", "iql", 6000,
+    "--no-episode-weighting --inverse-temperature 10 --target-rate 0.02",
+)  # fmt: skip
+# Given time, PPO finds ways not to fall that work only in a model, and the judge's model often
+# agrees. So where episodes terminate, it trains briefly or in a spread of models, never boldly.
+WITH_ENDS = (
+    Candidate("ppo", "ppo", 120),
+    Candidate("ppo-brief", "ppo", 60, "--disagreement-penalty 1 --model-spread 0 --noise 1"),
+    REBRAC,
+    Candidate("ppo-careful", "ppo", 150, "--disagreement-penalty 1 --model-spread 2"),
+    IQL,
+)
+WITHOUT_ENDS = (
+    Candidate("ppo-bold", "ppo", 150, "--preset bold"),
+    Candidate("ppo", "ppo", 120),
+    REBRAC,
+    IQL,
+    Candidate("rebrac-model", "rebrac", 5000, "--cloning-weight 0.03 --model-share 0.5"),
 )
 JUDGING_SHARE = 0.08
 """The share of the time that is kept for judging."""
 
 
-def candidates(discrete: bool) -> Iterator[Candidate]:
-    """The list, and then the list again and again, each time trained for twice as long."""
+def candidates(data: Transitions) -> Iterator[Candidate]:
+    """The list, again and again from other seeds: without ends, each time for twice as long."""
+    listed, growth = (WITH_ENDS, 1) if data.terminations.any() else (WITHOUT_ENDS, 2)
     for lap in itertools.count():
-        for c in CANDIDATES:
-            if not (discrete and c.agent == "rebrac"):
-                yield replace(c, name=c.name + f"-{lap + 1}" * (lap > 0), steps=c.steps * 2**lap)
+        for c in listed:
+            if not (data.discrete and c.agent == "rebrac"):
+                name = c.name + f"-{lap + 1}" * (lap > 0)
+                yield replace(c, name=name, steps=c.steps * growth**lap, seed=1000 * lap)
 
 
 def steps_done(folder: Path) -> int:
@@ -131,7 +142,8 @@ def launch(
     words = ["--resume", str(folder)]
     if not (folder / CHECKPOINT_FILE).exists():
         words = [*candidate.flags.split(), "--run-folder", str(folder), "--dataset-id", dataset]
-        words += ["--steps", str(candidate.steps), "--seed", str(seed), "--eval-episodes", "0"]
+        words += ["--steps", str(candidate.steps), "--seed", str(seed + candidate.seed)]
+        words += ["--eval-episodes", "0"]
         words += ["--checkpoint-every", str(max(candidate.steps // 15, 1))]
     folder.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", f"lease_agents.{candidate.agent}", *words, "--device", device]
@@ -140,21 +152,11 @@ def launch(
         return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | threads)
 
 
-def choose(estimates: Mapping[str, Estimate], in_model: Collection[str] = ()) -> str:
-    """The candidate with the highest lower bound, of those that the judge can tell are better than
-    the clone. The clone itself if there is none.
-
-    The judge learned from the same logs as the env, and shares its mistakes about what causes a
-    fall. So a candidate that trained `in_model` gets no credit for lasting longer than the clone.
-    """
-    clone, bounds = estimates[CLONE], {}
-    for name, found in estimates.items():
-        if name in in_model and found.value > 0 and found.length > clone.length:
-            cut = found.value * (1 - clone.length / found.length)
-            found = replace(found, value=found.value - cut, low=found.low - cut)
-        if found.beats(clone):
-            bounds[name] = found.low
-    return max(bounds, key=bounds.__getitem__, default=CLONE)
+def choose(estimates: Mapping[str, Estimate]) -> str:
+    """The candidate with the surest lead over the clone. The clone itself if none beats it."""
+    clone = estimates[CLONE]
+    leads = {name: found.lead(clone) for name, found in estimates.items() if found.beats(clone)}
+    return max(leads, key=leads.__getitem__, default=CLONE)
 
 
 def table(estimates: Estimates, chosen: str, steps: dict[str, int]) -> bytes:
@@ -214,7 +216,7 @@ def train(args: Args) -> Result:
         def place(candidate: Candidate) -> Path:
             return folder / "candidates" / candidate.name
 
-        waiting = (c for c in candidates(build.discrete) if steps_done(place(c)) < c.steps)
+        waiting = (c for c in candidates(build.data) if steps_done(place(c)) < c.steps)
         running, budget = (
             dict[Candidate, subprocess.Popen](),
             60 * args.minutes * (1 - JUDGING_SHARE),
@@ -249,11 +251,11 @@ def train(args: Args) -> Result:
                 process.kill()
                 process.wait()
 
-        listed = [*itertools.takewhile(lambda c: place(c).exists(), candidates(build.discrete))]
+        listed = [*itertools.takewhile(lambda c: place(c).exists(), candidates(build.data))]
         steps = {c.name: done for c in listed if (done := steps_done(place(c)))}
         policies = {CLONE: build.guide} | {n: load_policy(folder / "candidates" / n) for n in steps}
         estimates = evaluate(build.name, policies, seed=args.seed, device=str(device))
-        chosen = choose(estimates, {c.name for c in listed if c.in_model})
+        chosen = choose(estimates)
         policies[chosen].save(folder, data=training_set.fingerprint)
         write_atomically(folder / "candidates.csv", table(estimates, chosen, steps))
         result["candidates"] = {

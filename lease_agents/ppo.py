@@ -50,10 +50,11 @@ class Args:
     dataset_id: str | None = None
     """A build's Minari dataset, to train in that build's env. Pass it in place of --env-id."""
     preset: Literal["fast", "bold"] = "fast"
-    """The settings that other flags override. Bold goes further from the logs."""
+    """The settings that other flags override. Bold trusts the model, which suits robots
+    that cannot fall."""
     seed: Seed = 0
     """Seeds the networks, the batches and the evaluation episodes."""
-    steps: Count = 100
+    steps: Count = 120
     """How many rounds of gathering imagined steps and learning from them to make."""
     refine: bool = False
     """Start from the pretrained reward and refine it once, as the paper does (Algorithm 1)."""
@@ -70,16 +71,20 @@ class Args:
     control: Literal["constant"] | None = None
     """Pay the same for every step, to see what the labels add to merely staying in the data."""
 
-    reach: Positive = 2.0
+    reach: Positive = 4.0
     """How far the actor may correct the clone, in deviations of the logged actions from it."""
-    episode_steps: Count = 400
+    episode_steps: Count = 100
     """How many steps an imagined episode has at most."""
-    disagreement_penalty: Weight = 1.5
+    disagreement_penalty: Weight = 0.3
     """How quickly the reward shrinks where the model's members disagree."""
     reward_caution: Weight = 0.0
     """Lower the reward by this many of its posterior deviations."""
-    noise: Weight = 2.0
+    noise: Weight = 1.3
     """Multiplies the model's noise. More makes a sturdier policy, up to a point."""
+    model_spread: Weight = 1.5
+    """How far each episode's own model lies from the elites' mean, in their deviations."""
+    margin: Weight = 0.4
+    """How far to keep from states that end an episode, in deviations of the observations."""
 
     num_envs: Count = 512
     """How many episodes are imagined at once."""
@@ -95,7 +100,7 @@ class Args:
     """How many units each hidden layer has."""
     learning_rate: Positive = 1e-3
     """Adam's learning rate. It falls to 0 along a line."""
-    discount: Share = 0.997
+    discount: Share = 0.99
     """How much a reward counts for each step that it lies ahead (gamma)."""
     trace_decay: Share = 0.95
     """How far advantages follow the gathered rewards before they trust the critic (lambda)."""
@@ -138,14 +143,7 @@ class Args:
 
 PRESETS = {
     "fast": Args(),
-    "bold": Args(
-        preset="bold",
-        reach=4.0,
-        episode_steps=100,
-        discount=0.99,
-        noise=1.0,
-        disagreement_penalty=0.3,
-    ),
+    "bold": Args(preset="bold", steps=150, noise=1.0, model_spread=0.0, margin=0.0),
 }
 
 
@@ -325,6 +323,7 @@ def train(args: Args) -> Result:
     envs = ModelVectorEnv(
         build.name, args.num_envs, guided=True, reach=args.reach, horizon=args.episode_steps,
         disagreement_penalty=args.disagreement_penalty, noise=args.noise,
+        model_spread=args.model_spread, margin=args.margin,
         max_episode_steps=-1, autoreset_mode=AutoresetMode.SAME_STEP, device=device,
         precision=args.precision,
     )  # fmt: skip

@@ -4,7 +4,10 @@ import csv
 import json
 import pickle
 from dataclasses import replace
+from importlib import import_module
+from itertools import islice
 from pathlib import Path
+from statistics import NormalDist
 
 import gymnasium
 import numpy as np
@@ -54,7 +57,7 @@ def test_an_action_is_a_bounded_correction_to_the_guide(vector):
         atol=1e-5,
     )
     reached, reward, *_ = one_step(
-        vector, state, [-0.25, -7], guided=True, disagreement_penalty=0, noise=0
+        vector, state, [-0.25, -7], guided=True, disagreement_penalty=0, noise=0, model_spread=0
     )
     np.testing.assert_allclose(reached, toy.step(state, guide(state, [-0.25, -1])), atol=0.02)
     assert reward == pytest.approx(stored.reward(state, guide(state, [-0.25, -1])), abs=1e-4)
@@ -82,6 +85,50 @@ def test_leaving_the_data_costs_and_never_makes_an_end_attractive(transform, end
     free = one_step(False, far, [0, 0], **keywords, disagreement_penalty=0)[1]
     assert ended == ends and reward < free - 0.2 and (reward >= 0) == ends
     assert not one_step(False, [1000, 1001], [0, 0], **keywords)[2]
+
+
+@pytest.mark.parametrize("spread", [1, 3])
+def test_an_episode_keeps_its_own_mixture_of_the_elites(spread):
+    stored, count = load_build("toy"), 4000
+    state, action = np.float32([1001, 1000]), np.float32([5, 0])
+    dynamics = stored.dynamics
+    elites = dynamics.advance(0, dynamics.gaussian(np.r_[state, action][None])[0][:, 0])
+    envs = ModelVectorEnv("toy", count, model_spread=spread, noise=0, precision="float32")
+
+    def change():
+        envs.load_state_dict(envs.state_dict() | {"states": torch.tensor(state).repeat(count, 1)})
+        return envs.step(np.tile(action, (count, 1)))[0] - state
+
+    envs.reset(seed=0)
+    first, again = change(), change()
+    np.testing.assert_array_equal(first, again)
+    np.testing.assert_allclose(
+        first.mean(0), elites.mean(0), atol=0.1 * spread * elites.std(0).max()
+    )
+    np.testing.assert_allclose(first.std(0), spread * elites.std(0), rtol=0.06)
+    envs.reset(options={"reset_mask": np.arange(count) < 100})
+    moved = (change() != first).any(axis=1)
+    assert moved[:100].mean() > 0.9 and not moved[100:].any()
+    single = ModelEnv("toy", model_spread=spread, noise=0)
+    firsts = [
+        single.reset(seed=i, options={"observation": state}) and single.step(action)[0]
+        for i in range(300)
+    ]
+    np.testing.assert_allclose(np.std(firsts, 0, float), spread * elites.std(0), rtol=0.2)
+
+
+def test_a_margin_ends_episodes_near_a_fall():
+    stored, count = load_build("hop"), 4000
+    state, action = stored.start_states[0].copy(), np.zeros((count, 3), "f")
+    state[1] = 0.18
+    shares = []
+    for margin in (0, 0.5):
+        envs = ModelVectorEnv("hop", count, margin=margin, noise=0, model_spread=1e-6)
+        envs.reset(seed=0, options={"observation": state})
+        reached, _, ended, *_ = envs.step(action)
+        shares.append(ended.mean())
+    pitch = NormalDist(reached[0, 1], 0.5 * stored.dynamics.input_std[1])
+    assert shares == [0, pytest.approx(1 - pitch.cdf(0.2), abs=0.03)] and shares[1] > 0.1
 
 
 def test_odd_keywords_are_honoured_or_refused():
@@ -165,18 +212,33 @@ def test_a_resumed_run_equals_an_unbroken_one(agent):
 
 
 def test_without_evidence_the_clone_is_kept():
-    def estimate(value, error=1.0, trusted=True):
-        return Estimate(value, value - 2 * error, value + 2 * error, 9, 0, trusted, "", "", error)
+    starts = np.array([[0, 100, 200, 300]] * 2)  # What a start gives, it gives to every policy.
+
+    def estimate(gains, trusted=True):
+        returns = starts + np.array(gains)
+        return Estimate(returns.mean(), 0, 0, 9, 0, trusted, "", returns=returns)
 
     found = {
-        improve.CLONE: estimate(10),
-        "close": estimate(11),
+        improve.CLONE: estimate(0),
+        "by luck": estimate([9, -7, 9, -7]),
+        "in one member": estimate([[20], [0]]),
         "wild": estimate(99, trusted=False),
     }
+    assert found["in one member"].lead(found[improve.CLONE]) == pytest.approx(10 - 1.28 * 10)
     assert improve.choose(found) == improve.CLONE
-    assert improve.choose(found | {"sure": estimate(15), "lucky": estimate(19, 4)}) == "sure"
-    found["lasts"] = replace(estimate(20), length=18)
-    assert (improve.choose(found), improve.choose(found, {"lasts"})) == ("lasts", improve.CLONE)
+    assert improve.choose(found | {"sure": estimate(3), "more": estimate([[9], [3]])}) == "sure"
+
+
+def test_where_episodes_end_no_candidate_is_bold_or_grows_longer():
+    ends, endless = (
+        [*islice(improve.candidates(load_build(name).data), 15)] for name in ("toy", "toy-paper")
+    )
+    assert [(c.steps, c.seed) for c in ends[::5]] == [(120, 0), (120, 1000), (120, 2000)]
+    assert [c.steps for c in endless[::5]] == [150, 300, 600]
+    assert not any("bold" in c.flags for c in ends) and len({c.name for c in ends}) == 15
+    for c in ends[:5] + endless[:5]:
+        agent = import_module(f"lease_agents.{c.agent}")
+        assert flags.parse(c.agent, agent.PRESETS, c.flags.split()) != agent.Args() or not c.flags
 
 
 def test_improve_resumes_and_chooses_without_true_rewards(monkeypatch, capsys):

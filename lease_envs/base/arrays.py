@@ -21,6 +21,13 @@ def namespace(x: Array) -> Any:
     return np if isinstance(x, np.ndarray) else sys.modules["torch"]
 
 
+def normal_like(x: Array, rng: Any) -> Array:
+    """Standard normal values, from NumPy's generator for an array and torch's for a tensor."""
+    if isinstance(x, np.ndarray):
+        return rng.standard_normal(x.shape, np.float32)
+    return namespace(x).randn(x.shape, generator=rng, device=x.device)
+
+
 def relu(x: Array) -> Array:
     return np.maximum(x, 0) if isinstance(x, np.ndarray) else x.relu()
 

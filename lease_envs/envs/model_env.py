@@ -29,7 +29,8 @@ class ModelEnv(gymnasium.Env):
         render_mode: `rgb_array` draws the locomotion robots. Other builds have no picture.
         fingerprint: Refuse a build with any other fingerprint. Exported datasets pass theirs.
         keywords: The parts of `guided`, one by one: `start`, `horizon`, `reach`,
-            `disagreement_penalty`, `max_disagreement` and `noise`. See docs/envs.md.
+            `disagreement_penalty`, `max_disagreement`, `noise`, `model_spread` and `margin`. See
+            docs/envs.md.
     """
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
@@ -53,6 +54,7 @@ class ModelEnv(gymnasium.Env):
         self.observation_space, self.action_space = self._rules.spaces
         self._limit, self._horizon = build.max_episode_steps, self._rules.keywords.horizon or np.inf
         self._state: np.ndarray | None = None
+        self._mixture = np.zeros((1, build.dynamics.size), np.float32)
         self._steps, self._distance = 0, 0.0
         self._renderer: Renderer | None = None
         self.metadata = {"render_modes": []}
@@ -77,6 +79,7 @@ class ModelEnv(gymnasium.Env):
         if (given := (options or {}).get("observation")) is not None:
             starts = self._rules.checked_starts(given, 1)
         self._state = state = starts[self.np_random.integers(len(starts)), None]
+        self._mixture = self._rules.mixtures(self._mixture, self.np_random)
         self._steps, self._distance = 0, 0.0
         return state[0].copy(), {}
 
@@ -93,8 +96,9 @@ class ModelEnv(gymnasium.Env):
             raise LeaseError("The episode has not begun. Call reset() before step().")
         actions = self._rules.checked_actions(action, ())[None]
         states, rewards, ended, info = self._rules.step(
-            self._state, actions, self.np_random, self.report_uncertainty, self.uncertainty_penalty
-        )
+            self._state, actions, self._mixture, self.np_random, self.report_uncertainty,
+            self.uncertainty_penalty,
+        )  # fmt: skip
         self._state, self._steps = states, self._steps + 1
         if self._renderer is not None:
             self._distance += self._renderer.advance(states).item()

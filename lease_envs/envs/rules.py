@@ -7,7 +7,7 @@ import numpy as np
 from annotated_types import Interval
 from gymnasium.spaces import Box
 
-from lease_envs.base.arrays import Array, map_arrays, namespace
+from lease_envs.base.arrays import Array, map_arrays, namespace, normal_like
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.options import Count, Positive, Weight, check_choice, validated
 from lease_envs.builds.build import Build
@@ -27,11 +27,13 @@ class Keywords:
     disagreement_penalty: Weight = 0.0
     max_disagreement: Positive | None = None
     noise: Annotated[float, Interval(ge=0, le=100)] = 1.0
+    model_spread: Annotated[float, Interval(ge=0, le=100)] = 0.0
+    margin: Annotated[float, Interval(ge=0, le=100)] = 0.0
 
 
 GUIDED = Keywords(
-    start="anywhere", horizon=400, reach=REACH, disagreement_penalty=1.5, max_disagreement=4.0,
-    noise=2.0,
+    start="anywhere", horizon=100, reach=REACH, disagreement_penalty=0.3, max_disagreement=4.0,
+    noise=1.3, model_spread=1.5, margin=0.4,
 )  # fmt: skip
 
 
@@ -126,8 +128,18 @@ class Rules:
             raise LeaseError("The action holds NaN or infinity. Check the policy that made it.")
         return actions
 
+    def mixtures(self, like: Array, rng: Any) -> Array:
+        """New episodes' weights [N, M] for the elites, in place of `like`. Each row sums to 1, and
+        moves the mean prediction by about `model_spread` of the elites' deviations."""
+        if not self.keywords.model_spread:
+            return like
+        draws, size = normal_like(like, rng), like.shape[1]
+        return 1 / size + (draws - draws.mean(1)[:, None]) * (
+            self.keywords.model_spread / size**0.5
+        )
+
     def step(
-        self, states: Array, actions: Array, rng: Any, report: bool, penalty: float
+        self, states: Array, actions: Array, mixtures: Array, rng: Any, report: bool, penalty: float
     ) -> tuple[Array, Array, Array, dict[str, Array]]:
         """The next states, rewards, terminations, and what was asked to be reported."""
         keywords, guide, info = self.keywords, self.guide, {}
@@ -135,8 +147,14 @@ class Rules:
             actions = guide.act((states - guide.observation_mean) / guide.observation_std, actions)
         actions = actions if self.one_hot is None else self.one_hot[actions]
         uncertain = report or penalty > 0
-        step = self.world.step(states, actions, rng, uncertain, self.usual_disagreement > 0)
+        mixed = mixtures if keywords.model_spread else None
+        step = self.world.step(states, actions, rng, uncertain, self.usual_disagreement > 0, mixed)
         rewards, ended = step.rewards, step.terminations
+        if keywords.margin and self.ending_costs:
+            away = keywords.margin * self.world.dynamics.input_std[: states.shape[1]]
+            ended = ended | self.world.terminated(
+                step.observations + away * normal_like(states, rng)
+            )
         if step.disagreement is not None:
             # The cost is a share of the reward, so it never turns one negative. A fall, which pays
             # nothing from then on, is therefore never better than leaving the data.

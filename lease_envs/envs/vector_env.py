@@ -73,6 +73,7 @@ class ModelVectorEnv(VectorEnv):
         self._states = self._starts[:1].repeat(num_envs, 1)
         self._steps = torch.zeros(num_envs, dtype=torch.int64, device=self.device)
         self._ended = torch.zeros(num_envs, dtype=torch.bool, device=self.device)
+        self._mixtures = torch.zeros(num_envs, dynamics.size, device=self.device)
         self._begun = False
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
@@ -89,12 +90,13 @@ class ModelVectorEnv(VectorEnv):
             "states": self._states,
             "steps": self._steps,
             "ended": self._ended,
+            "mixtures": self._mixtures,
             "random": random,
         }
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        self._states, self._steps, self._ended = (
-            state[k].to(self.device) for k in ("states", "steps", "ended")
+        self._states, self._steps, self._ended, self._mixtures = (
+            state[k].to(self.device) for k in ("states", "steps", "ended", "mixtures")
         )
         self._generator.set_state(state["random"])
         self._begun = True
@@ -104,6 +106,8 @@ class ModelVectorEnv(VectorEnv):
             len(self._starts), mask.shape, generator=self._generator, device=self.device
         )
         self._states = torch.where(mask[:, None], self._starts[picks], self._states)
+        if (fresh := self._rules.mixtures(self._mixtures, self._generator)) is not self._mixtures:
+            self._mixtures = torch.where(mask[:, None], fresh, self._mixtures)
         self._steps = self._steps * ~mask
         self._ended = self._ended & ~mask
 
@@ -142,8 +146,8 @@ class ModelVectorEnv(VectorEnv):
                 f"The action has shape {tuple(actions.shape)}. Pass {self.action_space.shape}."
             )
         self._states, rewards, terminations, reported = self._rules.step(
-            self._states, actions.float() if actions.ndim == 2 else actions.long(), self._generator,
-            self.report_uncertainty, self.uncertainty_penalty,
+            self._states, actions.float() if actions.ndim == 2 else actions.long(), self._mixtures,
+            self._generator, self.report_uncertainty, self.uncertainty_penalty,
         )  # fmt: skip
 
         # In next-step mode, an env that has just ended spends this step on its reset.

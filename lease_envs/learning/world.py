@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from lease_envs.base.arrays import Array, map_arrays, namespace
+from lease_envs.base.arrays import Array, map_arrays, namespace, normal_like
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.transitions import Act, Transitions, one_hot
 from lease_envs.learning.dynamics import Dynamics
@@ -68,19 +68,18 @@ class WorldModel:
 
     def step(
         self, observations: Array, actions: Array, rng: Any, uncertain: bool = False,
-        disagreement: bool = False,
+        disagreement: bool = False, mixtures: Array | None = None,
     ) -> Step:  # fmt: skip
         """From float32 observations [N, O] and actions [N, A], each row by a random elite.
 
         `rng` is NumPy's generator for arrays, and torch's for tensors. Asking for the
-        uncertainties or the elites' disagreement runs every elite on every row.
+        uncertainties or the elites' disagreement runs every elite on every row. So do `mixtures`
+        [N, M], which weigh the elites' predictions for each row in place of the random choice.
         """
-        dynamics = self.dynamics
-        if len(actions) == 1 and type(actions) is np.ndarray and not (uncertain or disagreement):
+        dynamics, all_elites = self.dynamics, uncertain or disagreement or mixtures is not None
+        if len(actions) == 1 and type(actions) is np.ndarray and not all_elites:
             return self._step_one(observations[0], actions[0], rng)
-        inputs, successors, every = self._predict(
-            observations, actions, rng, uncertain or disagreement
-        )
+        inputs, successors, every = self._predict(observations, actions, rng, all_elites, mixtures)
         successors = clip(successors, dynamics.low, dynamics.high)
         return Step(
             successors,
@@ -163,14 +162,21 @@ class WorldModel:
         return Step(successors, reward(inputs), self.terminated(successors))
 
     def _predict(
-        self, observations: Array, actions: Array, rng: Any, uncertain: bool
+        self,
+        observations: Array,
+        actions: Array,
+        rng: Any,
+        all_elites: bool,
+        mixtures: Array | None = None,
     ) -> tuple[Array, Array, Any]:
         """The models' inputs, next observations not yet held in range, and every Gaussian."""
         xp, dynamics, count = namespace(actions), self.dynamics, len(actions)
         inputs = xp.concatenate([observations, clip(actions, self.action_low, self.action_high)], 1)
         random = {} if xp is np else {"generator": rng, "device": inputs.device}
-        every = dynamics.gaussian(inputs) if uncertain else None
-        if xp is np and count == 1:
+        every = dynamics.gaussian(inputs) if all_elites else None
+        if every is not None and mixtures is not None:
+            mean, log_variance = (mixtures.T[:, :, None] * every[0]).sum(0), every[1].mean(0)
+        elif xp is np and count == 1:
             elite = int(rng.random() * dynamics.size)
             mean, log_variance = (
                 (part[elite] for part in every)
@@ -190,9 +196,7 @@ class WorldModel:
             else:
                 found, places = every, xp.ones_like(slots).cumsum(0) - 1
             mean, log_variance = (part[slots // share, places] for part in found)
-        shape = mean.shape
-        noise = rng.standard_normal(shape, np.float32) if xp is np else xp.randn(shape, **random)
-        change = mean + xp.exp(0.5 * log_variance) * noise * self._noise_scale
+        change = mean + xp.exp(0.5 * log_variance) * normal_like(mean, rng) * self._noise_scale
         return inputs, dynamics.advance(observations, change), every
 
 
