@@ -47,10 +47,11 @@ class FoldedReward:
     linear terms, each distance from a knot, and each wave's phase."""
 
     def __init__(self, reward: Reward) -> None:
-        model, self.reward = reward.model, reward
-        self.model = model if isinstance(model, BayesianModel) and not reward.caution else None
-        if (model := self.model) is None:
+        self.reward, model = reward, reward.model
+        self.model: BayesianModel | None = None
+        if reward.caution or not isinstance(model, BayesianModel):
             return
+        self.model = model
         size, knots = model.knots.shape
         ends = [size, sum(model.forecast.shape)]
         direct, ahead, curved = np.split(model.mean_weights * reward.scale, ends)
