@@ -8,13 +8,17 @@ TORCH_INDEX ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test check gpu floors install
+.PHONY: demo test test-all check gpu floors install
 
 demo: install
 	$(BIN)/lease build hopper-medium-expert
 	@$(BIN)/python -m lease_agents.improve --env-id LEASE-hopper-medium-expert --seed $(SEED) --minutes 4
 
 test: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+# With the long runs from end to end. Run it before a release.
+test-all: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 check: .venv/.dev
@@ -31,7 +35,6 @@ gpu: .venv/.dev
 
 # Tests with every direct dependency at the lowest version that pyproject.toml allows.
 floors: .venv/.dev
-	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-floors
 	$(BIN)/python -c "import re; print(*re.findall(r'\"([\w-]+(?:\[\S+\])?>=[\d.]+)', open('pyproject.toml').read()), sep='\n')" \
 		| sed 's/>=/==/' > .venv-floors/floors.txt
@@ -47,5 +50,6 @@ install: .venv/.base
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable ".[dev]"
 	touch $@

@@ -238,7 +238,8 @@ def main(
         "rewards": partial(time_rewards, build, seconds),
         "imports": partial(time_imports, seconds),
     }
-    results = Results(f"speed-{place.type}", output)
+    plain = place.type == "cpu" and lease_envs.hidden_type("auto", place) == torch.float32
+    results = Results(f"speed-{place.type}" + "-without-bfloat16" * plain, output)
     for part in parts:
         results.add(part, **timers[part]())
 

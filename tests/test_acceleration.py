@@ -64,6 +64,7 @@ def test_coarser_products_stay_close_and_end_with_the_update(agent, monkeypatch)
     assert torch.backends.mkldnn.matmul.fp32_precision == "none"
 
 
+@pytest.mark.slow
 def test_without_a_compiler_an_agent_runs_and_says_that_it_is_slower(tmp_path):
     command = [sys.executable, "-m", "lease_agents.iql", "--env-id", "LEASE-toy", "--steps", "3"]
     broken = {

@@ -47,7 +47,7 @@ def noise(form, rng):
 @pytest.mark.parametrize("form", ["tripled", "expanded", "ratings"])
 def test_noise_does_not_pass_even_with_a_model_that_learns_by_heart(monkeypatch, form):
     data = replace(DATA, observations=np.float32(np.arange(3200).reshape(-1, 2)))
-    monkeypatch.setattr(validation, "pretrain", lambda data, train, _: Reward(Memory(data, train)))
+    monkeypatch.setattr(validation, "pretrain", lambda data, train, *_: Reward(Memory(data, train)))
     draws = (replace(noise(form, default_rng(i)), clip_fingerprints=None) for i in range(60))
     scores = [
         validation.cross_validate(data, d, None, SETTINGS).scores["pretrained"] for d in draws

@@ -18,6 +18,7 @@ def upright(observations, actions):
     return -abs(observations[:, 2])
 
 
+@pytest.mark.slow
 def test_cartpole_from_logs_to_policies_that_balance():
     logs = toy.without(cartpole(), "rewards")
     built = lease_envs.build("pole", logs, teacher=upright, **toy.TINY | {"cloning_steps": 150})

@@ -17,6 +17,7 @@ import pytest
 import lease_envs
 from lease_agents import flags
 from lease_envs import cli
+from tests import toy
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -50,18 +51,25 @@ PRESETS["fast"] = PRESETS["fast"].updated(
     bundled_steps=20_000, dynamics_steps=100, cloning_steps=100, generated_pairs=500, folds=0
 )
 """
+TINY_BUILD = f"""
+from lease_envs.learning.settings import PRESETS
+PRESETS["fast"] = PRESETS["fast"].updated(bundled_steps=2000, max_episode_steps=100, **{toy.TINY})
+"""
 
 
-def test_the_readme_and_a_shortened_demo_run_from_a_built_wheel(tmp_path):
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_readme_runs_from_a_built_wheel(tmp_path, whole):
     ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-w", "source"], check=True)
     run = install(*tmp_path.glob("source/dist/*.whl"), tmp_path / "venv")
-    run("python", "-c", SHORTER_BUILD + blocks(ROOT / "README.md", "python").replace("80_000", "1"))
+    sizes = SHORTER_BUILD if whole else TINY_BUILD
+    run("python", "-c", sizes + blocks(ROOT / "README.md", "python").replace("80_000", "1"))
     assert "bundled (recorded from our policies" in run("lease", "show", "hopper-medium-expert")
-    demo = ["--env-id", "LEASE-hopper-medium-expert", "--steps", "2500"]
-    printed = run("python", "-m", "lease_agents.iql", *demo)
-    assert float(printed.splitlines()[-1].removeprefix("Normalised score:")) >= 90
+    if whole:
+        demo = ["--env-id", "LEASE-hopper-medium-expert", "--steps", "2500"]
+        printed = run("python", "-m", "lease_agents.iql", *demo)
+        assert float(printed.splitlines()[-1].removeprefix("Normalised score:")) >= 90
     (package,) = tmp_path.glob("venv/lib/*/site-packages/lease_envs")
     assert (package / "apps/labelling/static/page.js").exists() and (
         package / "apps/report/template.html"
@@ -69,6 +77,7 @@ def test_the_readme_and_a_shortened_demo_run_from_a_built_wheel(tmp_path):
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
+@pytest.mark.slow
 def test_the_package_runs_when_installed_from_a_git_url(builds, tmp_path):
     run = install(f"git+{ROOT.as_uri()}", tmp_path / "venv")
     code = "import gymnasium; print(gymnasium.make('lease_envs:LEASE-hop-v0').reset()[0].shape)"
@@ -78,6 +87,7 @@ def test_the_package_runs_when_installed_from_a_git_url(builds, tmp_path):
     assert printed.splitlines()[-1].startswith("Normalised score:")
 
 
+@pytest.mark.slow
 def test_the_guide_ends_in_a_policy_that_beats_the_logs():
     names = {}
     exec(blocks(ROOT / "docs/own-robot.md", "python"), names)

@@ -36,6 +36,7 @@ def dies_once(job, runs):
     return {"figures": {"score": 10.0 + job.seed}, "process": os.getpid()}
 
 
+@pytest.mark.slow
 def test_local_runs_survive_failures_and_finished_ones_are_skipped(tmp_path):
     output = tmp_path / "results"
     assert sorted(job.seed for job in run_all(JOBS, output, tmp_path, work=dies_once)) == [0, 1]
@@ -46,6 +47,7 @@ def test_local_runs_survive_failures_and_finished_ones_are_skipped(tmp_path):
     assert row == ("hopper-medium", "offline", "iql", "default", "11 ± 1.4 (n=2)", *["not run"] * 2)
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_finishes_the_job_of_a_killed_worker(tmp_path):
     with LocalCluster(
         n_workers=0, host="127.0.0.1", processes=True, dashboard_address=None
@@ -85,6 +87,7 @@ def test_every_planned_run_has_valid_settings():
         assert not AGENTS[job.agent].Args(**VARIANTS[job.variant].agent).env_id
 
 
+@pytest.mark.slow
 def test_the_papers_protocol_runs_at_tiny_sizes_and_shares_its_dynamics(tmp_path, capfd):
     sizes = {"steps": 12, "eval_every": 2, "eval_episodes": 1, "hidden_units": 16, "batch_size": 16}
     main(

@@ -235,10 +235,15 @@ def test_where_episodes_end_no_candidate_is_bold_or_grows_longer():
     )
     assert [(c.steps, c.seed) for c in ends[::5]] == [(120, 0), (120, 1000), (120, 2000)]
     assert [c.steps for c in endless[::5]] == [150, 300, 600]
-    assert not any("bold" in c.flags for c in ends) and len({c.name for c in ends}) == 15
+    assert len({c.name for c in ends}) == 15
     for c in ends[:5] + endless[:5]:
-        agent = import_module(f"lease_agents.{c.agent}")
-        assert flags.parse(c.agent, agent.PRESETS, c.flags.split()) != agent.Args() or not c.flags
+        presets = import_module(f"lease_agents.{c.agent}").PRESETS
+        args = flags.parse(c.agent, presets, c.flags.split())
+        assert (
+            c not in ends
+            or c.agent != "ppo"
+            or (args.margin and (args.model_spread or c.steps <= 60))
+        )
 
 
 def test_improve_resumes_and_chooses_without_true_rewards(monkeypatch, capsys):

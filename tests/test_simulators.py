@@ -84,6 +84,7 @@ def test_time_limits_are_d4rls():
         ("halfcheetah-expert", 70, 150),
     ],
 )
+@pytest.mark.slow
 def test_bundled_policies_are_small_and_score_as_named(policy, low, high):
     path, task = POLICIES / f"{policy}.safetensors", TASKS[policy.replace("expert", "medium")]
     act = with_noise(load_policy(path), ACTION_NOISE, np.random.default_rng(0))

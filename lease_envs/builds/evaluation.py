@@ -42,9 +42,8 @@ def _train_judge(build: Build, device: torch.device) -> Arrays:
     rng = Settings(seed).stream("judge")
     world = replace(build.world, dynamics=fit_dynamics(data, settings, seed, device)[0])
     if build.termination is not None:
-        world = replace(
-            world, terminated=fit_termination(data, world.dynamics, rng)[0] or never_ends
-        )
+        rule, _ = fit_termination(data, world.dynamics, rng, settings.dynamics_steps)
+        world = replace(world, terminated=rule or never_ends)
     train, held_out = (
         np.unique(np.searchsorted(data.episode_ends, rows, side="right"))
         for rows in split_rows(data, Settings(seed).stream("dynamics"))

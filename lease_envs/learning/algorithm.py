@@ -43,7 +43,9 @@ def lease(
     # Line 2: train the transition ensemble (Eq. 4).
     model, record = dynamics or fit_dynamics(data, settings.dynamics, settings.seed, device)
     ending: tuple[Termination | None, TerminationRecord] = None, {"rule": "task"}
-    ending = ending if task else fit_termination(data, model, settings.stream("termination"))
+    if task is None:
+        rng, steps = settings.stream("termination"), settings.dynamics.dynamics_steps
+        ending = fit_termination(data, model, rng, steps)
     rule = task.robot.terminated if task else ending[0] or never_ends
 
     # Line 3: pretrain the reward on the labelled pairs (Eq. 3).

@@ -123,9 +123,15 @@ NEAR_END = 5
 
 
 def fit_termination(
-    data: Transitions, dynamics: Dynamics, rng: np.random.Generator
+    data: Transitions,
+    dynamics: Dynamics,
+    rng: np.random.Generator,
+    dynamics_steps: int = TERMINATION_STEPS,
 ) -> tuple[Termination | None, TerminationRecord]:
-    """None if no logged episode terminates. The record scores the rule on its training data."""
+    """None if no logged episode terminates. The record scores the rule on its training data.
+
+    Where the dynamics' training was cut short, so is the rule's.
+    """
     ends = np.flatnonzero(data.terminations)
     others = np.flatnonzero(~data.terminations & data.has_next)
     if not len(ends) or not len(others):
@@ -147,7 +153,14 @@ def fit_termination(
         states = np.concatenate([rng.choice(finals, 64), data.next_observations[rows]])
         return binary_cross_entropy_with_logits(model.logits(torch.from_numpy(states)), targets)
 
-    minimise(loss, model, TERMINATION_STEPS, 3e-3, "Termination rule", decay=True)
+    minimise(
+        loss,
+        model,
+        min(TERMINATION_STEPS, 2 * dynamics_steps),
+        3e-3,
+        "Termination rule",
+        decay=True,
+    )
     rule = to_numpy(model)
     sample = data.next_observations[rng.choice(others, 50_000)]
     return rule, {
