@@ -8,7 +8,7 @@ A page holds a table between `<!-- table: NAME -->` and `<!-- end -->`.
 import re
 from collections.abc import Callable, Iterator
 
-from benchmarks import checks, feedback, improve, judge, reward_tables
+from benchmarks import checks, feedback, gaming, improve, judge, reward_tables
 from benchmarks.experiments import evidence
 from benchmarks.records import ROOT, Row, markdown, read_entries
 
@@ -40,16 +40,17 @@ def updates() -> Iterator[Row]:
 
 
 def envs() -> Iterator[Row]:
-    found = read_entries("speed-cpu")["envs"]
-    yield "Env", "Steps a second", "Times MuJoCo on as many cores"
-    for key, title, cores in (
-        ("mujoco", "MuJoCo's Hopper-v5, one core", 1),
-        ("single", "One `ModelEnv`", 1),
-        ("batch_float32", "1,024 batched, float32", found["cores"]),
-        ("batch_auto", "1,024 batched, bfloat16 hidden layers", found["cores"]),
+    yield "Env", "Machine", "Steps a second", "Times MuJoCo on as many cores"
+    for key, title, suffix in (
+        ("single", "One `ModelEnv`", "-without-bfloat16"),
+        ("batch_float32", "1,024 batched, float32", "-without-bfloat16"),
+        ("batch_float32", "1,024 batched, float32", ""),
+        ("batch_auto", "1,024 batched, bfloat16 hidden layers", ""),
     ):
-        rate = found[key]["per_second"]
-        yield title, f"{rate:,.0f}", f"{rate / cores / found['mujoco']['per_second']:.1f}"
+        found = read_entries(f"speed-cpu{suffix}")["envs"]
+        rate, cores = found[key]["per_second"], 1 if key == "single" else found["cores"]
+        ratio = rate / cores / found["mujoco"]["per_second"]
+        yield title, "2 GHz Xeon" if suffix else "EPYC", f"{rate:,.0f}", f"{ratio:.1f}"
 
 
 def scale() -> Iterator[Row]:
@@ -97,7 +98,7 @@ _TABLES: list[Callable[[], Iterator[Row]]] = [
     evidence.variants, evidence.tasks,
     reward_tables.targets, reward_tables.headline, feedback.kinds,
     feedback.rated_episodes, checks.noise, checks.refit, judge.judge, judge.judge_methods,
-    judge.world_model, improve.improved_table, improve.stock_table,
+    judge.world_model, improve.improved_table, improve.stock_table, gaming.gaming,
 ]  # fmt: skip
 TABLES = {table.__name__: table for table in _TABLES}
 

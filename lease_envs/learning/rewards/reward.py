@@ -52,8 +52,10 @@ class Reward:
 
     def of(self, inputs: Array) -> Array:
         """Observations and actions side by side [N, O + A], as arrays or tensors, to [N]."""
-        rewards = self.model.mean(inputs) * self.scale + self.offset
-        return rewards - self.caution * self.uncertainty(inputs) if self.caution else rewards
+        if not self.caution:
+            return self.model.mean(inputs) * self.scale + self.offset
+        members = self.model.members(inputs)
+        return (members.mean(0) - self.caution * _deviation(members)) * self.scale + self.offset
 
     def lowered(self, deviations: float) -> Self:
         """This reward less `deviations` times its uncertainty, so that steps which the labels
@@ -64,8 +66,7 @@ class Reward:
 
     def uncertainty(self, inputs: Array) -> Array:
         """[N]: the members' standard deviation (n - 1), on the reward's scale."""
-        members = self.model.members(inputs)
-        return (((members - members.mean(0)) ** 2).sum(0) / (len(members) - 1)) ** 0.5 * self.scale
+        return _deviation(self.model.members(inputs)) * self.scale
 
     def member_scores(self, labelled: SegmentPairs) -> np.ndarray:
         """[2, M, P]: each member's score for the first and the second clip of each label."""
@@ -98,6 +99,10 @@ class Reward:
         raw = Reward(self.model)(data.observations[rows], data.actions[rows])
         scale, offset = scale_and_offset(raw, transform)
         return replace(self, scale=scale, offset=offset)
+
+
+def _deviation(members: Array) -> Array:
+    return (((members - members.mean(0)) ** 2).sum(0) / (len(members) - 1)) ** 0.5
 
 
 def scale_and_offset(raw: np.ndarray, transform: str | None) -> tuple[float, float]:
