@@ -77,7 +77,7 @@ class Args:
     """How many steps an imagined episode has at most."""
     disagreement_penalty: Weight = 0.3
     """How quickly the reward shrinks where the model's members disagree."""
-    reward_caution: Weight = 1.0
+    reward_caution: Weight = 0.0
     """Lower the reward by this many of its posterior deviations."""
     noise: Weight = 1.3
     """Multiplies the model's noise. More makes a sturdier policy, up to a point."""
