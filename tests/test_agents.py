@@ -102,6 +102,7 @@ def test_a_refined_reward_is_saved_as_a_build(builds):
 
 
 @both
+@pytest.mark.slow
 def test_a_script_run_logs_saves_and_prints_the_score_last(builds, agent):
     command = [sys.executable, ROOT / f"lease_agents/{agent.AGENT}.py", "--env-id", "LEASE-hop"]
     command += toy.flags(SMALL | {"steps": 20, "eval_every": 10, "run_folder": "run"})
