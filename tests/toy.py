@@ -12,7 +12,7 @@ TINY = {
     "dynamics_steps": 300, "dynamics_width": 32, "dynamics_depth": 2, "dynamics_batch_size": 64,
     "dynamics_learning_rate": 1e-2, "generated_pairs": 200, "cloning_steps": 50, "folds": 0,
     "segment_length": 10, "reward_width": 32, "reward_learning_rate": 3e-3, "reward_steps": 100,
-    "refit_steps": 5,
+    "refit_steps": 5, "termination_steps": 600,
 }  # fmt: skip
 CLIFF = 1003.0
 HEADER = "first_episode,first_start,second_episode,second_start,length,preferred"

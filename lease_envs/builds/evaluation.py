@@ -42,7 +42,7 @@ def _train_judge(build: Build, device: torch.device) -> Arrays:
     rng = Settings(seed).stream("judge")
     world = replace(build.world, dynamics=fit_dynamics(data, settings, seed, device)[0])
     if build.termination is not None:
-        rule, _ = fit_termination(data, world.dynamics, rng, settings.dynamics_steps)
+        rule, _ = fit_termination(data, world.dynamics, rng, own.termination_steps)
         world = replace(world, terminated=rule or never_ends)
     train, held_out = (
         np.unique(np.searchsorted(data.episode_ends, rows, side="right"))

@@ -29,7 +29,13 @@ from lease_envs.feedback.teacher import Teacher
 from lease_envs.learning.dynamics import Dynamics, DynamicsRecord
 from lease_envs.learning.refinement import RefinementRecord
 from lease_envs.learning.rewards.reward import Reward
-from lease_envs.learning.settings import GENERIC_SELECTION, PRESETS, Settings, preset_settings
+from lease_envs.learning.settings import (
+    FORMER_DEFAULTS,
+    GENERIC_SELECTION,
+    PRESETS,
+    Settings,
+    preset_settings,
+)
 from lease_envs.learning.validation import measure
 from lease_envs.tasks.table import TASKS
 
@@ -142,10 +148,17 @@ def load_or_build(name: str, fingerprint: str | None = None) -> Build:
 def _differences(
     built: Build, inputs: BuildInputs, overrides: list[str], preset: Settings
 ) -> list[str]:
-    """A setting that is newer than the build differs only if the user changed it."""
+    """A setting or default that is newer than the build differs only if the user changed it."""
     old, new = built.manifest, inputs.origin()
     settings = preset.flat() | old["settings"]
     changed = {key for key, value in new["settings"].items() if settings[key] != value}
+    if "dynamics_training" not in old["settings"]:
+        today = PRESETS["fast"].flat()
+        changed -= {
+            key
+            for key, former in FORMER_DEFAULTS.items()
+            if (settings[key], new["settings"][key]) == (former, today[key])
+        }
     same = {
         "data": old["data"]["fingerprint"] == new["data"]["fingerprint"],
         "labels": old["labels"]["fingerprint"] == new["labels"]["fingerprint"],

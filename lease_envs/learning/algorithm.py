@@ -44,7 +44,7 @@ def lease(
     model, record = dynamics or fit_dynamics(data, settings.dynamics, settings.seed, device)
     ending: tuple[Termination | None, TerminationRecord] = None, {"rule": "task"}
     if task is None:
-        rng, steps = settings.stream("termination"), settings.dynamics.dynamics_steps
+        rng, steps = settings.stream("termination"), settings.dynamics.termination_steps
         ending = fit_termination(data, model, rng, steps)
     rule = task.robot.terminated if task else ending[0] or never_ends
 

@@ -26,6 +26,8 @@ from lease_envs.learning.training import minimise, to_numpy, to_tensors, with_hi
 MAX_HELD_OUT_ROWS = 4096
 PATIENCE = 5
 """Training stops when no member's held-out error has fallen by 1% in this many checks."""
+PATIENT_STEPS = 3000
+"""Tuned training also waits this long, since a falling rate brings most of its gain at the end."""
 RANGE_MARGIN = 2.0
 """How far a predicted state may leave the data's range, in widths of that range."""
 
@@ -42,8 +44,11 @@ def _untrained(
     change_mean, change_std = moments(changes)
     # A value that never changes must not drift by the noise of a unit deviation.
     change_std = np.where(np.ptp(changes, axis=0) > 0, change_std, 1e-4 * margin)
+    weights, biases = new_layers(settings.dynamics_members, sizes, rng)
+    if settings.dynamics_training == "tuned":  # Else the signal fades in each layer of SiLUs.
+        weights[:-1] = [2 * weight for weight in weights[:-1]]
     return Dynamics(
-        *new_layers(settings.dynamics_members, sizes, rng), *moments(inputs),
+        weights, biases, *moments(inputs),
         change_mean, change_std, low - margin, high + margin,
     )  # fmt: skip
 
@@ -73,23 +78,29 @@ def fit_dynamics(
     test_inputs, test_target = batch(held_out)
     best_errors, last_gain = torch.full((model.size,), torch.inf, device=device), 0
     interval = int(np.clip(len(train) // settings.dynamics_batch_size, 100, 5000))
+    tuned = settings.dynamics_training == "tuned"
+    patience = max(PATIENCE * interval, PATIENT_STEPS * tuned)
 
     @torch.no_grad()
     def keep_best(step: int) -> bool:
         nonlocal last_gain
         if step % interval and step < settings.dynamics_steps:
             return False
-        errors = (model.gaussian(test_inputs)[0] - test_target).square().mean((1, 2))
+        errors = (model.gaussian(test_inputs)[0] - test_target).square().mean(2)
+        # One held-out episode in which the robot flips would decide the mean, and no training
+        # lowers its error. An early, poor checkpoint would then pass for the best.
+        errors = errors.sort().values[:, len(held_out) // 2] if tuned else errors.mean(1)
         last_gain = step if (errors < 0.99 * best_errors).any() else last_gain
         better = errors < best_errors
         kept = [best_errors, *best.weights, *best.biases]
         for old, new in zip(kept, [errors, *model.weights, *model.biases], strict=True):
             old.copy_(new.where(better.view(-1, *[1] * (new.ndim - 1)), old))
-        return step - last_gain >= PATIENCE * interval
+        return step - last_gain >= patience
 
     steps = minimise(
         loss, model, settings.dynamics_steps, settings.dynamics_learning_rate,
         "Transition model", settings.dynamics_decay, keep_best,
+        warm_up=min(settings.dynamics_steps // 30, 100) * tuned,
     )  # fmt: skip
     elites = best_errors.argsort()[: settings.dynamics_elites].cpu()
     if not best_errors[elites].isfinite().all():
@@ -117,7 +128,6 @@ def fit_dynamics(
     }
 
 
-TERMINATION_STEPS = 2000
 NEAR_END = 5
 """Steps this close to an end are drawn as often as the ends: they show where the border lies."""
 
@@ -126,12 +136,9 @@ def fit_termination(
     data: Transitions,
     dynamics: Dynamics,
     rng: np.random.Generator,
-    dynamics_steps: int = TERMINATION_STEPS,
+    steps: int = DynamicsSettings.termination_steps,
 ) -> tuple[Termination | None, TerminationRecord]:
-    """None if no logged episode terminates. The record scores the rule on its training data.
-
-    Where the dynamics' training was cut short, so is the rule's.
-    """
+    """None if no logged episode terminates. The record scores the rule on its training data."""
     ends = np.flatnonzero(data.terminations)
     others = np.flatnonzero(~data.terminations & data.has_next)
     if not len(ends) or not len(others):
@@ -153,14 +160,7 @@ def fit_termination(
         states = np.concatenate([rng.choice(finals, 64), data.next_observations[rows]])
         return binary_cross_entropy_with_logits(model.logits(torch.from_numpy(states)), targets)
 
-    minimise(
-        loss,
-        model,
-        min(TERMINATION_STEPS, 2 * dynamics_steps),
-        3e-3,
-        "Termination rule",
-        decay=True,
-    )
+    minimise(loss, model, steps, 3e-3, "Termination rule", decay=True)
     rule = to_numpy(model)
     sample = data.next_observations[rng.choice(others, 50_000)]
     return rule, {

@@ -98,11 +98,11 @@ class DynamicsSettings:
     """How many hidden layers each transition network has."""
     dynamics_width: Count = 200
     """How many units each of those layers has."""
-    dynamics_learning_rate: Positive = 4e-3
+    dynamics_learning_rate: Positive = 1.2e-2
     """Adam's learning rate for the transition model. The paper's 1e-3 needs a longer run."""
     dynamics_batch_size: Count = 256
     """How many logged steps each network's batch holds."""
-    dynamics_steps: Count = 4000
+    dynamics_steps: Count = 3000
     """Training stops after this many steps, or earlier when the held-out error stops falling."""
     dynamics_decay: bool = True
     """Lower the transition model's learning rate to 0 along a cosine."""
@@ -112,6 +112,10 @@ class DynamicsSettings:
     """Scale the model's noise so that a clone of the logs lasts as long in it as the logs do."""
     dynamics_precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The hidden layers' number type in training. Auto takes bfloat16 on CPUs that have it."""
+    dynamics_training: Literal["tuned", "paper"] = "tuned"
+    """Plain Adam, or with wider first weights, a warm-up, and checks that outliers cannot sway."""
+    termination_steps: Count = 2000
+    """How many steps the termination rule is trained for, in a build without a task."""
 
 
 @dataclass(frozen=True)
@@ -180,9 +184,14 @@ PRESETS = {
         dynamics=DynamicsSettings(
             dynamics_learning_rate=1e-3, dynamics_steps=200_000, dynamics_decay=False,
             dynamics_precision="float32", dynamics_loss="paper", dynamics_calibration=False,
+            dynamics_training="paper",
         ),
     ),
 }  # fmt: skip
+
+
+FORMER_DEFAULTS = {"dynamics_learning_rate": 4e-3, "dynamics_steps": 4000}
+"""Of the builds that have no `dynamics_training`, which the same command must still reuse."""
 
 
 def preset_settings(preset: str, **changes: object) -> Settings:

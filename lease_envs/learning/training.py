@@ -36,19 +36,24 @@ def minimise(
     title: str,
     decay: bool = False,
     done: Callable[[int], bool] = lambda step: False,
+    warm_up: int = 0,
 ) -> int:
     """Adam on a network's weights and biases, until `done(steps so far)`. Returns that count.
 
-    With `decay`, the rate falls to 0 along a cosine.
+    With `decay`, the rate falls to 0 along a cosine. With `warm_up`, it first rises for that many
+    steps, and Adam forgets old gradients sooner. Both make a high rate safe.
     """
     parameters = [tensor.requires_grad_() for tensor in (*network.weights, *network.biases)]
-    optimiser = torch.optim.Adam(parameters, learning_rate, fused=True)
+    optimiser = torch.optim.Adam(
+        parameters, learning_rate, (0.9, 0.99 if warm_up else 0.999), fused=True
+    )
     # A caller may be inside torch.no_grad(), as when an agent's evaluation makes the first env.
     with progress(range(steps), title) as bar, torch.enable_grad():
         for step in bar:
-            if decay:
-                share = (1 + math.cos(math.pi * step / steps)) / 2
-                optimiser.param_groups[0]["lr"] = learning_rate * share
+            share = (1 + math.cos(math.pi * step / steps)) / 2 if decay else 1
+            optimiser.param_groups[0]["lr"] = (
+                learning_rate * share * min((step + 1) / (warm_up + 1), 1)
+            )
             optimiser.zero_grad()
             loss().backward()
             optimiser.step()
