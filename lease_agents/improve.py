@@ -207,9 +207,10 @@ def train(args: Args) -> Result:
             return seconds
 
         save()
+        clone = build.guidance_on(str(device)).policy
         result = new_result(AGENT, folder, args, training_set, device)
         if args.resume is None:  # A run that is stopped early still holds a policy.
-            build.guide.save(folder, data=training_set.fingerprint)
+            clone.save(folder, data=training_set.fingerprint)
             write_result(result)
         evaluate(build.name, {}, device=str(device))  # The judge is trained before any candidate.
 
@@ -253,7 +254,7 @@ def train(args: Args) -> Result:
 
         listed = [*itertools.takewhile(lambda c: place(c).exists(), candidates(build.data))]
         steps = {c.name: done for c in listed if (done := steps_done(place(c)))}
-        policies = {CLONE: build.guide} | {n: load_policy(folder / "candidates" / n) for n in steps}
+        policies = {CLONE: clone} | {n: load_policy(folder / "candidates" / n) for n in steps}
         estimates = evaluate(build.name, policies, seed=args.seed, device=str(device))
         chosen = choose(estimates)
         policies[chosen].save(folder, data=training_set.fingerprint)

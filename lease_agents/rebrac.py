@@ -392,7 +392,7 @@ def train(args: Args) -> Result:
     torch.manual_seed(args.seed)
     agent = Agent(data.observation_size, data.action_size, args).to(device)
     if args.from_guide and not args.control and training_set.provenance:
-        layers = training_set.require_build("--from-guide").guide.layers
+        layers = training_set.require_build("--from-guide").guidance_on(str(device)).policy.layers
         if [w.T.shape for w, _ in layers] == [w.shape[1:] for w in agent.actor.weights]:
             for actor in (agent.actor, agent.target_actor):
                 for (w, b), weight, bias in zip(layers, actor.weights, actor.biases, strict=True):

@@ -66,8 +66,8 @@ def test_a_build_and_its_judge_train_on_the_device_and_open_on_the_cpu(elsewhere
     )
     assert build.manifest["results"]["refinement"]["pairs_kept"]
     lease_envs.evaluate("far", {"still": np.zeros_like}, device="meta")
-    # The dynamics, the reward and both clones trained there.
-    assert elsewhere.widths["meta"] >= {11, 13, 128, 192} and not elsewhere.widths["cpu"]
+    # The dynamics, the reward and the three clones trained there.
+    assert elsewhere.widths["meta"] >= {11, 13, 128, 192, 256} and not elsewhere.widths["cpu"]
     assert np.isfinite(lease_envs.ModelEnv("far").reset()[0]).all()
 
 

@@ -66,7 +66,26 @@ def test_training_stops_when_the_held_out_error_stops_falling():
         {"observations": noise, "actions": noise, "timeouts": np.arange(400) % 20 == 19}
     )
     settings = Settings().updated(**toy.TINY | {"dynamics_steps": 100_000})
-    assert fit_dynamics(data, settings.dynamics, 0)[1]["steps"] < 3000
+    assert fit_dynamics(data, settings.dynamics, 0)[1]["steps"] < 6000
+    plain = replace(settings.dynamics, dynamics_training="paper")
+    assert fit_dynamics(data, plain, 0)[1]["steps"] < 3000
+
+
+@pytest.mark.filterwarnings("ignore::lease_envs.LeaseWarning")
+def test_a_freak_held_out_episode_neither_ends_training_nor_picks_the_checkpoint():
+    """Its steps go against all others, so its error grows as the model learns."""
+    rng, settings = default_rng(0), Settings().updated(**toy.TINY | {"dynamics_steps": 800})
+    states, actions = rng.normal(size=(2, 2000, 1))
+    arrays = {"observations": states, "actions": actions, "timeouts": np.arange(2000) % 40 == 39}
+    arrays["next_observations"] = states + (change := np.sin(3 * actions))
+    train, held_out = split_rows(load_dataset(arrays), settings.stream("dynamics"))
+    arrays["next_observations"][held_out[:40]] -= 9 * change[held_out[:40]]
+    data, misses = load_dataset(arrays), {}
+    for training in ("tuned", "paper"):
+        model, _ = fit_dynamics(data, replace(settings.dynamics, dynamics_training=training), 0)
+        predicted = model.advance(0, model.gaussian(data.inputs(train))[0])
+        misses[training] = np.median(abs(predicted - change[train]))
+    assert misses["tuned"] < 0.03 < misses["paper"]
 
 
 @pytest.mark.parametrize("missing", [(), ("next_observations",)])
@@ -88,9 +107,8 @@ def test_a_lone_row_steps_as_the_unfolded_models_do(builds, name, caution):
         action = build.data.actions[row, None] + rng.normal(0, 2, world.action_low.shape).astype(
             "f"
         )
-        found, expected = (
-            world.step(state, action, default_rng(seed), uncertain) for uncertain in (False, True)
-        )
-        for ours, theirs in zip(found[:3], expected[:3], strict=True):
-            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-            np.testing.assert_allclose(ours, theirs, rtol=2e-7, atol=2e-5)
+        found = world.step_one(state[0], action[0], default_rng(seed))
+        expected = world.step(state, action, default_rng(seed), uncertain=True)
+        assert (found[0].dtype, *map(type, found[1:])) == (np.float32, float, bool)
+        for ours, theirs in zip(found, expected[:3], strict=True):
+            np.testing.assert_allclose(ours, theirs[0], rtol=2e-7, atol=2e-5)

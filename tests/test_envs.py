@@ -179,7 +179,7 @@ def test_the_tensor_interface_equals_the_array_one(device):
 def test_env_and_dataset_pay_the_same_reward_for_the_same_step(name):
     env, episode = ModelEnv(name), minari.load_dataset(f"lease/{name}-v0")[39]
     for t in (0, len(episode) - 1):
-        env._state = episode.observations[t, None]
+        env.reset(options={"observation": episode.observations[t]})
         assert env.step(episode.actions[t])[1] == pytest.approx(episode.rewards[t], abs=1e-5)
 
 

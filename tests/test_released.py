@@ -13,7 +13,8 @@ import pytest
 import lease_envs
 from lease_agents import cql, iql
 from lease_envs import cli
-from lease_envs.builds import names
+from lease_envs.builds import names, pipeline
+from tests import toy
 
 ARCHIVE = Path(__file__).with_name("fixtures") / "format-1.tar.xz"
 each_build = pytest.mark.parametrize("name", ["old-toy", "old-hop"])
@@ -79,6 +80,16 @@ def test_the_command_that_made_a_build_reuses_it(released):
     assert built.manifest == known["manifest"]
     rewards = built.reward(known["observations"], known["actions"])
     np.testing.assert_allclose(rewards, known["rewards"], atol=1e-4)
+
+
+def test_a_build_made_with_former_defaults_is_reused_unless_they_are_changed(released, monkeypatch):
+    known = released["builds"]["old-toy"]
+    former = {key: known["manifest"]["settings"][key] for key in pipeline.FORMER_DEFAULTS}
+    monkeypatch.setattr(pipeline, "FORMER_DEFAULTS", former)  # The stored build is a tiny one.
+    recipe = toy.without(known["recipe"], *former)
+    assert lease_envs.build("old-toy", **recipe).manifest == known["manifest"]
+    with pytest.raises(lease_envs.LeaseError, match=r"\(--dynamics-steps\)"):
+        lease_envs.build("old-toy", **recipe, dynamics_steps=7)
 
 
 @each_build

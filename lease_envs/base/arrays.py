@@ -33,10 +33,11 @@ def relu(x: Array) -> Array:
 
 
 def silu(x: Array) -> Array:
+    """A tensor that needs no gradient is overwritten."""
     if isinstance(x, np.ndarray):
         half = x * 0.5
         return half * np.tanh(half) + half  # Unlike exp, tanh cannot overflow.
-    return namespace(x).nn.functional.silu(x)
+    return namespace(x).nn.functional.silu(x, inplace=not x.requires_grad)
 
 
 def softplus(x: Array) -> Array:

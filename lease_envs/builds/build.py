@@ -210,8 +210,11 @@ class Build:
 
     @cached_property
     def guidance(self) -> Guidance:
-        """Trained on first use, and then kept in the build's folder."""
-        train = partial(train_guide, self.data, self.world, self.settings)
+        return self.guidance_on(None)
+
+    def guidance_on(self, device: str | None) -> Guidance:
+        """Trained on `device` at its first use, and then kept in the build's folder."""
+        train = partial(train_guide, self.data, self.world, self.settings, device)
         return Guidance.of(derived(self.folder, self.fingerprint, "guide", train), self.data)
 
     @property

@@ -18,7 +18,9 @@ STARTS, FIRST_STARTS = 15_000, 5_000
 """A real episode begins at a first state and must get going, so many imagined do."""
 
 
-def train_guide(data: Transitions, world: WorldModel, settings: Settings) -> Arrays:
+def train_guide(
+    data: Transitions, world: WorldModel, settings: Settings, device: str | None
+) -> Arrays:
     """The clone's layers and reach, states to start from, and the logs' usual disagreement."""
     from lease_envs.learning.cloning import ROWS, clone_policy  # Using a guide needs no torch.
     from lease_envs.learning.devices import choose_device
@@ -27,7 +29,9 @@ def train_guide(data: Transitions, world: WorldModel, settings: Settings) -> Arr
     weights = episode_weights(rewards, data, transform=settings.reward.reward_transform)
     weights = np.repeat(weights, data.episode_lengths)
     rows = rng.choice(len(data), ROWS, p=weights / weights.sum())
-    clone = clone_policy(data, rows, 2 * settings.refining.cloning_steps, rng, choose_device(None))
+    clone = clone_policy(
+        data, rows, 2 * settings.refining.cloning_steps, rng, choose_device(device)
+    )
     usual = world.dynamics.gaussian(data.inputs(data.spread_rows(8192)))[0]
     assert clone.reach is not None
     return {

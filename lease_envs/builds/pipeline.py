@@ -105,7 +105,15 @@ def build(
             built = annotate(built, _notes(inputs))
         del inputs  # The export reads the stored transitions; one copy in memory is enough.
         export_dataset(built)
-    return load_build(name)
+    return _opened(name, device)
+
+
+def _opened(name: str, device: str | None) -> Build:
+    """The guide is trained now if a device was named, since its first use might take another."""
+    built = load_build(name)
+    if device is not None:
+        built.guidance_on(device)
+    return built
 
 
 def update_build(name: str, labels: LabelPaths, device: str | None = None) -> Build:
@@ -130,7 +138,7 @@ def update_build(name: str, labels: LabelPaths, device: str | None = None) -> Bu
             contents["settings"] = {k: contents["settings"][k] for k in built.manifest["settings"]}
             built = write_build(name, contents, files)
         export_dataset(built)
-    return load_build(name)
+    return _opened(name, device)
 
 
 def load_or_build(name: str, fingerprint: str | None = None) -> Build:

@@ -78,10 +78,10 @@ class ModelEnv(gymnasium.Env):
         starts = self._rules.starts
         if (given := (options or {}).get("observation")) is not None:
             starts = self._rules.checked_starts(given, 1)
-        self._state = state = starts[self.np_random.integers(len(starts)), None]
+        self._state = state = starts[self.np_random.integers(len(starts))]
         self._mixture = self._rules.mixtures(self._mixture, self.np_random)
         self._steps, self._distance = 0, 0.0
-        return state[0].copy(), {}
+        return state.copy(), {}
 
     def render(self) -> Any:
         if self._renderer is None or self._state is None:
@@ -89,22 +89,28 @@ class ModelEnv(gymnasium.Env):
                 "Only hopper, walker2d and halfcheetah builds can be drawn. Make the env with "
                 "render_mode='rgb_array', and call reset() first."
             )
-        return self._renderer.picture(self._state[0], self._distance)
+        return self._renderer.picture(self._state, self._distance)
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if self._state is None:
             raise LeaseError("The episode has not begun. Call reset() before step().")
-        actions = self._rules.checked_actions(action, ())[None]
-        states, rewards, ended, info = self._rules.step(
-            self._state, actions, self._mixture, self.np_random, self.report_uncertainty,
-            self.uncertainty_penalty,
-        )  # fmt: skip
-        self._state, self._steps = states, self._steps + 1
+        rules, info = self._rules, {}
+        action = rules.checked_actions(action, ())
+        if rules.plain and not (self.report_uncertainty or self.uncertainty_penalty):
+            action = action if rules.one_hot is None else rules.one_hot[action]
+            state, reward, ended = rules.world.step_one(self._state, action, self.np_random)
+        else:
+            states, rewards, ends, reported = rules.step(
+                self._state[None], action[None], self._mixture, self.np_random,
+                self.report_uncertainty, self.uncertainty_penalty,
+            )  # fmt: skip
+            state, reward, ended = states[0], rewards.item(), ends.item()
+            info = {key: value.item() for key, value in reported.items()}
+        self._state, self._steps = state, self._steps + 1
         if self._renderer is not None:
-            self._distance += self._renderer.advance(states).item()
+            self._distance += self._renderer.advance(state[None]).item()
         # Under gymnasium.make, which sets the spec, TimeLimit truncates where the caller chose.
         truncated = self._steps >= self._horizon or (
             self.spec is None and self._steps >= self._limit
         )
-        info = {key: value.item() for key, value in info.items()}
-        return states[0].copy(), rewards.item(), ended.item(), truncated, info
+        return state.copy(), reward, ended, truncated, info

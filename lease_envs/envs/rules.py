@@ -1,6 +1,7 @@
 """What the single and the batched env share: their keywords, and one step under them."""
 
 from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -62,7 +63,9 @@ class Rules:
     """Logged steps on which to make a raw reward positive, where leaving the data must cost."""
 
     @classmethod
-    def of(cls, build: Build, guided: bool, given: dict[str, object]) -> Self:
+    def of(
+        cls, build: Build, guided: bool, given: dict[str, object], device: str | None = None
+    ) -> Self:
         defaults = vars(GUIDED if guided else Keywords())
         for name in given:
             check_choice("env keyword", name, defaults)
@@ -70,12 +73,13 @@ class Rules:
         starts, (observations, actions) = build.start_states, build.spaces
         transform, size = build.settings.reward.reward_transform, len(build.world.action_low)
         guide, usual, raw_inputs = None, 0.0, None
+        guidance = cache(partial(build.guidance_on, device))  # The plain env trains none.
         if keywords.start == "anywhere":
-            starts = build.guidance.starts
+            starts = guidance().starts
         if keywords.reach:
-            guide, actions = build.guidance.reaching(keywords.reach), Box(-1, 1, (size,))
+            guide, actions = guidance().reaching(keywords.reach), Box(-1, 1, (size,))
         if keywords.disagreement_penalty or keywords.max_disagreement:
-            usual = build.guidance.usual_disagreement
+            usual = guidance().usual_disagreement
             if transform == "raw":
                 raw_inputs = build.data.inputs(build.data.spread_rows(10_000))
         return cls(
@@ -83,6 +87,14 @@ class Rules:
             np.eye(size, dtype=np.float32) if build.discrete else None, guide, usual,
             (observations, actions), transform != "negative", raw_inputs,
         ).paying(build.reward)  # fmt: skip
+
+    @cached_property
+    def plain(self) -> bool:
+        """Whether a step is the world model's own, with nothing added."""
+        keywords = self.keywords
+        return not (
+            keywords.reach or keywords.model_spread or keywords.margin or self.usual_disagreement
+        )
 
     def paying(self, reward: Reward, convert: Any = None) -> Self:
         if self.raw_inputs is not None and reward.scale:  # A constant reward stays constant.
@@ -124,7 +136,7 @@ class Rules:
         actions, shape = np.array(actions, np.float32), (*leading, len(self.world.action_low))
         if actions.shape != shape:
             raise LeaseError(f"The action has shape {actions.shape}. Pass shape {shape}.")
-        if not np.isfinite(actions).all():
+        if np.count_nonzero(np.isfinite(actions)) < actions.size:  # Quicker than `all`.
             raise LeaseError("The action holds NaN or infinity. Check the policy that made it.")
         return actions
 

@@ -58,7 +58,7 @@ class ModelVectorEnv(VectorEnv):
         self.uncertainty_penalty = checked_penalty(uncertainty_penalty)
         self.num_envs, self.device = num_envs, choose_device(device)
         self.metadata = {"autoreset_mode": AutoresetMode(autoreset_mode), "render_modes": []}
-        rules = Rules.of(build, guided, keywords)
+        rules = Rules.of(build, guided, keywords, str(self.device))
         self.guide, self.paid_spaces = rules.guide, rules.spaces
         self.single_observation_space, self.single_action_space = rules.spaces
         self.observation_space = batch_space(self.single_observation_space, num_envs)

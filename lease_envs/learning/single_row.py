@@ -36,8 +36,11 @@ class FoldedMember:
     def __call__(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         x = inputs - self.centre
         for weight, bias, ones in self.hidden:
-            half = x.dot(weight) + bias
-            x = (np.tanh(half) + ones) * half
+            half = x.dot(weight)
+            half += bias
+            x = np.tanh(half)
+            x += ones
+            x *= half
         x = x.dot(self.weight) + self.bias
         return x[: self.width], np.sqrt(np.tanh(x[self.width :]) + self.middle) * self.spread
 

@@ -77,8 +77,6 @@ class WorldModel:
         [N, M], which weigh the elites' predictions for each row in place of the random choice.
         """
         dynamics, all_elites = self.dynamics, uncertain or disagreement or mixtures is not None
-        if len(actions) == 1 and type(actions) is np.ndarray and not all_elites:
-            return self._step_one(observations[0], actions[0], rng)
         inputs, successors, every = self._predict(observations, actions, rng, all_elites, mixtures)
         successors = clip(successors, dynamics.low, dynamics.high)
         return Step(
@@ -150,16 +148,19 @@ class WorldModel:
         elites = [FoldedMember(dynamics, i, self._noise_scale) for i in range(dynamics.size)]
         return elites, FoldedReward(self.reward)
 
-    def _step_one(
+    def step_one(
         self, observation: np.ndarray, action: np.ndarray, rng: np.random.Generator
-    ) -> Step:
+    ) -> tuple[np.ndarray, float, bool]:
+        """`step` for one observation [O] and action [A], in about half the time."""
         (elites, reward), dynamics = self._folded, self.dynamics
         action = np.fmin(np.fmax(action, self.action_low), self.action_high)
         inputs = np.concatenate((observation, action))
-        mean, deviation = elites[int(rng.random() * len(elites))](inputs)
-        successor = observation + (mean + deviation * rng.standard_normal(len(mean), np.float32))
-        successors = np.fmin(np.fmax(successor, dynamics.low), dynamics.high)[None]
-        return Step(successors, reward(inputs), self.terminated(successors))
+        mean, change = elites[int(rng.random() * len(elites))](inputs)
+        change *= rng.standard_normal(len(mean), np.float32)
+        change += mean
+        change += observation
+        successor = np.fmin(np.fmax(change, dynamics.low), dynamics.high)
+        return successor, reward(inputs).item(), self.terminated(successor).item()
 
     def _predict(
         self,

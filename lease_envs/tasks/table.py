@@ -8,22 +8,23 @@ from lease_envs.base.options import check_choice
 
 
 def hopper_fell(observations: Array) -> Array:
-    """Next observations [N, 11] to terminations [N]. NaN counts as a fall."""
-    upright = (observations[:, 0] > 0.7) & (abs(observations[:, 1]) < 0.2)
-    return ~(upright & (abs(observations[:, 1:]) < 100).all(axis=1))
+    """Next observations [N, 11] to terminations [N], or one to one. NaN counts as a fall."""
+    values = observations.T
+    upright = (values[0] > 0.7) & (abs(values[1]) < 0.2)
+    return ~(upright & (abs(values[1:]) < 100).all(0))
 
 
 def walker_fell(observations: Array) -> Array:
-    height, pitch = observations[:, 0], observations[:, 1]
+    height, pitch = observations.T[0], observations.T[1]
     return ~((height > 0.8) & (height < 2.0) & (abs(pitch) < 1.0))
 
 
 def pen_dropped(observations: Array) -> Array:
-    return observations[:, 26] < 0.075
+    return observations.T[26] < 0.075
 
 
 def never_ends(observations: Array) -> Array:
-    return namespace(observations).zeros_like(observations[:, 0], dtype=bool)
+    return namespace(observations).zeros_like(observations.T[0], dtype=bool)
 
 
 @dataclass(frozen=True)
