@@ -101,16 +101,20 @@ IQL = Candidate(
     "--no-episode-weighting --inverse-temperature 10 --target-rate 0.02",
 )  # fmt: skip
 # Given time, PPO finds ways not to fall that work only in a model, and the judge's model often
-# agrees. So where episodes terminate, it trains briefly or in a spread of models, never boldly.
+# agrees. So where episodes terminate, it always trains in a spread of models, with a margin.
 WITH_ENDS = (
     Candidate("ppo", "ppo", 120),
-    Candidate("ppo-brief", "ppo", 60, "--disagreement-penalty 1 --model-spread 0 --noise 1"),
+    Candidate(
+        "ppo-quick", "ppo", 140,
+        "--preset bold --reach 3 --disagreement-penalty 1 --noise 0.7 --model-spread 0.7 "
+        "--margin 0.4 --discount 0.98",
+    ),
     REBRAC,
     Candidate("ppo-careful", "ppo", 150, "--disagreement-penalty 1 --model-spread 2"),
     IQL,
-)
+)  # fmt: skip
 WITHOUT_ENDS = (
-    Candidate("ppo-bold", "ppo", 150, "--preset bold"),
+    Candidate("ppo-bold", "ppo", 280, "--preset bold"),
     Candidate("ppo", "ppo", 120),
     REBRAC,
     IQL,

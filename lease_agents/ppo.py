@@ -143,8 +143,11 @@ class Args:
 
 PRESETS = {
     "fast": Args(),
-    "bold": Args(preset="bold", steps=150, noise=1.0, model_spread=0.0, margin=0.0),
-}
+    "bold": Args(
+        preset="bold", steps=280, noise=0.5, model_spread=0.0, margin=0.0, rollout_steps=16,
+        batch_size=1024, learning_rate=3e-3, trace_decay=0.9,
+    ),
+}  # fmt: skip
 
 
 class EnsembleMLP(nn.Module):
