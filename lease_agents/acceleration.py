@@ -98,6 +98,39 @@ def captured(update: Update, device: torch.device) -> Update:
     return call
 
 
+def stepper(optimiser: torch.optim.Adam, device: torch.device) -> Callable[[], object]:
+    """A fused Adam's `step`. On a CPU it skips the bookkeeping that torch repeats at every call,
+    which is an eighth of IQL's update. Load a checkpoint before the first call."""
+    if device.type != "cpu":
+        return optimiser.step
+    state, known = optimiser.state, []
+
+    def step() -> None:
+        if not known:
+            optimiser.step()
+            for group in optimiser.param_groups:
+                trained = [p for p in group["params"] if p.grad is not None]
+                counts = torch.stack([state[p]["step"] for p in trained])
+                for parameter, count in zip(trained, counts, strict=True):
+                    state[parameter]["step"] = count  # A view, so one addition counts for all.
+                columns = (
+                    [state[p][k] for p in trained] for k in ("exp_avg", "exp_avg_sq", "step")
+                )
+                known.append((group, trained, counts, *columns))
+            return
+        for group, trained, counts, means, squares, steps in known:
+            counts.add_(1)
+            with torch.no_grad():
+                torch._fused_adam_(
+                    trained, [p.grad for p in trained], means, squares, [], steps,
+                    lr=float(group["lr"]), beta1=group["betas"][0], beta2=group["betas"][1],
+                    weight_decay=group["weight_decay"], eps=group["eps"], amsgrad=False,
+                    maximize=False,
+                )  # fmt: skip
+
+    return step
+
+
 def keep_freed_memory() -> None:
     """Ask glibc to keep up to 512 MB of freed memory. Left alone, it hands every update's
     activations back to the kernel and faults them in again, which costs a third of the time."""

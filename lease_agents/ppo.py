@@ -281,13 +281,14 @@ def make_update(
 
     batches = args.steps * args.epochs * (count // size)
     tuned_losses = acceleration.compiled(losses, args.compile, batches, device)
+    take_step = acceleration.stepper(optimiser, device)
 
     def learn() -> dict[str, Tensor]:
         optimiser.zero_grad()
         loss, metrics = tuned_losses()
         loss.backward()
         optimiser.param_groups[0]["lr"] = rate
-        optimiser.step()
+        take_step()
         return metrics
 
     tuned_learn = acceleration.captured(learn, device) if args.capture else learn

@@ -341,6 +341,7 @@ def make_update(
         return total_loss(agent, batch, next_actions, noise, boldness, args)
 
     tuned_losses = acceleration.compiled(losses, args.compile, args.steps, device)
+    take_step = acceleration.stepper(optimiser, device)
 
     def learn() -> dict[str, Tensor]:
         optimiser.zero_grad()
@@ -348,7 +349,7 @@ def make_update(
             loss, metrics = tuned_losses()
             loss.backward()
         optimiser.param_groups[0]["lr"] = actor_rate
-        optimiser.step()
+        take_step()
         with torch.no_grad():
             torch._foreach_lerp_(targets, trained, args.target_rate)
         return metrics

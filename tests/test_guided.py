@@ -229,21 +229,17 @@ def test_without_evidence_the_clone_is_kept():
     assert improve.choose(found | {"sure": estimate(3), "more": estimate([[9], [3]])}) == "sure"
 
 
-def test_where_episodes_end_no_candidate_is_bold_or_grows_longer():
+def test_where_episodes_end_no_candidate_trusts_the_model_or_grows_longer():
     ends, endless = (
         [*islice(improve.candidates(load_build(name).data), 15)] for name in ("toy", "toy-paper")
     )
     assert [(c.steps, c.seed) for c in ends[::5]] == [(120, 0), (120, 1000), (120, 2000)]
-    assert [c.steps for c in endless[::5]] == [150, 300, 600]
+    assert [c.steps for c in endless[::5]] == [280, 560, 1120]
     assert len({c.name for c in ends}) == 15
     for c in ends[:5] + endless[:5]:
         presets = import_module(f"lease_agents.{c.agent}").PRESETS
         args = flags.parse(c.agent, presets, c.flags.split())
-        assert (
-            c not in ends
-            or c.agent != "ppo"
-            or (args.margin and (args.model_spread or c.steps <= 60))
-        )
+        assert c not in ends or c.agent != "ppo" or (args.margin and args.model_spread)
 
 
 def test_improve_resumes_and_chooses_without_true_rewards(monkeypatch, capsys):
