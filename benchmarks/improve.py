@@ -9,9 +9,11 @@ for 20 episodes a policy. The guide and the judge are trained before the clock s
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 import gymnasium
@@ -69,28 +71,52 @@ def stock(logs: Logs, seed: int, minutes: float, agent: str) -> dict[str, Any]:
 
 
 def _entries(wanted: bool) -> Iterator[tuple[list[str], dict[str, Any]]]:
-    for key, found in read_entries("improve").items():
+    entries = [(key.split("/"), found) for key, found in read_entries("improve").items()]
+    for key, found in sorted(entries, key=lambda e: ([*MEASURED, *LOGS].index(e[0][0]), e[0])):
         if ("candidates" in found) == wanted:
-            yield key.split("/"), found
+            yield key, found
 
 
 def improved_table() -> Iterator[Row]:
+    """A row for each set of logs and budget. Where a cell has several figures, they are by seed."""
     yield (
         "Logs",
-        "Seed",
-        "Budget",
+        "Core-minutes",
         "Mean logged episode",
         "Weighted clone",
-        "`improve`",
-        "It kept",
-        "Best candidate",
+        "`improve`, by seed",
+        "Mean",
     )
+    for (name, budget), runs in _by_logs().items():
+        clone, kept = (
+            [run["candidates"][run["chosen"] if own else improve.CLONE]["score"] for run in runs]
+            for own in (False, True)
+        )
+        logged = "" if name == "maze" else f"{runs[0]['logs']:.1f}"
+        each = ", ".join(f"{score:.1f}" for score in kept)
+        yield name, f"{budget:g}", logged, f"{fmean(clone):.1f}", each, f"{fmean(kept):.1f}"
+
+
+def candidates_table() -> Iterator[Row]:
+    """Of the logs whose episodes terminate, where the choice is hardest."""
+    yield "Logs", "Seed", "Real score (the judge's estimate); the kept one is bold"
+    for (name, _), runs in _by_logs().items():
+        for run in runs:
+            if "ppo-bold" not in run["candidates"]:
+                cells = (
+                    f"{(mark := '**' * (title == run['chosen']))}{title} {c['score']:.0f}{mark} "
+                    f"({c['value']:,.0f})"
+                    for title, c in run["candidates"].items()
+                )
+                yield name, run["seed"], ", ".join(cells)
+
+
+def _by_logs() -> dict[tuple[str, float], list[dict[str, Any]]]:
+    groups = defaultdict(list)
     for (name, _, seed, minutes, workers), found in _entries(True):
-        scores = {key: tried["score"] for key, tried in found["candidates"].items()}
-        figures = (f"{x:.1f}" for x in (scores[improve.CLONE], scores[found["chosen"]]))
-        logged = "" if name == "maze" else f"{found['logs']:.1f}"
-        budget = f"{minutes} min, {'2 cores' if workers == 'None' else f'{workers} core'}"
-        yield name, seed, budget, logged, *figures, found["chosen"], f"{max(scores.values()):.1f}"
+        cores = 2 if workers == "None" else int(workers)
+        groups[name, float(minutes) * cores].append(found | {"seed": seed})
+    return groups
 
 
 def stock_table() -> Iterator[Row]:

@@ -98,7 +98,8 @@ _TABLES: list[Callable[[], Iterator[Row]]] = [
     evidence.variants, evidence.tasks,
     reward_tables.targets, reward_tables.headline, feedback.kinds,
     feedback.rated_episodes, checks.noise, checks.refit, judge.judge, judge.judge_methods,
-    judge.world_model, improve.improved_table, improve.stock_table, gaming.gaming,
+    judge.world_model, improve.improved_table, improve.candidates_table, improve.stock_table,
+    gaming.gaming,
 ]  # fmt: skip
 TABLES = {table.__name__: table for table in _TABLES}
 

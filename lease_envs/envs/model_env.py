@@ -29,8 +29,8 @@ class ModelEnv(gymnasium.Env):
         render_mode: `rgb_array` draws the locomotion robots. Other builds have no picture.
         fingerprint: Refuse a build with any other fingerprint. Exported datasets pass theirs.
         keywords: The parts of `guided`, one by one: `start`, `horizon`, `reach`,
-            `disagreement_penalty`, `max_disagreement`, `noise`, `model_spread` and `margin`. See
-            docs/envs.md.
+            `disagreement_penalty`, `max_disagreement`, `noise`, `noise_floor`, `model_spread` and
+            `margin`. See docs/envs.md.
     """
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 
 from lease_envs.base.arrays import Array, map_arrays, namespace, normal_like
 from lease_envs.base.errors import LeaseError
-from lease_envs.base.options import Count, Positive, Weight, check_choice, validated
+from lease_envs.base.options import Count, Positive, Share, Weight, check_choice, validated
 from lease_envs.builds.build import Build
 from lease_envs.builds.guide import REACH
 from lease_envs.learning.policy import Policy, as_rows
@@ -30,11 +30,12 @@ class Keywords:
     noise: Annotated[float, Interval(ge=0, le=100)] = 1.0
     model_spread: Annotated[float, Interval(ge=0, le=100)] = 0.0
     margin: Annotated[float, Interval(ge=0, le=100)] = 0.0
+    noise_floor: Share = 0.0
 
 
 GUIDED = Keywords(
     start="anywhere", horizon=100, reach=REACH, disagreement_penalty=0.3, max_disagreement=4.0,
-    noise=1.3, model_spread=1.5, margin=0.4,
+    noise=1.3, model_spread=1.5, margin=0.4, noise_floor=0.5,
 )  # fmt: skip
 
 
@@ -82,8 +83,10 @@ class Rules:
             usual = guidance().usual_disagreement
             if transform == "raw":
                 raw_inputs = build.data.inputs(build.data.spread_rows(10_000))
+        if (scale := (dynamics := build.dynamics).noise_scale) is not None:
+            dynamics = replace(dynamics, noise_scale=np.maximum(scale, keywords.noise_floor))
         return cls(
-            keywords, replace(build.world, noise=keywords.noise), starts,
+            keywords, replace(build.world, dynamics=dynamics, noise=keywords.noise), starts,
             np.eye(size, dtype=np.float32) if build.discrete else None, guide, usual,
             (observations, actions), transform != "negative", raw_inputs,
         ).paying(build.reward)  # fmt: skip
