@@ -104,7 +104,15 @@ def test_logged_returns_are_held_to_one_horizon():
     data = load_dataset({"observations": np.arange(11.0), "actions": np.zeros(11), **flags})
     found = logged_episodes(data, lambda x, _: x[:, 0], np.arange(3), 4)
     assert (found.returns.tolist(), found.lengths.tolist()) == ([1, 12, 26], [2, 4, 4])
-    assert (horizon_of(data, 100), horizon_of(data, 5)) == (6, 5)
+    assert (horizon_of(data, 100), horizon_of(data, 5)) == (100, 5)  # A fall shows all its future.
+
+
+def test_the_horizon_reaches_as_far_as_the_longest_tenth_of_the_episodes():
+    ends = np.cumsum([2] * 18 + [7, 9, 40]) - 1
+    steps = np.arange(ends[-1] + 1.0)
+    flags = {"terminals": steps < 0, "timeouts": np.isin(steps, ends)}
+    data = load_dataset({"observations": steps, "actions": 0 * steps, **flags})
+    assert (horizon_of(data, 100), horizon_of(data, 5)) == (7, 5)
 
 
 def test_calibration_takes_out_noise_that_ends_episodes_too_soon():

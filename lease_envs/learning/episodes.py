@@ -28,9 +28,10 @@ class Episodes:
 
 
 def horizon_of(data: Transitions, limit: int) -> int:
-    """The time limit, unless most logged episodes were cut off sooner: they show nothing later."""
+    """The time limit, unless nine logged episodes in ten were cut off sooner: the logs then show
+    little of what comes later."""
     lengths = np.where(data.terminations[data.episode_ends - 1], limit, data.episode_lengths)
-    return int(min(np.median(lengths), limit, MAX_HORIZON))
+    return int(min(np.quantile(lengths, 0.9, method="higher"), limit, MAX_HORIZON))
 
 
 def logged_episodes(
