@@ -26,6 +26,7 @@ from lease_envs import (
     load_build,
     load_policy,
 )
+from lease_envs.envs.rules import Rules
 from tests import toy
 from tests.test_agents import weights
 from tests.test_losses import BATCH, PLAIN, make_linear
@@ -115,6 +116,14 @@ def test_an_episode_keeps_its_own_mixture_of_the_elites(spread):
         for i in range(300)
     ]
     np.testing.assert_allclose(np.std(firsts, 0, float), spread * elites.std(0), rtol=0.2)
+
+
+@pytest.mark.parametrize(("calibrated", "plain", "guided"), [(0, 0, 0.5), (1, 1, 1)])
+def test_a_guided_env_has_noise_even_where_calibration_left_none(calibrated, plain, guided):
+    stored = replace(load_build("toy"))  # A copy, whose cached parts can be changed.
+    vars(stored)["dynamics"] = replace(stored.dynamics, noise_scale=np.full(1, calibrated, "f"))
+    found = (Rules.of(stored, kind, {}).world.dynamics.noise_scale for kind in (False, True))
+    assert [scale.item() for scale in found] == [plain, guided]
 
 
 def test_a_margin_ends_episodes_near_a_fall():
