@@ -115,10 +115,11 @@ WITH_ENDS = (
 )  # fmt: skip
 WITHOUT_ENDS = (
     Candidate("ppo-bold", "ppo", 280, "--preset bold"),
+    # For goals behind a detour, which a discount of 0.99 does not repay.
+    Candidate("ppo-far", "ppo", 280, "--preset bold --discount 0.997 --episode-steps 48"),
     Candidate("ppo", "ppo", 120),
     REBRAC,
     IQL,
-    Candidate("rebrac-model", "rebrac", 5000, "--cloning-weight 0.03 --model-share 0.5"),
 )
 JUDGING_SHARE = 0.08
 """The share of the time that is kept for judging."""
