@@ -101,18 +101,13 @@ IQL = Candidate(
     "--no-episode-weighting --inverse-temperature 10 --target-rate 0.02",
 )  # fmt: skip
 # Given time, PPO finds ways not to fall that work only in a model, and the judge's model often
-# agrees. So where episodes terminate, it always trains in a spread of models, with a margin.
+# agrees. So where episodes terminate, every PPO pays dearly for steps that the model is unsure of.
 WITH_ENDS = (
-    Candidate("ppo", "ppo", 120),
-    Candidate(
-        "ppo-quick", "ppo", 140,
-        "--preset bold --reach 3 --disagreement-penalty 1 --noise 0.7 --model-spread 0.7 "
-        "--margin 0.4 --discount 0.98",
-    ),
+    Candidate("ppo-careful", "ppo", 200, "--preset careful"),
+    Candidate("ppo-near", "ppo", 140, "--preset careful --reach 3 --disagreement-penalty 2"),
     REBRAC,
-    Candidate("ppo-careful", "ppo", 150, "--disagreement-penalty 1 --model-spread 2"),
     IQL,
-)  # fmt: skip
+)
 WITHOUT_ENDS = (
     Candidate("ppo-bold", "ppo", 280, "--preset bold"),
     # For goals behind a detour, which a discount of 0.99 does not repay.

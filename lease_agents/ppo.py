@@ -49,9 +49,9 @@ class Args:
     """The LEASE env to train in. A task is built on first use."""
     dataset_id: str | None = None
     """A build's Minari dataset, to train in that build's env. Pass it in place of --env-id."""
-    preset: Literal["fast", "bold"] = "fast"
-    """The settings that other flags override. Bold trusts the model, which suits robots
-    that cannot fall."""
+    preset: Literal["fast", "bold", "careful"] = "fast"
+    """The settings that other flags override. Bold trusts the model, which suits robots that
+    cannot fall. Careful keeps to where its members agree, which suits those that can."""
     seed: Seed = 0
     """Seeds the networks, the batches and the evaluation episodes."""
     steps: Count = 120
@@ -146,6 +146,10 @@ PRESETS = {
     "bold": Args(
         preset="bold", steps=280, noise=0.5, model_spread=0.0, margin=0.0, rollout_steps=16,
         batch_size=1024, learning_rate=3e-3, trace_decay=0.9,
+    ),
+    "careful": Args(
+        preset="careful", steps=200, reach=5.0, disagreement_penalty=4.0, model_spread=0.7,
+        rollout_steps=16, batch_size=1024, learning_rate=3e-3, trace_decay=0.9,
     ),
 }  # fmt: skip
 

@@ -242,13 +242,14 @@ def test_where_episodes_end_no_candidate_trusts_the_model_or_grows_longer():
     ends, endless = (
         [*islice(improve.candidates(load_build(name).data), 15)] for name in ("toy", "toy-paper")
     )
-    assert [(c.steps, c.seed) for c in ends[::5]] == [(120, 0), (120, 1000), (120, 2000)]
+    assert [(c.steps, c.seed) for c in ends[:12:4]] == [(200, 0), (200, 1000), (200, 2000)]
     assert [c.steps for c in endless[::5]] == [280, 560, 1120]
     assert len({c.name for c in ends}) == 15
-    for c in ends[:5] + endless[:5]:
+    for c in ends[:4] + endless[:5]:
         presets = import_module(f"lease_agents.{c.agent}").PRESETS
         args = flags.parse(c.agent, presets, c.flags.split())
-        assert c not in ends or c.agent != "ppo" or (args.margin and args.model_spread)
+        if c in ends and c.agent == "ppo":
+            assert args.margin and args.model_spread and args.disagreement_penalty >= 2
 
 
 def test_improve_resumes_and_chooses_without_true_rewards(monkeypatch, capsys):
