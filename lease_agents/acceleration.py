@@ -103,11 +103,12 @@ def stepper(optimiser: torch.optim.Adam, device: torch.device) -> Callable[[], o
     which is an eighth of IQL's update. Load a checkpoint before the first call."""
     if device.type != "cpu":
         return optimiser.step
-    state, known = optimiser.state, []
+    known: list[tuple[Any, ...]] = []
 
     def step() -> None:
         if not known:
             optimiser.step()
+            state = optimiser.state  # Loading a checkpoint replaces it, so it is read only now.
             for group in optimiser.param_groups:
                 trained = [p for p in group["params"] if p.grad is not None]
                 counts = torch.stack([state[p]["step"] for p in trained])
