@@ -9,7 +9,7 @@ from numpy.random import default_rng
 from lease_envs import LeaseWarning, load_dataset
 from lease_envs.builds.build import load_build
 from lease_envs.learning.dynamics import dynamics_loss, split_rows
-from lease_envs.learning.dynamics_training import fit_dynamics, fit_termination
+from lease_envs.learning.dynamics_training import fit_dynamics, fit_termination, row_sampler
 from lease_envs.learning.settings import PRESETS, Settings
 from lease_envs.learning.training import to_tensors
 from tests import toy
@@ -46,6 +46,20 @@ def test_whole_episodes_are_held_out_and_no_target_spans_two():
     assert (len(train), len(held_out)) == (18 * 9, 2 * 9)
     assert not set(train // 10) & set(held_out // 10)
     assert 9 not in {*train % 10, *held_out % 10}
+
+
+@pytest.mark.parametrize(
+    ("lengths", "share"),
+    [([300] * 9, 0.25 + 0.75 * 0.1), ([3000] * 3, 0.1 + 0.9 * 0.01), ([5, 20, 7, 30], 1)],
+)
+def test_first_steps_are_drawn_more_often_and_held_out_ones_never(lengths, share):
+    times = np.concatenate([np.arange(length) for length in lengths])
+    ends = np.append(times[1:] == 0, True)
+    data = load_dataset({"observations": 1.0 * times, "actions": 1.0 * times, "timeouts": ends})
+    rows = np.arange(lengths[0], len(times) - lengths[-1])
+    drawn = row_sampler(data, rows, (3, 10_000), default_rng(0))()
+    assert drawn.shape == (3, 10_000) and np.isin(drawn, rows).all()
+    assert (times[drawn] < 30).mean(axis=1) == pytest.approx([share] * 3, abs=0.01)
 
 
 def test_the_ensemble_learns_the_toy_and_runs_alike_on_arrays_and_tensors(builds):

@@ -1,6 +1,7 @@
 """Fitting the transition ensemble (line 2 of Algorithm 1) and the termination rule."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict
 
 import numpy as np
@@ -30,6 +31,24 @@ PATIENT_STEPS = 3000
 """Tuned training also waits this long, since a falling rate brings most of its gain at the end."""
 RANGE_MARGIN = 2.0
 """How far a predicted state may leave the data's range, in widths of that range."""
+EARLY_STEPS, EARLY_SHARE, EARLY_BOOST = 30, 0.25, 10
+
+
+def row_sampler(
+    data: Transitions, rows: np.ndarray, shape: tuple[int, int], rng: np.random.Generator
+) -> Callable[[], np.ndarray]:
+    """Draws batches from the sorted `rows`, with a quarter of each from episodes' first steps.
+
+    Getting going is a small part of the logs, but a policy that the model misleads there earns
+    nothing at all. Where there are few episodes, a step is drawn about ten times as often at most.
+    """
+    early = np.unique(data.episode_starts[:, None] + np.arange(EARLY_STEPS))
+    early = early[rows[np.searchsorted(rows, early).clip(max=len(rows) - 1)] == early]
+    members, size = shape
+    count = int(size * min(EARLY_SHARE, EARLY_BOOST * len(early) / len(rows)))
+    return lambda: np.hstack(
+        [rng.choice(early, (members, count)), rng.choice(rows, (members, size - count))]
+    )
 
 
 def _untrained(
@@ -70,15 +89,17 @@ def fit_dynamics(
         target = (change - start.change_mean) / start.change_std
         return torch.from_numpy(data.inputs(rows)).to(device), torch.from_numpy(target).to(device)
 
+    tuned, shape = settings.dynamics_training == "tuned", (model.size, settings.dynamics_batch_size)
+    draw = row_sampler(data, train, shape, rng) if tuned else lambda: rng.choice(train, shape)
+
     def loss() -> torch.Tensor:
-        inputs, target = batch(rng.choice(train, (model.size, settings.dynamics_batch_size)))
+        inputs, target = batch(draw())
         mean, log_variance = with_hidden_type(model, dtype).gaussian(inputs)
         return dynamics_loss(mean, log_variance, target, settings.dynamics_loss == "weighted")
 
     test_inputs, test_target = batch(held_out)
     best_errors, last_gain = torch.full((model.size,), torch.inf, device=device), 0
     interval = int(np.clip(len(train) // settings.dynamics_batch_size, 100, 5000))
-    tuned = settings.dynamics_training == "tuned"
     patience = max(PATIENCE * interval, PATIENT_STEPS * tuned)
 
     @torch.no_grad()
