@@ -135,7 +135,7 @@ def stock_table() -> Iterator[Row]:
 
 def main(
     logs: tuple[str, ...] = MEASURED,
-    seeds: tuple[int, ...] = (2, 3, 4),
+    seeds: tuple[int, ...] = (5, 6, 7),
     agent: Literal["improve", "PPO", "SAC"] = "improve",
     minutes: float = 10,
     workers: int | None = None,

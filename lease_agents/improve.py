@@ -110,8 +110,13 @@ WITH_ENDS = (
 )
 WITHOUT_ENDS = (
     Candidate("ppo-bold", "ppo", 280, "--preset bold"),
-    # For goals behind a detour, which a discount of 0.99 does not repay.
-    Candidate("ppo-far", "ppo", 280, "--preset bold --discount 0.997 --episode-steps 48"),
+    # For goals behind a detour, which a discount of 0.99 hardly repays and little noise misses.
+    Candidate(
+        "ppo-far",
+        "ppo",
+        200,
+        "--preset bold --discount 0.998 --episode-steps 48 --exploration 1 --final-exploration 0.4",
+    ),
     Candidate("ppo", "ppo", 120),
     REBRAC,
     IQL,

@@ -144,8 +144,8 @@ class Args:
 PRESETS = {
     "fast": Args(),
     "bold": Args(
-        preset="bold", steps=280, noise=0.5, model_spread=0.0, margin=0.0, rollout_steps=16,
-        batch_size=1024, learning_rate=3e-3, trace_decay=0.9,
+        preset="bold", steps=280, disagreement_penalty=1.0, noise=0.5, model_spread=0.0,
+        margin=0.0, rollout_steps=16, batch_size=1024, learning_rate=3e-3, trace_decay=0.9,
     ),
     "careful": Args(
         preset="careful", steps=200, reach=5.0, disagreement_penalty=4.0, model_spread=0.7,
