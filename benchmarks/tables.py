@@ -40,17 +40,15 @@ def updates() -> Iterator[Row]:
 
 
 def envs() -> Iterator[Row]:
-    yield "Env", "Machine", "Steps a second", "Times MuJoCo on as many cores"
-    for key, title, suffix in (
-        ("single", "One `ModelEnv`", "-without-bfloat16"),
-        ("batch_float32", "1,024 batched, float32", "-without-bfloat16"),
-        ("batch_float32", "1,024 batched, float32", ""),
-        ("batch_auto", "1,024 batched, bfloat16 hidden layers", ""),
+    found = read_entries("speed-cpu")["envs"]
+    yield "Env", "Steps a second", "Times MuJoCo on as many cores"
+    for key, title in (
+        ("single", "One `ModelEnv`"),
+        ("batch_float32", "1,024 batched, float32"),
+        ("batch_auto", "1,024 batched, bfloat16 hidden layers"),
     ):
-        found = read_entries(f"speed-cpu{suffix}")["envs"]
         rate, cores = found[key]["per_second"], 1 if key == "single" else found["cores"]
-        ratio = rate / cores / found["mujoco"]["per_second"]
-        yield title, "2 GHz Xeon" if suffix else "EPYC", f"{rate:,.0f}", f"{ratio:.1f}"
+        yield title, f"{rate:,.0f}", f"{rate / cores / found['mujoco']['per_second']:.1f}"
 
 
 def scale() -> Iterator[Row]:
