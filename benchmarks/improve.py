@@ -135,7 +135,7 @@ def stock_table() -> Iterator[Row]:
 
 def main(
     logs: tuple[str, ...] = MEASURED,
-    seeds: tuple[int, ...] = (5, 6, 7),
+    seeds: tuple[int, ...] = (8, 9, 10),
     agent: Literal["improve", "PPO", "SAC"] = "improve",
     minutes: float = 10,
     workers: int | None = None,

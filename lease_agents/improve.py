@@ -158,10 +158,16 @@ def launch(
 
 
 def choose(estimates: Mapping[str, Estimate]) -> str:
-    """The candidate with the surest lead over the clone. The clone itself if none beats it."""
-    clone = estimates[CLONE]
-    leads = {name: found.lead(clone) for name, found in estimates.items() if found.beats(clone)}
-    return max(leads, key=leads.__getitem__, default=CLONE)
+    """The clone, or the last candidate in turn that beats both it and the one kept until then.
+
+    The list begins with the most reliable. Among estimates that the judge cannot tell apart, the
+    highest is often just the most overrated.
+    """
+    kept = CLONE
+    for name, found in estimates.items():
+        if found.beats(estimates[CLONE]) and found.beats(estimates[kept]):
+            kept = name
+    return kept
 
 
 def table(estimates: Estimates, chosen: str, steps: dict[str, int]) -> bytes:

@@ -235,7 +235,11 @@ def test_without_evidence_the_clone_is_kept():
     }
     assert found["in one member"].lead(found[improve.CLONE]) == pytest.approx(10 - 1.28 * 10)
     assert improve.choose(found) == improve.CLONE
-    assert improve.choose(found | {"sure": estimate(3), "more": estimate([[9], [3]])}) == "sure"
+    found |= {"first": estimate([[9], [3]]), "a little more": estimate(7)}
+    assert improve.choose(found) == "first"  # 7 - 6 is less than 1.28 * 3
+    assert improve.choose(found | {"clearly more": estimate(10), "less": estimate(8)}) == (
+        "clearly more"
+    )
 
 
 def test_where_episodes_end_no_candidate_trusts_the_model_or_grows_longer():
