@@ -102,7 +102,7 @@ def candidates_table() -> Iterator[Row]:
     yield "Logs", "Seed", "Real score (the judge's estimate); the kept one is bold"
     for (name, _), runs in _by_logs().items():
         for run in runs:
-            if "ppo-bold" not in run["candidates"]:
+            if improve.WITH_ENDS[0].name in run["candidates"]:
                 cells = (
                     f"{(mark := '**' * (title == run['chosen']))}{title} {c['score']:.0f}{mark} "
                     f"({c['value']:,.0f})"

@@ -109,14 +109,15 @@ WITH_ENDS = (
     IQL,
 )
 WITHOUT_ENDS = (
-    Candidate("ppo-bold", "ppo", 280, "--preset bold"),
     # For goals behind a detour, which a discount of 0.99 hardly repays and little noise misses.
+    # It comes first because the judge sees the detour's gain only from the few starts that need it.
     Candidate(
         "ppo-far",
         "ppo",
         200,
         "--preset bold --discount 0.998 --episode-steps 48 --exploration 1 --final-exploration 0.4",
     ),
+    Candidate("ppo-bold", "ppo", 280, "--preset bold"),
     Candidate("ppo", "ppo", 120),
     REBRAC,
     IQL,

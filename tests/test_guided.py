@@ -247,7 +247,7 @@ def test_where_episodes_end_no_candidate_trusts_the_model_or_grows_longer():
         [*islice(improve.candidates(load_build(name).data), 15)] for name in ("toy", "toy-paper")
     )
     assert [(c.steps, c.seed) for c in ends[:12:4]] == [(200, 0), (200, 1000), (200, 2000)]
-    assert [c.steps for c in endless[::5]] == [280, 560, 1120]
+    assert [c.steps for c in endless[::5]] == [200, 400, 800]
     assert len({c.name for c in ends}) == 15
     for c in ends[:4] + endless[:5]:
         presets = import_module(f"lease_agents.{c.agent}").PRESETS
