@@ -100,7 +100,8 @@ def captured(update: Update, device: torch.device) -> Update:
 
 def stepper(optimiser: torch.optim.Adam, device: torch.device) -> Callable[[], object]:
     """A fused Adam's `step`. On a CPU it skips the bookkeeping that torch repeats at every call,
-    which is an eighth of IQL's update. Load a checkpoint before the first call."""
+    which is an eighth of IQL's update. Load a checkpoint before the first call, and give the
+    same parameters a gradient at every call."""
     if device.type != "cpu":
         return optimiser.step
     known: list[tuple[Any, ...]] = []
@@ -110,7 +111,8 @@ def stepper(optimiser: torch.optim.Adam, device: torch.device) -> Callable[[], o
             optimiser.step()
             state = optimiser.state  # Loading a checkpoint replaces it, so it is read only now.
             for group in optimiser.param_groups:
-                trained = [p for p in group["params"] if p.grad is not None]
+                if not (trained := [p for p in group["params"] if p.grad is not None]):
+                    continue
                 counts = torch.stack([state[p]["step"] for p in trained])
                 for parameter, count in zip(trained, counts, strict=True):
                     state[parameter]["step"] = count  # A view, so one addition counts for all.

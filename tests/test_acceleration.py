@@ -165,13 +165,14 @@ def test_an_update_stays_on_its_device_and_never_waits_for_it(agent, monkeypatch
 def test_the_quick_step_is_adams_own():
     found = []
     for quick in (False, True):
-        values = [torch.nn.Parameter(torch.arange(3.0) + i) for i in range(4)]
-        groups = [{"params": values[:1]}, {"params": values[1:], "betas": (0.5, 0.9)}]
+        values = [torch.nn.Parameter(torch.arange(3.0) + i) for i in range(5)]
+        groups = [{"params": values[:1]}, {"params": values[1:4], "betas": (0.5, 0.9)}]
+        groups.append({"params": values[4:]})  # As CQL's entropy weight is, with discrete actions.
         optimiser = torch.optim.Adam(groups, fused=True)
         step = acceleration.stepper(optimiser, torch.device("cpu")) if quick else optimiser.step
         for index in range(5):
             optimiser.zero_grad()
-            torch.cat(values[:3]).sin().sum().backward()  # The last gets no gradient.
+            torch.cat(values[:3]).sin().sum().backward()  # The last two get no gradient.
             optimiser.param_groups[0]["lr"] = torch.tensor(0.1 * index)
             step()
         found.append((values, optimiser.state_dict()["state"]))

@@ -52,6 +52,16 @@ def test_cartpole_from_logs_to_policies_that_balance():
         rebrac.train(rebrac.Args(**options))
 
 
+def test_every_agent_with_discrete_actions_trains_and_saves_a_policy_of_indices():
+    logs = toy.without(cartpole(), "rewards")
+    lease_envs.build("short-pole", logs, teacher=upright, **toy.TINY)
+    options = {"env_id": "LEASE-short-pole", "hidden_units": 8, "eval_env_id": "CartPole-v1"}
+    for agent, steps in ((iql, 3), (cql, 3), (ppo, 1)):
+        result = agent.train(agent.Args(**options, steps=steps, eval_episodes=1))
+        actions = lease_envs.load_policy(result["folder"])(logs["observations"][:50])
+        assert result["step"] == steps and actions.shape == (50,) and {*actions} <= {0, 1}
+
+
 def test_the_discrete_losses():
     batch = BATCH._replace(actions=torch.eye(2))
     args = cql.Args(**PLAIN, cloning_weight=2)
