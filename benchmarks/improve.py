@@ -72,7 +72,8 @@ def stock(logs: Logs, seed: int, minutes: float, agent: str) -> dict[str, Any]:
 
 def _entries(wanted: bool) -> Iterator[tuple[list[str], dict[str, Any]]]:
     entries = [(key.split("/"), found) for key, found in read_entries("improve").items()]
-    for key, found in sorted(entries, key=lambda e: ([*MEASURED, *LOGS].index(e[0][0]), e[0])):
+    order = [*MEASURED, *LOGS].index
+    for key, found in sorted(entries, key=lambda e: (order(e[0][0]), e[0][1], int(e[0][2]))):
         if ("candidates" in found) == wanted:
             yield key, found
 
