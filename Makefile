@@ -30,7 +30,7 @@ check: .venv/.dev
 # Checks the CUDA path against the eager one, then times it. Fails without a GPU.
 gpu: .venv/.dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No GPU was found.')"
-	$(BIN)/python -m pytest tests/test_acceleration.py tests/test_envs.py
+	$(BIN)/python -m pytest tests/agents/test_acceleration.py tests/envs/test_envs.py
 	$(BIN)/python -m benchmarks.speed --device cuda --parts iql cql envs ppo
 
 # Tests with every direct dependency at the lowest version that pyproject.toml allows.

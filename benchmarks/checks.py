@@ -26,6 +26,7 @@ from benchmarks.feedback import (
 from benchmarks.records import RESULTS, Results, Row, read_entries
 from benchmarks.rewards import Case, generated_pairs, labels_for
 from lease_envs import TASKS, Preferences, Settings, Transitions
+from lease_envs.data.features import Features
 from lease_envs.learning.refinement import update_reward
 from lease_envs.learning.rewards.fitting import pretrain
 from lease_envs.learning.rewards.trust import accuracy
@@ -68,15 +69,25 @@ def drawn_labels(
 def validated(form: str, answers: str, draw: int) -> dict[str, Any]:
     data, settings = data_of(TASK), Settings(draw).for_task(TASKS[TASK])
     labels = drawn_labels(data, form, answers, settings.stream("labels"))
-    return {**cross_validate(data, labels, None, settings).scores["pretrained"]}
+    return {
+        **cross_validate(
+            data, labels, features=Features.plain(data.channels), generated=None, settings=settings
+        ).scores["pretrained"]
+    }
 
 
 def refitted(teacher: str, seed: int) -> dict[str, Any]:
     settings, generated = Settings(seed).for_task(TASKS[TASK]), generated_pairs(TASK)
     data, train, test = labels_for(Case(TASK, teacher, "bayesian", seed=seed), settings)
-    pretrained = pretrain(data, labelled := train.segments(data), settings)
-    update = update_reward(pretrained, data, labelled, generated, settings)
-    _, results = choose_reward(pretrained, update, data, train, generated, settings)
+    pretrained = pretrain(
+        data, labelled := train.segments(data), settings, Features.plain(data.channels)
+    )
+    update = update_reward(
+        pretrained, data=data, labelled=labelled, generated=generated, settings=settings
+    )
+    _, results = choose_reward(
+        pretrained, update, data=data, preferences=train, generated=generated, settings=settings
+    )
     pairs = test.segments(data)
     return {
         "kept": results["refinement"]["selected"] == "refined",

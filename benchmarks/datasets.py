@@ -152,9 +152,13 @@ class Logs:
         """From 100 scripted labels, 15% of them wrong. A build that exists is reused."""
         name, task = f"bench-{self.name}-{seed}", None if self.hide_task else self.task
         return lease_envs.build(
-            name, self.arrays and self.arrays(), task=task, seed=seed, mistake_rate=0.15,
+            name,
+            self.arrays and self.arrays(),
+            task=task,
+            seed=seed,
+            mistake_rate=0.15,
             segment_length=self.segment_length,
-        )  # fmt: skip
+        )
 
     def simulator(self) -> gymnasium.Env:
         return self.env() if self.env else lease_envs.make_simulator(str(self.task))

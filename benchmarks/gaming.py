@@ -59,9 +59,13 @@ def measure(seed: int) -> dict[str, Any]:
     for name, flags in REMEDIES.items():
         with tempfile.TemporaryDirectory() as folder:
             args = ppo.Args(
-                f"LEASE-{build.name}", seed=seed, steps=ROUNDS, eval_episodes=0,
-                run_folder=Path(folder), **flags,
-            )  # fmt: skip
+                f"LEASE-{build.name}",
+                seed=seed,
+                steps=ROUNDS,
+                eval_episodes=0,
+                run_folder=Path(folder),
+                **flags,
+            )
             found[name] = in_simulator(build, lease_envs.load_policy(ppo.train(args)["folder"]))
     accuracy = build.manifest["results"]["held_out"]["accuracy"]["selected"]
     return {"accuracy": accuracy, "policies": found}

@@ -24,13 +24,20 @@ import lease_envs
 from benchmarks.datasets import LOGS, Logs
 from benchmarks.records import RESULTS, Results, Row, read_entries
 from lease_agents import improve
+from lease_agents.candidates import WITH_ENDS
 
 EPISODES = 20
 MEASURED = (
-    "hopper-medium", "walker2d-medium", "halfcheetah-medium", "hopper-d4rl-policy",
-    "halfcheetah-d4rl-policy", "hopper-medium-expert", "halfcheetah-medium-expert", "maze",
+    "hopper-medium",
+    "walker2d-medium",
+    "halfcheetah-medium",
+    "hopper-d4rl-policy",
+    "halfcheetah-d4rl-policy",
+    "hopper-medium-expert",
+    "halfcheetah-medium-expert",
+    "maze",
     "cartpole",
-)  # fmt: skip
+)
 
 
 def improved(
@@ -103,7 +110,7 @@ def candidates_table() -> Iterator[Row]:
     yield "Logs", "Seed", "Real score (the judge's estimate); the kept one is bold"
     for (name, _), runs in _by_logs().items():
         for run in runs:
-            if improve.WITH_ENDS[0].name in run["candidates"]:
+            if WITH_ENDS[0].name in run["candidates"]:
                 cells = (
                     f"{(mark := '**' * (title == run['chosen']))}{title} {c['score']:.0f}{mark} "
                     f"({c['value']:,.0f})"

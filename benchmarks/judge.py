@@ -67,12 +67,16 @@ def fitted_q(
     for act in acts:
         q, target = (
             torch.nn.Sequential(
-                torch.nn.Linear(logged.shape[1], 64), torch.nn.LayerNorm(64), torch.nn.ReLU(),
-                torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1),
+                torch.nn.Linear(logged.shape[1], 64),
+                torch.nn.LayerNorm(64),
+                torch.nn.ReLU(),
+                torch.nn.Linear(64, 64),
+                torch.nn.ReLU(),
+                torch.nn.Linear(64, 1),
                 torch.nn.Flatten(0),
             )
             for _ in range(2)
-        )  # fmt: skip
+        )
         following = inputs(data.next_observations, act(data.next_observations))
         optimiser = torch.optim.Adam(q.parameters(), 1e-3, fused=True)
         for step in range(steps):

@@ -173,9 +173,15 @@ def page(_: dict[str, str]) -> Jobs:
 def door(_: dict[str, str]) -> Jobs:
     def build(model: str) -> Build:
         return lease_envs.build(
-            f"bench-door-{model}", SHARED / "minari/D4RL/door/human-v2", CROWD, "door-human",
-            num_labels=100, test_labels=200, model=model, folds=5 * (model != "paper"),
-        )  # fmt: skip
+            f"bench-door-{model}",
+            SHARED / "minari/D4RL/door/human-v2",
+            CROWD,
+            "door-human",
+            num_labels=100,
+            test_labels=200,
+            model=model,
+            folds=5 * (model != "paper"),
+        )
 
     for model in ("bayesian", "paper"):
         yield model, partial(lambda m: build(m).manifest["results"]["held_out"]["accuracy"], model)
@@ -184,9 +190,14 @@ def door(_: dict[str, str]) -> Jobs:
 
 
 PARTS = {
-    "data": data, "demo": demo, "cql": cql, "reversed": reversed_labels, "steering": steering,
-    "page": page, "door": door,
-}  # fmt: skip
+    "data": data,
+    "demo": demo,
+    "cql": cql,
+    "reversed": reversed_labels,
+    "steering": steering,
+    "page": page,
+    "door": door,
+}
 
 
 def main(

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from lease_agents import cql, improve, iql, ppo, rebrac
+from lease_agents import candidates, cql, iql, ppo, rebrac
 from lease_envs import PRESETS, locked, write_atomically
 
 ROOT = Path(__file__).parents[1]
@@ -56,8 +56,8 @@ def context() -> dict[str, Any]:
         "defaults": digest(
             PRESETS,
             *(agent.PRESETS for agent in (iql, cql, ppo, rebrac)),
-            improve.WITH_ENDS,
-            improve.WITHOUT_ENDS,
+            candidates.WITH_ENDS,
+            candidates.WITHOUT_ENDS,
         ),
         "hardware": {
             "processor": names[0] if names else platform.processor(),

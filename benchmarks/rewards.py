@@ -22,11 +22,12 @@ import lease_envs
 from benchmarks.records import RESULTS, SHARED, Results
 from lease_envs import TASKS, Preferences, Settings, Transitions
 from lease_envs.builds.inputs import load_data
+from lease_envs.data.features import Features
 from lease_envs.feedback.pairs import SegmentPairs
 from lease_envs.feedback.teacher import scripted_preferences
-from lease_envs.learning.active import active_preferences
-from lease_envs.learning.cloning import clone_behaviour
+from lease_envs.learning.policies.cloning import fit_imitator
 from lease_envs.learning.refinement import generate_pairs, update_reward
+from lease_envs.learning.rewards.active import active_preferences
 from lease_envs.learning.rewards.fitting import pretrain
 from lease_envs.learning.rewards.reward import MODELS
 from lease_envs.learning.rewards.trust import accuracy, correlation, log_loss
@@ -74,9 +75,17 @@ def generated_pairs(task: str) -> SegmentPairs:
     else:
         build = lease_envs.build(f"bench-{task}", SHARED / f"recorded/{task}.hdf5", task=task)
     rng, settings = build.settings.stream("rollouts"), build.settings
-    clone = clone_behaviour(build.data, settings.refining.cloning_steps, rng)
-    count, horizon = settings.refining.generated_pairs, settings.selection.horizon
-    return generate_pairs(build.world, build.data, clone, count, horizon, rng)
+    clone = fit_imitator(build.data, settings.refining.cloning_steps, rng)
+    starts = rng.integers(len(build.data), size=2 * settings.refining.generated_pairs)
+    styles = build.data.episode_of_row[starts]
+    return generate_pairs(
+        build.world,
+        build.data,
+        lambda seen: clone(seen, styles, rng),
+        starts=starts,
+        horizon=settings.selection.horizon,
+        rng=rng,
+    )
 
 
 def labels_for(case: Case, settings: Settings) -> tuple[Transitions, Preferences, Preferences]:
@@ -99,10 +108,18 @@ def measure(case: Case) -> dict[str, Any]:
     data, train, test = labels_for(case, settings)
     assert data.rewards is not None
     start = time.perf_counter()
-    reward = pretrain(data, labelled := train.segments(data), settings)
+    reward = pretrain(
+        data, labelled := train.segments(data), settings, Features.plain(data.channels)
+    )
     found: dict[str, Any] = {"seconds": time.perf_counter() - start}
     if case.refined:
-        update = update_reward(reward, data, labelled, generated_pairs(case.task), settings)
+        update = update_reward(
+            reward,
+            data=data,
+            labelled=labelled,
+            generated=generated_pairs(case.task),
+            settings=settings,
+        )
         reward, found["pairs_kept"] = update.reward, update.record["pairs_kept"]
     probabilities = reward.probabilities(test.segments(data))
     return found | {

@@ -29,7 +29,7 @@ import tyro
 import lease_envs
 from benchmarks.records import RESULTS, Results
 from lease_envs import load_task_data
-from lease_envs.learning.active import ActiveSampler
+from lease_envs.learning.rewards.active import ActiveSampler
 
 JOINTS, EPISODE_STEPS = 26, 500
 LAYOUTS = ("lerobot-v2.1", "lerobot-v3.0", "parquet")

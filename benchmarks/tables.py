@@ -27,10 +27,12 @@ def updates() -> Iterator[Row]:
     entries = read_entries("speed-cpu")
     yield "Update", "Path", "A second", "Times d3rlpy", "Warm-up (s)"
     paths = {
-        "d3rlpy": "d3rlpy 2.8.0, float32", "eager_float32": "eager, float32",
-        "tuned_float32": "compiled, float32", "tuned": "compiled, bfloat16",
+        "d3rlpy": "d3rlpy 2.8.0, float32",
+        "eager_float32": "eager, float32",
+        "tuned_float32": "compiled, float32",
+        "tuned": "compiled, bfloat16",
         "fast_preset": "`fast` preset (smaller, eager, bfloat16)",
-    }  # fmt: skip
+    }
     for agent in ("iql", "cql"):
         found = entries[agent]
         for path in (path for path in paths if path in found):
@@ -92,13 +94,28 @@ def reading() -> Iterator[Row]:
 
 
 _TABLES: list[Callable[[], Iterator[Row]]] = [
-    bundled, updates, envs, scale, reading, ratios,
-    evidence.variants, evidence.tasks,
-    reward_tables.targets, reward_tables.headline, feedback.kinds,
-    feedback.rated_episodes, checks.noise, checks.refit, judge.judge, judge.judge_methods,
-    judge.world_model, improve.improved_table, improve.candidates_table, improve.stock_table,
+    bundled,
+    updates,
+    envs,
+    scale,
+    reading,
+    ratios,
+    evidence.variants,
+    evidence.tasks,
+    reward_tables.targets,
+    reward_tables.headline,
+    feedback.kinds,
+    feedback.rated_episodes,
+    checks.noise,
+    checks.refit,
+    judge.judge,
+    judge.judge_methods,
+    judge.world_model,
+    improve.improved_table,
+    improve.candidates_table,
+    improve.stock_table,
     gaming.gaming,
-]  # fmt: skip
+]
 TABLES = {table.__name__: table for table in _TABLES}
 
 

@@ -21,6 +21,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from lease_envs import Policy, episode_returns, load_policy, make_simulator
+from lease_envs.data.channels import Channels, numbered
 from lease_envs.tasks.bundled import ACTION_NOISE, POLICIES
 from lease_envs.tasks.simulation import with_noise
 from lease_envs.tasks.table import get_task
@@ -57,18 +58,33 @@ def make_learner(task: str, recipe: Recipe, seed: int) -> PPO | SAC:
     if recipe.algorithm == "sac":
         torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
         return SAC(
-            "MlpPolicy", simulators(8), learning_rate=1e-3, buffer_size=400_000, tau=0.01,
-            learning_starts=10_000, gamma=0.98, ent_coef="auto_0.2", seed=seed, device="cpu",
+            "MlpPolicy",
+            simulators(8),
+            learning_rate=1e-3,
+            buffer_size=400_000,
+            tau=0.01,
+            learning_starts=10_000,
+            gamma=0.98,
+            ent_coef="auto_0.2",
+            seed=seed,
+            device="cpu",
             policy_kwargs={"optimizer_kwargs": {"fused": True}},
-        )  # fmt: skip
+        )
     return PPO(
-        "MlpPolicy", VecNormalize(simulators(64), clip_obs=1e6, gamma=0.995), n_steps=64,
-        batch_size=1024, n_epochs=4, gamma=0.995, seed=seed, device="cpu",
+        "MlpPolicy",
+        VecNormalize(simulators(64), clip_obs=1e6, gamma=0.995),
+        n_steps=64,
+        batch_size=1024,
+        n_epochs=4,
+        gamma=0.995,
+        seed=seed,
+        device="cpu",
         policy_kwargs={
-            "net_arch": [128, 128], "activation_fn": torch.nn.ReLU,
+            "net_arch": [128, 128],
+            "activation_fn": torch.nn.ReLU,
             "optimizer_kwargs": {"fused": True, "eps": 1e-5},
         },
-    )  # fmt: skip
+    )
 
 
 def anneal(learner: PPO, progress: float) -> None:
@@ -98,7 +114,16 @@ def snapshot(learner: PPO | SAC) -> Policy:
         if isinstance(layer, torch.nn.Linear)
     ]
     bound = np.ones(len(layers[-1][1]))
-    return Policy(layers, mean, std, -bound, bound, squash)
+    channels = Channels.named(numbered("observation", len(mean)), numbered("action", len(bound)))
+    return Policy(
+        channels=channels.with_action_limits(-bound, bound),
+        layers=layers,
+        observation_mean=mean,
+        observation_std=std,
+        action_low=-bound,
+        action_high=bound,
+        squash=squash,
+    )
 
 
 def score(policy: Policy, task: str, episodes: int, seed: int) -> float:
@@ -150,8 +175,10 @@ def main(robot: Literal["hopper", "walker2d", "halfcheetah"], seed: int = 0) -> 
         best = min(again, key=lambda name: abs(again[name] - target))
         load_policy(folder / best).save(
             POLICIES / f"{robot}-{level}.safetensors",
-            algorithm=recipe.algorithm, seed=str(seed), steps=Path(best).stem,
-        )  # fmt: skip
+            algorithm=recipe.algorithm,
+            seed=str(seed),
+            steps=Path(best).stem,
+        )
         print(f"{robot}-{level}: {best} scores {again[best]:.1f}")
 
 

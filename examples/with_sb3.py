@@ -1,4 +1,4 @@
-"""Train PPO inside a learned env, refining the reward as it goes.
+"""Train PPO inside a guided env, refining the reward as it goes.
 
 python examples/with_sb3.py [BUILD] [STEPS]
 """
@@ -14,7 +14,7 @@ from lease_envs.integrations.sb3 import ModelVecEnv, RefineCallback
 name = sys.argv[1] if len(sys.argv) > 1 else "hopper-medium-expert"
 steps = int(sys.argv[2]) if len(sys.argv) > 2 else 500_000
 
-envs = VecNormalize(VecMonitor(ModelVecEnv(name, num_envs=64, uncertainty_penalty=0.5)))
+envs = VecNormalize(VecMonitor(ModelVecEnv(name, num_envs=64, guided=True)))
 refiner = lease_envs.Refiner(name, total_steps=steps)
 learner = PPO("MlpPolicy", envs, n_steps=32, batch_size=512, n_epochs=4, seed=0, device="cpu")
 learner.learn(steps, callback=RefineCallback(refiner))

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.exc import ShortenTraceback
 
 from lease_envs import LeaseWarning
 
@@ -31,12 +30,15 @@ def matrix_products(precision: str, device: torch.device) -> Iterator[None]:
     """
     backend: Any
     if device.type == "cuda":
-        backend, level = torch.backends.cuda.matmul, "tf32" if precision == "auto" else "ieee"
+        backend = torch.backends.cuda.matmul
+        level = "tf32" if precision == "auto" else "ieee"
     else:
         exact = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
-        backend, level = getattr(torch.backends.mkldnn, "matmul"), "bf16" if exact else "ieee"  # noqa: B009
+        backend = getattr(torch.backends.mkldnn, "matmul")  # noqa: B009
+        level = "bf16" if exact else "ieee"
     # torch.get_float32_matmul_precision would raise if the caller has set any backend's own value.
-    before, backend.fp32_precision = backend.fp32_precision, level
+    before = backend.fp32_precision
+    backend.fp32_precision = level
     try:
         yield
     finally:
@@ -49,22 +51,26 @@ def compiled(losses: Callable[..., Any], mode: str, steps: int, device: torch.de
         return losses
     # Torch counts compilations for each code object, and refuses the ninth. A copy starts afresh.
     fresh = FunctionType(losses.__code__.replace(), losses.__globals__, closure=losses.__closure__)
-    function = torch.compile(fresh, fullgraph=True, dynamic=False)
+    function: Callable[..., Any] | None = None
 
     def call(*arguments: Any) -> Any:
         nonlocal function
-        try:
+        if function is not None:
             return function(*arguments)
-        except ShortenTraceback as error:  # The base of every failure of the compiler itself.
-            cause = str(error).strip().splitlines()[0]
+        try:
+            function = torch.compile(fresh, fullgraph=True, dynamic=False)
+            return function(*arguments)
+        except Exception as error:  # Each release of torch has its own kinds of failure.
+            function = losses
+            result = losses(*arguments)  # A fault of the losses themselves is raised here.
+            cause = str(error).strip().partition("\n")[0]
             warnings.warn(
                 f"torch.compile failed ({cause}), so training is slower. It needs a C++ "
                 "compiler, and on CUDA also Triton and a recent GPU.",
                 LeaseWarning,
                 stacklevel=2,
             )
-            function = losses
-            return losses(*arguments)
+            return result
 
     return call
 
@@ -125,13 +131,36 @@ def stepper(optimiser: torch.optim.Adam, device: torch.device) -> Callable[[], o
             counts.add_(1)
             with torch.no_grad():
                 torch._fused_adam_(
-                    trained, [p.grad for p in trained], means, squares, [], steps,
-                    lr=float(group["lr"]), beta1=group["betas"][0], beta2=group["betas"][1],
-                    weight_decay=group["weight_decay"], eps=group["eps"], amsgrad=False,
+                    trained,
+                    [p.grad for p in trained],
+                    means,
+                    squares,
+                    [],
+                    steps,
+                    lr=float(group["lr"]),
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    weight_decay=group["weight_decay"],
+                    eps=group["eps"],
+                    amsgrad=False,
                     maximize=False,
-                )  # fmt: skip
+                )
 
     return step
+
+
+def draw(into: Tensor, bound: int, generator: torch.Generator) -> None:
+    """Whole numbers below `bound`, which is a power of two up to 2**54."""
+    if into.device.type != "mps":
+        into.random_(bound, generator=generator)
+    else:
+        into.copy_(in_digits(into, generator) % bound)
+
+
+def in_digits(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Whole numbers below 2**54. Apple's GPUs draw only what a float32 can hold."""
+    digits = torch.randint(2**18, (3, *like.shape), generator=generator, device=like.device)
+    return (digits[0] * 2**18 + digits[1]) * 2**18 + digits[2]
 
 
 def keep_freed_memory() -> None:

@@ -15,6 +15,7 @@ from lease_envs import LeaseError, locked, require_known_format, write_atomicall
 
 CHECKPOINT_FILE = "checkpoint.pt"
 CHECKPOINT_FORMAT = 1
+OUTPUTS = ("policy.safetensors", "result.json", "candidates.csv")
 
 
 def quoted(folder: Path | str) -> str:
@@ -37,6 +38,11 @@ def claim_folder(chosen: Path | None, resume: Path | None, default_name: str) ->
             raise LeaseError(
                 f"{folder} holds a run already. Continue it with --resume {quoted(folder)}, or "
                 "choose another --run-folder."
+            )
+        if resume is None and (own := [name for name in OUTPUTS if (folder / name).exists()]):
+            raise LeaseError(
+                f"{folder} holds a {own[0]}, which a run would overwrite. Move it, or choose "
+                "another --run-folder."
             )
         yield folder
 

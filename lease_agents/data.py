@@ -10,7 +10,7 @@ from lease_envs import TrainingSet
 
 
 class Batch(NamedTuple):
-    """Observations are standardised and actions lie in [-1, 1], or are one-hot if discrete."""
+    """Observations are standardised features. Actions lie in [-1, 1], or are one-hot."""
 
     observations: Tensor
     actions: Tensor
@@ -22,10 +22,14 @@ class Batch(NamedTuple):
 
 class TrainingData:
     def __init__(self, training_set: TrainingSet, device: torch.device) -> None:
-        self.training_set, self.device = training_set, device
+        self.training_set = training_set
+        self.device = device
         self.logs = logs = training_set.data
-        self.observation_size, self.action_size = logs.observations.shape[1], logs.actions.shape[1]
-        self._low, self._width = logs.action_low, logs.action_high - logs.action_low
+        self.observation_size = len(logs.features)
+        self.action_size = logs.actions.shape[1]
+        self._low = logs.action_low
+        self._width = logs.action_high - logs.action_low
+        self._mean, self._std = map(self.tensor, logs.feature_moments)
         scaled = (logs.actions - self._low) / self._width * 2 - 1
         self.steps = Batch(
             self.standardise(logs.observations),
@@ -35,12 +39,11 @@ class TrainingData:
             self.tensor(~logs.terminations),
         )
 
-    def tensor(self, array: np.ndarray) -> Tensor:
+    def tensor(self, array: np.ndarray | Tensor) -> Tensor:
         return torch.as_tensor(array, dtype=torch.float32, device=self.device)
 
-    def standardise(self, observations: np.ndarray) -> Tensor:
-        mean, std = self.logs.observation_moments
-        return self.tensor((observations - mean) / std)
+    def standardise(self, observations: np.ndarray | Tensor) -> Tensor:
+        return (self.logs.features(self.tensor(observations)) - self._mean) / self._std
 
     def raw_actions(self, actions: Tensor) -> np.ndarray:
         """From [-1, 1] to the data's own units, or from one-hot to indices."""

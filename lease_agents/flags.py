@@ -17,8 +17,6 @@ class RunArgs(Protocol):
 
     seed: int
     steps: int
-    refine: bool
-    save_build: str | None
     eval_env_id: str | None
     eval_every: int
     eval_episodes: int

@@ -246,12 +246,11 @@ class Sampler:
 
     def set_rewards(self, rewards: np.ndarray) -> None:
         """Copy in new rewards and the weights that follow from them, in place."""
-        logs, weights = self.data.logs, np.ones(len(rewards))
+        logs = self.data.logs
+        weights = np.ones(len(rewards))
         if self.args.episode_weighting:
-            temperature, transform = (
-                self.args.weighting_temperature,
-                self.data.training_set.transform,
-            )
+            temperature = self.args.weighting_temperature
+            transform = self.data.training_set.transform
             weights = episode_weights(rewards, logs, temperature, transform)
             effective = effective_episodes(weights, logs.episode_lengths)
             print(f"Episode weighting: {effective:.1f} effective episodes of {len(weights):,}.")
@@ -306,7 +305,7 @@ def make_update(
         """What differs between steps is written into fixed tensors, outside the captured graph."""
         decay = (1 + math.cos(math.pi * (step - 1) / args.steps)) / 2 if args.actor_decay else 1
         actor_rate.fill_(args.actor_learning_rate * decay)
-        draws.random_(DRAWS, generator=generator)
+        acceleration.draw(draws, DRAWS, generator)
         return tuned_learn()
 
     return update, optimiser
@@ -319,13 +318,20 @@ def train(args: Args) -> Result:
     training_set = load_training_set(args.env_id, args.dataset_id)
     if args.expectile is None:
         args = replace(args, expectile=task.robot.expectile if (task := training_set.task) else 0.7)
-    data, refiner = TrainingData(training_set, device), None
+    data = TrainingData(training_set, device)
+    refiner = None
     if args.refine:
         refiner = Refiner(
-            training_set.require_build("--refine").name, args.steps, agent=AGENT, seed=args.seed,
-            refinement=args.refinement, horizon=args.horizon, min_confidence=args.min_confidence,
-            max_uncertainty=args.max_uncertainty, device=str(device),
-        )  # fmt: skip
+            training_set.require_build("--refine"),
+            args.steps,
+            agent=AGENT,
+            seed=args.seed,
+            refinement=args.refinement,
+            horizon=args.horizon,
+            min_confidence=args.min_confidence,
+            max_uncertainty=args.max_uncertainty,
+            device=str(device),
+        )
 
     torch.manual_seed(args.seed)
     agent = Agent(data.observation_size, data.action_size, args, data.logs.discrete).to(device)
@@ -334,12 +340,14 @@ def train(args: Args) -> Result:
     parts = {"networks": agent, "optimiser": optimiser}
 
     def policy() -> Policy:
-        return Policy.from_network(agent.actor, data.logs)
+        return Policy.from_network(agent.actor, data.logs, derived=True)
 
     def explore(observations: np.ndarray) -> np.ndarray:
         return data.raw_actions(agent.sample(data.standardise(observations)))
 
-    with Run(AGENT, args, data, parts, generator, refiner, policy) as run:
+    with Run(
+        AGENT, args, training_set, parts=parts, generator=generator, policy=policy, refiner=refiner
+    ) as run:
         sampler.set_rewards(run.rewards())
         for step in run.steps():
             metrics = update(step)

@@ -19,10 +19,12 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor, nn
 
 from lease_agents import acceleration, flags
+from lease_agents.checkpoints import read_checkpoint
 from lease_agents.data import TrainingData
 from lease_agents.results import Result
 from lease_agents.run import Run
 from lease_envs import (
+    Build,
     Count,
     ModelVectorEnv,
     Policy,
@@ -49,9 +51,10 @@ class Args:
     """The LEASE env to train in. A task is built on first use."""
     dataset_id: str | None = None
     """A build's Minari dataset, to train in that build's env. Pass it in place of --env-id."""
-    preset: Literal["fast", "bold", "careful"] = "fast"
+    preset: Literal["auto", "fast", "bold", "careful"] = "auto"
     """The settings that other flags override. Bold trusts the model, which suits robots that
-    cannot fall. Careful keeps to where its members agree, which suits those that can."""
+    cannot fall. Careful keeps to where its members agree, which suits those that can. Auto is
+    careful where logged episodes terminate, and fast elsewhere."""
     seed: Seed = 0
     """Seeds the networks, the batches and the evaluation episodes."""
     steps: Count = 120
@@ -142,16 +145,45 @@ class Args:
 
 
 PRESETS = {
-    "fast": Args(),
+    "auto": Args(),
+    "fast": Args(preset="fast"),
     "bold": Args(
-        preset="bold", steps=280, disagreement_penalty=1.0, noise=0.5, model_spread=0.0,
-        margin=0.0, rollout_steps=16, batch_size=1024, learning_rate=3e-3, trace_decay=0.9,
+        preset="bold",
+        steps=280,
+        disagreement_penalty=1.0,
+        noise=0.5,
+        model_spread=0.0,
+        margin=0.0,
+        rollout_steps=16,
+        batch_size=1024,
+        learning_rate=3e-3,
+        trace_decay=0.9,
     ),
     "careful": Args(
-        preset="careful", steps=200, reach=5.0, disagreement_penalty=4.0, model_spread=0.7,
-        rollout_steps=16, batch_size=1024, learning_rate=3e-3, trace_decay=0.9,
+        preset="careful",
+        steps=200,
+        reach=5.0,
+        disagreement_penalty=4.0,
+        model_spread=0.7,
+        rollout_steps=16,
+        batch_size=1024,
+        learning_rate=3e-3,
+        trace_decay=0.9,
     ),
-}  # fmt: skip
+}
+
+
+def with_preset(args: Args, build: Build) -> Args:
+    """Under `auto`, the chosen preset sets whatever was left at its default, but for the steps."""
+    if args.preset != "auto":
+        return args
+    name = "fast" if build.ending.reason == "none" else "careful"
+    if args.resume is not None:
+        name = read_checkpoint(args.resume, AGENT)["settings"]["preset"]
+    left = [
+        key for key, value in vars(args).items() if value == getattr(Args, key) and key != "steps"
+    ]
+    return replace(args, **{key: getattr(PRESETS[name], key) for key in left})
 
 
 class EnsembleMLP(nn.Module):
@@ -246,10 +278,11 @@ def gather(
 ) -> tuple[Batch, dict[str, Tensor]]:
     """One round of imagined steps, and its metrics."""
     assert envs.guide is not None  # The saved policy standardises as its guide does.
-    centre, scale = map(data.tensor, (envs.guide.observation_mean, envs.guide.observation_std))
-    states, steps = envs.state_dict()["states"], []
+    inputs = envs.guide.convert(data.tensor).inputs
+    states = envs.state_dict()["states"]
+    steps = []
     for _ in range(args.rollout_steps):
-        mean = agent.actor(seen := (states - centre) / scale)[0]
+        mean = agent.actor(seen := inputs(states))[0]
         noise = torch.randn(mean.shape, generator=generator, device=mean.device)
         corrections = mean + agent.deviation * noise
         states, rewards, terminated, truncated, info = envs.step_tensors(corrections)
@@ -257,9 +290,8 @@ def gather(
     seen, corrections, mean, rewards, terminated, truncated, reached = map(
         torch.stack, zip(*steps, strict=True)
     )
-    values, following = (
-        agent.value(x.flatten(0, 1)).view_as(rewards) for x in (seen, (reached - centre) / scale)
-    )
+    values = agent.value(seen.flatten(0, 1)).view_as(rewards)
+    following = agent.value(inputs(reached.flatten(0, 1))).view_as(rewards)
     errors = rewards + args.discount * ~terminated * following - values
     advantages = advantages_of(errors, terminated | truncated, args.discount * args.trace_decay)
     standardised = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
@@ -320,36 +352,51 @@ def train(args: Args) -> Result:
     device = choose_device(args.device)
     training_set = load_training_set(args.env_id, args.dataset_id)
     build = training_set.require_build("PPO")
-    data, refiner = TrainingData(training_set, device), None
+    args = with_preset(args, build)
+    data = TrainingData(training_set, device)
+    refiner = None
     if args.refine:
         refiner = Refiner(
-            training_set.require_build("--refine").name, args.steps, seed=args.seed,
-            refinement=args.refinement, horizon=args.horizon, min_confidence=args.min_confidence,
-            max_uncertainty=args.max_uncertainty, device=str(device),
-        )  # fmt: skip
+            training_set.require_build("--refine"),
+            args.steps,
+            seed=args.seed,
+            refinement=args.refinement,
+            horizon=args.horizon,
+            min_confidence=args.min_confidence,
+            max_uncertainty=args.max_uncertainty,
+            device=str(device),
+        )
 
     envs = ModelVectorEnv(
-        build.name, args.num_envs, guided=True, reach=args.reach, horizon=args.episode_steps,
-        disagreement_penalty=args.disagreement_penalty, noise=args.noise,
-        model_spread=args.model_spread, margin=args.margin,
-        max_episode_steps=-1, autoreset_mode=AutoresetMode.SAME_STEP, device=device,
+        build,
+        args.num_envs,
+        guided=True,
+        reach=args.reach,
+        horizon=args.episode_steps,
+        disagreement_penalty=args.disagreement_penalty,
+        noise=args.noise,
+        model_spread=args.model_spread,
+        margin=args.margin,
+        max_episode_steps=-1,
+        autoreset_mode=AutoresetMode.SAME_STEP,
+        device=device,
         precision=args.precision,
-    )  # fmt: skip
+    )
     envs.reset_tensors(seed=args.seed)
     guide: Any = envs.guide
 
     torch.manual_seed(args.seed)
-    mean_reward = -1.0 if training_set.transform == "negative" else 1.0  # By the transform.
+    mean_reward = {"negative": -1.0, "centred": 0.0}.get(str(training_set.transform), 1.0)
     agent = Agent(data.observation_size, data.action_size, args, mean_reward).to(device)
     generator = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
     update, optimiser = make_update(agent, envs, data, args, generator)
     parts = {"networks": agent, "optimiser": optimiser, "envs": envs}
 
     def policy() -> Policy:
-        return guide.with_correction(agent.actor, build.data)
+        return guide.with_correction(agent.actor, build.states)
 
     def explore(observations: np.ndarray) -> np.ndarray:
-        seen = data.tensor((observations - guide.observation_mean) / guide.observation_std)
+        seen = data.tensor(guide.inputs(observations))
         mean = agent.actor(seen)[0]
         return guide(observations, (mean + agent.deviation * torch.randn_like(mean)).cpu().numpy())
 
@@ -358,7 +405,9 @@ def train(args: Args) -> Result:
             reward = replace(reward, scale=0.0, offset=float(training_set.rewards(args.control)[0]))
         envs.set_reward(reward.lowered(args.reward_caution))
 
-    with Run(AGENT, args, data, parts, generator, refiner, policy) as run:
+    with Run(
+        AGENT, args, training_set, parts=parts, generator=generator, policy=policy, refiner=refiner
+    ) as run:
         pay(refiner.reward if refiner else build.reward)
         for step in run.steps():
             metrics = update(step)

@@ -259,19 +259,17 @@ class Sampler:
         self.data, self.args = data, args
         self.cumulative = torch.zeros(len(data.logs), dtype=torch.int64, device=data.device)
         following = np.arange(1, len(data.logs) + 1)
-        following[data.logs.episode_ends - 1] -= (
-            1  # An episode's last action stands in for its next.
-        )
+        # An episode's last action stands in for its next.
+        following[data.logs.episode_ends - 1] -= 1
         self.next_actions = data.steps.actions[following]
 
     def set_rewards(self, rewards: np.ndarray) -> None:
         """Copy in new rewards and the weights that follow from them, in place."""
-        logs, weights = self.data.logs, np.ones(len(rewards))
+        logs = self.data.logs
+        weights = np.ones(len(rewards))
         if self.args.episode_weighting:
-            temperature, transform = (
-                self.args.weighting_temperature,
-                self.data.training_set.transform,
-            )
+            temperature = self.args.weighting_temperature
+            transform = self.data.training_set.transform
             weights = episode_weights(rewards, logs, temperature, transform)
             effective = effective_episodes(weights, logs.episode_lengths)
             print(f"Episode weighting: {effective:.1f} effective episodes of {len(weights):,}.")
@@ -292,9 +290,8 @@ def imagine(
     agent: Agent, envs: ModelVectorEnv, data: TrainingData, generator: torch.Generator
 ) -> None:
     """Refill the agent's model steps: each is its own noisy action at a logged state."""
-    centre, scale = map(data.tensor, data.logs.observation_moments)
     low, high = data.tensor(data.logs.action_low), data.tensor(data.logs.action_high)
-    seen = (envs.state_dict()["states"] - centre) / scale
+    seen = data.standardise(envs.state_dict()["states"])
     actions = agent.actor(seen)[0].tanh()
     noise = torch.randn(actions.shape, generator=generator, device=actions.device)
     actions = (actions + 0.2 * noise).clamp(-1, 1)
@@ -303,7 +300,7 @@ def imagine(
         seen,
         actions,
         rewards[:, None],
-        (info["final_obs"] - centre) / scale,
+        data.standardise(info["final_obs"]),
         ~ended[:, None],
     ]
     agent.imagined.copy_(torch.cat(columns, dim=1).view_as(agent.imagined))
@@ -361,7 +358,7 @@ def make_update(
         decay = (1 + math.cos(math.pi * (step - 1) / args.steps)) / 2 if args.actor_decay else 1
         actor_rate.fill_(args.actor_learning_rate * decay)
         boldness.fill_(step > args.warm_up * args.steps)
-        draws.random_(DRAWS, generator=generator)
+        acceleration.draw(draws, DRAWS, generator)
         noise.normal_(generator=generator)
         if envs is not None and (step - 1) % REFRESH == 0:
             imagine(agent, envs, sampler.data, generator)
@@ -382,13 +379,20 @@ def train(args: Args) -> Result:
         raise LeaseError(
             "Model steps pay the learned reward. With --control, pass --model-share 0."
         )
-    data, refiner, envs = TrainingData(training_set, device), None, None
+    data = TrainingData(training_set, device)
+    refiner = None
+    envs = None
     if args.refine:
         refiner = Refiner(
-            training_set.require_build("--refine").name, args.steps, seed=args.seed,
-            refinement=args.refinement, horizon=args.horizon, min_confidence=args.min_confidence,
-            max_uncertainty=args.max_uncertainty, device=str(device),
-        )  # fmt: skip
+            training_set.require_build("--refine"),
+            args.steps,
+            seed=args.seed,
+            refinement=args.refinement,
+            horizon=args.horizon,
+            min_confidence=args.min_confidence,
+            max_uncertainty=args.max_uncertainty,
+            device=str(device),
+        )
 
     torch.manual_seed(args.seed)
     agent = Agent(data.observation_size, data.action_size, args).to(device)
@@ -400,22 +404,29 @@ def train(args: Args) -> Result:
                     weight.data[0], bias.data[0, 0] = data.tensor(w.T), data.tensor(b)
     if count := agent.imagined[..., 0].numel():
         envs = ModelVectorEnv(
-            training_set.require_build("--model-share").name, count, start="anywhere", horizon=1,
-            disagreement_penalty=1.0, autoreset_mode=AutoresetMode.SAME_STEP, device=device,
+            training_set.require_build("--model-share"),
+            count,
+            start="anywhere",
+            horizon=1,
+            disagreement_penalty=1.0,
+            autoreset_mode=AutoresetMode.SAME_STEP,
+            device=device,
             precision=args.precision,
-        )  # fmt: skip
+        )
         envs.reset_tensors(seed=args.seed)
     generator = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
     update, optimiser = make_update(agent, sampler := Sampler(data, args), args, generator, envs)
     parts = {"networks": agent, "optimiser": optimiser, **({"envs": envs} if envs else {})}
 
     def policy() -> Policy:
-        return Policy.from_network(agent.actor, data.logs)
+        return Policy.from_network(agent.actor, data.logs, derived=True)
 
     def explore(observations: np.ndarray) -> np.ndarray:
         return data.raw_actions(agent.sample(data.standardise(observations)))
 
-    with Run(AGENT, args, data, parts, generator, refiner, policy) as run:
+    with Run(
+        AGENT, args, training_set, parts=parts, generator=generator, policy=policy, refiner=refiner
+    ) as run:
         sampler.set_rewards(run.rewards())
         for step in run.steps():
             if envs and refiner and (step - 1) % REFRESH == 0:

@@ -3,6 +3,7 @@
 import json
 import platform
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -11,7 +12,7 @@ import torch
 
 from lease_agents import flags
 from lease_agents.checkpoints import quoted
-from lease_envs import Estimate, Estimates, TrainingSet, write_atomically
+from lease_envs import Estimate, Estimates, Policy, TrainingSet, doubts_of_result, write_atomically
 
 EVALUATION_SEED = 1_000_000
 
@@ -26,19 +27,30 @@ class EstimateRecord(TypedDict):
     reason: str
     logs: float
     """The logged episodes' mean return under the same reward."""
+    measures: dict[str, float]
+    """In the user's own units, such as the mean distance from a set point."""
 
 
 Result = TypedDict(
     "Result",
     {
-        "agent": str, "folder": str, "settings": dict[str, Any], "dataset": str,
-        "build": Mapping[str, Any] | None, "refinement": Mapping[str, Any] | None,
-        "versions": dict[str, str], "machine": str, "step": int,
-        "evaluations": list[dict[str, float]], "return": float | None, "score": float | None,
-        "estimate": EstimateRecord | None, "chosen": NotRequired[str],
+        "agent": str,
+        "folder": str,
+        "settings": dict[str, Any],
+        "dataset": str,
+        "build": Mapping[str, Any] | None,
+        "refinement": Mapping[str, Any] | None,
+        "versions": dict[str, str],
+        "machine": str,
+        "step": int,
+        "evaluations": list[dict[str, float]],
+        "return": float | None,
+        "score": float | None,
+        "estimate": EstimateRecord | None,
+        "chosen": NotRequired[str],
         "candidates": NotRequired[dict[str, EstimateRecord]],
     },
-)  # fmt: skip
+)
 
 
 def new_result(
@@ -63,14 +75,28 @@ def new_result(
 
 def estimate_record(found: Estimate, among: Estimates) -> EstimateRecord:
     return EstimateRecord(
-        value=found.value, low=found.low, high=found.high, unfamiliar=found.unfamiliar,
-        trusted=found.trusted, verdict=found.verdict, reason=found.reason, logs=among.logs.value,
-    )  # fmt: skip
+        value=found.value,
+        low=found.low,
+        high=found.high,
+        unfamiliar=found.unfamiliar,
+        trusted=found.trusted,
+        verdict=found.verdict,
+        reason=found.reason,
+        logs=among.logs.value,
+        measures={title: measure.value for title, measure in found.measures.items()},
+    )
 
 
 def write_result(result: Result) -> Result:
     write_atomically(Path(result["folder"], "result.json"), json.dumps(result, indent=2).encode())
     return result
+
+
+def write_outcome(result: Result, policy: Policy, training_set: TrainingSet) -> Result:
+    """The policy, with whatever speaks against deploying it, and then the result."""
+    doubted = replace(policy, doubts=tuple(doubts_of_result(result)))
+    doubted.save(result["folder"], data=training_set.fingerprint)
+    return write_result(result)
 
 
 def closing_lines(result: Result, done: bool) -> Iterator[str]:

@@ -15,16 +15,25 @@ from torch.utils.tensorboard import SummaryWriter
 
 from lease_agents import flags
 from lease_agents.checkpoints import claim_folder, read_checkpoint, write_checkpoint
-from lease_agents.data import TrainingData
 from lease_agents.results import (
     EVALUATION_SEED,
     Result,
     closing_lines,
     estimate_record,
     new_result,
-    write_result,
+    write_outcome,
 )
-from lease_envs import LeaseError, LeaseWarning, Policy, Refiner, evaluate, make_scorer, progress
+from lease_envs import (
+    LeaseError,
+    LeaseWarning,
+    Policy,
+    Refiner,
+    TrainingSet,
+    evaluate,
+    make_scorer,
+    optional_module,
+    progress,
+)
 
 
 class Run:
@@ -40,27 +49,35 @@ class Run:
         self,
         agent: str,
         args: flags.RunArgs,
-        data: TrainingData,
+        training_set: TrainingSet,
+        *,
         parts: Mapping[str, Any],
         generator: torch.Generator,
-        refiner: Refiner | None,
         policy: Callable[[], Policy],
+        refiner: Refiner | None = None,
     ) -> None:
-        self.agent, self.args, self.device, self.policy = agent, args, data.device, policy
-        self.training_set, self.generator, self.refiner = data.training_set, generator, refiner
+        self.agent = agent
+        self.args = args
+        self.training_set = training_set
+        self.generator = generator
+        self.device = generator.device
+        self.policy = policy
+        self.refiner = refiner
+        self.build_to_save: str | None = vars(args).get("save_build")
         self.parts = {**parts, **({"refiner": refiner} if refiner else {})}
         self.scorer = make_scorer(self.training_set, args.eval_env_id, args.eval_episodes)
-        self.step, self.wandb_id = 0, uuid.uuid4().hex
+        self.step = 0
+        self.wandb_id = uuid.uuid4().hex
         self.evaluations: list[dict[str, float]] = []
         self.saved_build: str | None = None
-        self.wandb = _import_wandb() if args.wandb_project else None
+        self.wandb = optional_module("wandb", "wandb") if args.wandb_project else None
 
     def __enter__(self) -> Self:
         args = self.args
         if args.resume is not None:
             self._restore(args.resume)
-        if args.save_build and args.save_build != self.saved_build:
-            Refiner.check_name(args.save_build)
+        if self.build_to_save and self.build_to_save != self.saved_build:
+            Refiner.check_name(self.build_to_save)
         self.rewards()  # Every refusal comes before a folder is made.
         name = f"{self.agent}-{self.training_set.dataset.id}-seed{args.seed}"
         with ExitStack() as stack:
@@ -71,9 +88,12 @@ class Run:
             )
             if self.wandb is not None:
                 self.wandb.init(
-                    project=args.wandb_project, dir=self.folder, id=self.wandb_id, resume="allow",
+                    project=args.wandb_project,
+                    dir=self.folder,
+                    id=self.wandb_id,
+                    resume="allow",
                     config=flags.stored_settings(args),
-                )  # fmt: skip
+                )
                 stack.callback(self.wandb.finish)
             self._open = stack.pop_all()
         print(self.training_set)
@@ -94,7 +114,7 @@ class Run:
     def _restore(self, folder: Path) -> None:
         state = read_checkpoint(folder, self.agent)
         flags.check_same_run(self.args, state["settings"])
-        if state["data"] != self.training_set.fingerprint:
+        if not self.training_set.has_fingerprint(state["data"]):
             raise LeaseError(
                 f"{self.training_set.dataset.id} has changed since the run in {folder} began: "
                 "their fingerprints differ. Restore that build, or start a new run."
@@ -107,11 +127,14 @@ class Run:
         for name, part in self.parts.items():
             part.load_state_dict(state["parts"][name])
         self.generator.set_state(state["generator"])
-        self.step, self.evaluations = state["step"], state["evaluations"]
-        self.saved_build, self.wandb_id = state["saved_build"], state.get("wandb", self.wandb_id)
+        self.step = state["step"]
+        self.evaluations = state["evaluations"]
+        self.saved_build = state["saved_build"]
+        self.wandb_id = state.get("wandb", self.wandb_id)
 
     def _save(self) -> Result:
-        policy, done = self.policy(), self.step == self.args.steps
+        policy = self.policy()
+        done = self.step == self.args.steps
         state = {
             "agent": self.agent,
             "settings": flags.stored_settings(self.args),
@@ -125,16 +148,16 @@ class Run:
             "parts": {name: part.state_dict() for name, part in self.parts.items()},
         }
         write_checkpoint(self.folder, state)
-        policy.save(self.folder, data=self.training_set.fingerprint)
         result = new_result(self.agent, self.folder, self.args, self.training_set, self.device)
         result["refinement"] = self.refiner.record if self.refiner else None
-        result["step"], result["evaluations"] = self.step, self.evaluations
+        result["step"] = self.step
+        result["evaluations"] = self.evaluations
         if final := self.evaluations[-self.args.final_evaluations :] if done else []:
             result["return"] = float(np.mean([e["return"] for e in final]))
             result["score"] = (
                 float(np.mean([e["score"] for e in final])) if "score" in final[0] else None
             )
-        return write_result(result)
+        return write_outcome(result, policy, self.training_set)
 
     def steps(self) -> Iterator[int]:
         """The numbers, from 1, of the updates that remain in this launch."""
@@ -152,9 +175,10 @@ class Run:
 
     def after_update(self, step: int, metrics: Mapping[str, Tensor]) -> None:
         """Log, evaluate and save when due. Only then does the host wait for the device."""
-        self.step, args = step, self.args
-        last, saves = step == args.steps, step % args.checkpoint_every == 0
-        evaluates = last or step % args.eval_every == 0
+        self.step = step
+        args = self.args
+        saves = step % args.checkpoint_every == 0
+        evaluates = step == args.steps or step % args.eval_every == 0
         if evaluates or saves or step % args.log_every == 0 or step == args.stop_after:
             values = {key: float(value) for key, value in metrics.items()}
             if not all(map(math.isfinite, values.values())):
@@ -170,30 +194,23 @@ class Run:
 
     def finish(self) -> Result:
         """Save, and print the result. The last line is the score or, failing that, an estimate."""
-        args, refiner, done = self.args, self.refiner, self.step == self.args.steps
+        args = self.args
+        done = self.step == args.steps
         result = self._save()
-        if done and refiner and args.save_build and args.save_build != self.saved_build:
-            refiner.save(args.save_build)
-            self.saved_build = args.save_build
+        if done and self.refiner and self.build_to_save and self.build_to_save != self.saved_build:
+            self.refiner.save(self.build_to_save)
+            self.saved_build = self.build_to_save
             self._save()
-            print(f"The refined reward is now the build {args.save_build}.")
+            print(f"The refined reward is now the build {self.saved_build}.")
         if done and args.eval_episodes and self.scorer is None and self.training_set.provenance:
             try:
-                name = self.training_set.require_build("An estimate").name
+                build = self.training_set.require_build("An estimate")
                 found = evaluate(
-                    name, {"run": self.policy()}, seed=args.seed, device=str(self.device)
+                    build, {"run": self.policy()}, seed=args.seed, device=str(self.device)
                 )
                 result["estimate"] = estimate_record(found["run"], found)
-                write_result(result)
+                write_outcome(result, self.policy(), self.training_set)
             except LeaseError as error:
                 warnings.warn(f"There is no estimate. {error}", LeaseWarning, stacklevel=2)
         print(*closing_lines(result, done), sep="\n")
         return result
-
-
-def _import_wandb() -> Any:
-    try:
-        import wandb
-    except ImportError as error:
-        raise LeaseError("--wandb-project needs Weights & Biases: pip install wandb") from error
-    return wandb

@@ -1,16 +1,20 @@
 from .base.console import plain_errors, progress, share_cores
 from .base.errors import LeaseError, LeaseWarning
+from .base.extras import optional_module
 from .base.files import locked, require_known_format, write_atomically
 from .base.options import Count, Positive, Seed, Share, Weight, validated
 from .builds.build import Build, load_build
+from .builds.doubts import doubts_of_result
 from .builds.evaluation import evaluate
 from .builds.inputs import load_task_data
 from .builds.pipeline import build, update_build
 from .builds.refiner import Refiner
 from .builds.store import remove_build
 from .builds.training_set import TrainingSet, load_training_set
+from .data.channels import Channels
 from .data.loading import load_dataset
 from .data.options import ReadOptions
+from .data.roles.finding import find_roles
 from .data.transitions import Transitions
 from .envs.learned_reward import LearnedReward
 from .envs.model_env import ModelEnv
@@ -19,13 +23,14 @@ from .envs.vector_env import ModelVectorEnv
 from .feedback.loading import load_preferences
 from .feedback.pairs import Preferences
 from .learning.devices import choose_device, hidden_type
-from .learning.evaluation import Estimate, Estimates
-from .learning.policy import Policy, load_policy
+from .learning.judging.estimates import Estimate, Estimates
+from .learning.policies.policy import Policy, load_policy
+from .learning.policies.remembering import Remembering
+from .learning.policies.weighting import effective_episodes, episode_weights
 from .learning.rewards.fitting import fit_reward
 from .learning.rewards.reward import Reward
 from .learning.settings import PRESETS, Settings
-from .learning.weighting import effective_episodes, episode_weights
-from .learning.world import WorldModel
+from .learning.world.model import WorldModel
 from .tasks.simulation import episode_returns, make_simulator
 from .tasks.table import TASKS, Task
 
@@ -33,6 +38,7 @@ __all__ = [
     "PRESETS",
     "TASKS",
     "Build",
+    "Channels",
     "Count",
     "Estimate",
     "Estimates",
@@ -46,6 +52,7 @@ __all__ = [
     "Preferences",
     "ReadOptions",
     "Refiner",
+    "Remembering",
     "Reward",
     "Seed",
     "Settings",
@@ -57,10 +64,12 @@ __all__ = [
     "WorldModel",
     "build",
     "choose_device",
+    "doubts_of_result",
     "effective_episodes",
     "episode_returns",
     "episode_weights",
     "evaluate",
+    "find_roles",
     "fit_reward",
     "hidden_type",
     "load_build",
@@ -72,6 +81,7 @@ __all__ = [
     "locked",
     "make_scorer",
     "make_simulator",
+    "optional_module",
     "plain_errors",
     "progress",
     "remove_build",

@@ -1,10 +1,8 @@
 """The `lease` command. It parses and prints; each command imports its work only when it runs."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import is_dataclass
-from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from collections.abc import Sequence
+from typing import Any
 
 import tyro
 
@@ -25,31 +23,14 @@ COMMANDS: dict[str, Any] = {
 }
 
 
-def _list_flags(kind: Any) -> Iterator[str]:
-    for name, annotation in get_type_hints(kind).items():
-        inner = get_args(annotation) if get_origin(annotation) is UnionType else (annotation,)
-        if is_dataclass(annotation):
-            yield from _list_flags(annotation)
-        elif any(get_origin(part) is tuple for part in inner):
-            yield flag(name)
-
-
-def _joined(command: type, arguments: Sequence[str]) -> list[str]:
-    """The arguments, with each flag that takes a list given once, with all of its values."""
-    lists = {*_list_flags(command)}
-    others, values, open_flag = list[str](), dict[str, list[str]](), None
-    for word in arguments:
-        name, equals, value = word.partition("=")
-        if word.startswith("--"):
-            open_flag = flag(name[2:]) if flag(name[2:]) in lists else None
-            if open_flag:
-                values.setdefault(open_flag, []).extend([value] if equals else [])
-                open_flag = None if equals else open_flag
-                continue
-        (values[open_flag] if open_flag else others).append(word)
-        if open_flag in ("--labels", "--dataset") and arguments[0].startswith("--"):
-            open_flag = None  # In `--labels FILE NAME`, the second word is the name.
-    return others + [word for name, given in values.items() for word in (name, *given)]
+def _refuse_repeats(arguments: Sequence[str]) -> None:
+    """The parser would keep only the last, and drop the others without a word."""
+    flags = [flag(word[2:].partition("=")[0]) for word in arguments if word.startswith("--")]
+    if repeated := [name for name in flags if flags.count(name) > 1]:
+        raise LeaseError(
+            f"{repeated[0]} is given twice. Give it once, with all of its values: "
+            f"{repeated[0]} A B."
+        )
 
 
 def parse(arguments: Sequence[str]) -> Any:
@@ -61,8 +42,8 @@ def parse(arguments: Sequence[str]) -> Any:
             raise LeaseError(f"There is no command {arguments[0]!r}.\n{usage}")
         print(usage)
         sys.exit(0)
-    words = _joined(COMMANDS[arguments[0]], arguments[1:])
-    options: dict[str, Any] = {"args": words, "prog": f"lease {arguments[0]}"}
+    _refuse_repeats(arguments)
+    options: dict[str, Any] = {"args": arguments[1:], "prog": f"lease {arguments[0]}"}
     command = tyro.cli(COMMANDS[arguments[0]], **options)
     if isinstance(command, Build) and command.preset != "fast":
         command = tyro.cli(Build, default=Build(tyro.MISSING, settings=PRESETS["paper"]), **options)

@@ -1,6 +1,7 @@
 """The public API: what agents may import, and opening builds."""
 
 import ast
+import re
 import shutil
 import subprocess
 import sys
@@ -26,13 +27,14 @@ def test_agents_use_only_public_names_and_no_other_agent(path):
                 package, *rest = filter(None, parts)
                 if package == "lease_envs":
                     assert len(rest) == 1 and rest[0] in lease_envs.__all__
-                assert package != "lease_agents" or path.stem == "improve" or not AGENTS & {*rest}
+                assert package != "lease_agents" or not AGENTS & {*rest}
 
 
 def test_every_public_name_loads_and_is_documented():
     docs = (ROOT / "docs/api.md").read_text()
     for name in lease_envs.__all__:
-        assert getattr(lease_envs, name) is not None and f"`{name}" in docs
+        assert re.search(rf"`{name}[`(]", docs), name
+        getattr(lease_envs, name)  # A name that the lazy loader cannot find raises.
 
 
 def snapshot(folder):

@@ -1,5 +1,6 @@
 """The docs' examples, and the package as users install it."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -7,17 +8,22 @@ import shutil
 import site
 import subprocess
 import sys
+import tomllib
 import venv
 from importlib import import_module
+from importlib.metadata import PackageNotFoundError, packages_distributions, requires
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import lease_envs
 from lease_agents import flags
 from lease_envs import cli
-from tests import toy
+from tests import plant, toy
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,6 +31,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks(page, language):
     return "".join(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+def copy_source(folder):
+    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    return shutil.copytree(ROOT, folder / "source", ignore=ignored)
 
 
 def install(source, folder):
@@ -59,8 +70,7 @@ PRESETS["fast"] = PRESETS["fast"].updated(bundled_steps=2000, max_episode_steps=
 
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_readme_runs_from_a_built_wheel(tmp_path, whole):
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+    copy_source(tmp_path)
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-w", "source"], check=True)
     run = install(*tmp_path.glob("source/dist/*.whl"), tmp_path / "venv")
     sizes = SHORTER_BUILD if whole else TINY_BUILD
@@ -76,10 +86,78 @@ def test_the_readme_runs_from_a_built_wheel(tmp_path, whole):
     ).exists()
 
 
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
-@pytest.mark.slow
+def test_the_readmes_install_line_brings_all_that_its_commands_import(tmp_path):
+    """The commands run here with every package hidden that the line would not install."""
+    extras = re.search(r'pip install "\.\[(.*?)]"', (ROOT / "README.md").read_text())[1].split(",")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = [
+        *project["dependencies"],
+        *(line for extra in extras for line in project["optional-dependencies"][extra]),
+    ]
+    installed = closure(map(Requirement, wanted)) | {"lease-rl"}
+    hidden = [
+        module
+        for module, owners in packages_distributions().items()
+        if not installed & {*map(canonicalize_name, owners)}
+    ]
+    assert {"zarr", "d3rlpy", "onnxruntime"} <= {*hidden}
+    Path("sitecustomize.py").write_text(
+        f"import sys\nsys.modules.update(dict.fromkeys({{*{hidden}}} - {{*sys.modules}}))"
+    )
+    logs = plant.logs().assign(MODE="AUTO")
+    logs.to_csv("plant.csv", index=False)
+    episodes = {
+        "terminals": logs["run"] < 0,
+        "timeouts": logs.index % 100 == 99,
+        "rewards": -(logs["PV"] - logs["SP"]).abs(),
+    }
+    episodes |= dict.fromkeys(("observations", "actions", "next_observations"), logs[["PV"]])
+    toy.write_labels(
+        Path("labels.csv"), {key: np.asarray(value) for key, value in episodes.items()}
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    more = {
+        "build": toy.flags(plant.SMALL),
+        "lease_agents.improve": ["--minutes", "0.001"],
+        "label": ["--help"],
+    }
+    lines = blocks(ROOT / "README.md", "sh").replace("\\\n", "").splitlines()
+    commands = [
+        shlex.split(line, comments=True) for line in lines if line.startswith(("lease", "python"))
+    ]
+    for program, *words in commands:
+        words = words[1:] if program == "python" else ["lease_envs", *words]
+        extra = more.get(words[0]) or more.get(words[1], [])
+        subprocess.run([sys.executable, "-m", *words, *extra], env=environment, check=True)
+    assert Path("policy.onnx").exists() and Path("plant-report.html").exists()
+
+
+def closure(requirements, found=None):
+    found = set() if found is None else found
+    for requirement in requirements:
+        name = canonicalize_name(requirement.name)
+        if name not in found or requirement.extras:
+            found.add(name)
+            with contextlib.suppress(PackageNotFoundError):
+                needs = map(Requirement, requires(name) or ())
+                extras = requirement.extras or {""}
+                closure(
+                    [
+                        r
+                        for r in needs
+                        if not r.marker or any(r.marker.evaluate({"extra": e}) for e in extras)
+                    ],
+                    found,
+                )
+    return found
+
+
 def test_the_package_runs_when_installed_from_a_git_url(builds, tmp_path):
-    run = install(f"git+{ROOT.as_uri()}", tmp_path / "venv")
+    source = copy_source(tmp_path)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for words in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
+        subprocess.run(["git", *words], cwd=source, check=True, capture_output=True)
+    run = install(f"git+{source.as_uri()}", tmp_path / "venv")
     code = "import gymnasium; print(gymnasium.make('lease_envs:LEASE-hop-v0').reset()[0].shape)"
     assert run("python", "-c", code) == "(11,)\n"
     assert "toy-paper" in run("lease", "list")
@@ -107,9 +185,10 @@ def test_links_lead_somewhere_and_commands_parse(page):
         assert (page.parent / target).exists()
     for line in blocks(page, "sh").replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
-        agent = re.search(r"lease_agents[./](iql|cql|ppo|rebrac|improve)", line)
+        agent = re.search(r"lease_agents[./](iql|cql|ppo|rebrac|bptt|improve)", line)
         if words[:1] == ["lease"]:
-            assert type(cli.parse(words[1:])) is cli.COMMANDS[words[1]]
+            parsed = repr(cli.parse(words[1:]))  # No value is dropped on the way.
+            assert all(word in parsed for word in words[2:] if not word.startswith("--"))
         elif agent and "--resume" not in words:
             presets = import_module(f"lease_agents.{agent[1]}").PRESETS
             args = flags.parse(

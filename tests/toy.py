@@ -1,5 +1,7 @@
 """A robot small enough to learn in a second, in awkward units, and ways to store its logs."""
 
+from dataclasses import replace
+
 import h5py
 import minari
 import numpy as np
@@ -9,11 +11,22 @@ from minari.dataset.minari_storage import MinariStorage
 from minari.storage import get_dataset_path
 
 TINY = {
-    "dynamics_steps": 300, "dynamics_width": 32, "dynamics_depth": 2, "dynamics_batch_size": 64,
-    "dynamics_learning_rate": 1e-2, "generated_pairs": 200, "cloning_steps": 50, "folds": 0,
-    "segment_length": 10, "reward_width": 32, "reward_learning_rate": 3e-3, "reward_steps": 100,
-    "refit_steps": 5, "termination_steps": 600,
-}  # fmt: skip
+    "dynamics_steps": 300,
+    "dynamics_width": 32,
+    "dynamics_depth": 2,
+    "dynamics_unroll": 1,
+    "dynamics_batch_size": 64,
+    "dynamics_learning_rate": 1e-2,
+    "generated_pairs": 200,
+    "cloning_steps": 50,
+    "folds": 0,
+    "segment_length": 10,
+    "reward_width": 32,
+    "reward_learning_rate": 3e-3,
+    "reward_steps": 100,
+    "refit_steps": 5,
+    "termination_steps": 600,
+}
 CLIFF = 1003.0
 HEADER = "first_episode,first_start,second_episode,second_start,length,preferred"
 
@@ -47,6 +60,10 @@ def logs(episodes=40, length=40, seed=0, cliff=np.inf):
     keys = ("observations", "actions", "next_observations", "terminals", "timeouts")
     arrays = dict(zip(keys, map(np.array, zip(*rows, strict=True)), strict=True))
     return arrays | {"rewards": true_reward(arrays["observations"], arrays["actions"])}
+
+
+def named(data, readings=(), actions=()):
+    return replace(data, channels=data.channels.renamed(readings, actions))
 
 
 def without(arrays, *keys):

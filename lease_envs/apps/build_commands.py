@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
-from lease_envs.base.errors import LeaseError
+from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.options import import_function
 from lease_envs.data.options import ReadOptions
 from lease_envs.learning.settings import PRESETS, Settings
@@ -26,9 +26,10 @@ class Inspect:
 
     def run(self) -> None:
         from lease_envs.data.loading import load_dataset
+        from lease_envs.data.roles.finding import find_roles
         from lease_envs.data.summary import describe_logs
 
-        print(describe_logs(load_dataset(self.data, self.read)))
+        print(describe_logs(find_roles(load_dataset(self.data, self.read))))
 
 
 @dataclass
@@ -75,16 +76,24 @@ class Build:
         labels: Any = self.labels[0] if len(self.labels) == 1 else self.labels or None
         dataset = self.dataset[0] if len(self.dataset) == 1 else self.dataset or None
         built = build(
-            self.name, dataset, labels, self.task, source=self.source, read=self.read,
-            teacher=import_function(self.teacher), replace=self.replace, device=self.device,
-            preset=self.preset, **self.settings.flat(),
-        )  # fmt: skip
+            self.name,
+            dataset,
+            labels,
+            self.task,
+            source=self.source,
+            read=self.read,
+            teacher=import_function(self.teacher),
+            replace=self.replace,
+            device=self.device,
+            preset=self.preset,
+            **self.settings.flat(),
+        )
         print(describe(built))
 
 
 @dataclass
 class Export:
-    """Write a build's Minari dataset again, or its rewards as a table."""
+    """Write a build's Minari dataset and any missing guide again, or its rewards as a table."""
 
     name: Name
     rewards: Path | None = None
@@ -101,7 +110,10 @@ class Export:
             rows = export_rewards(build, self.rewards.expanduser())
             print(f"Wrote the learned rewards of {rows:,} steps to {self.rewards}")
             return
+        if build.reward_doubt:
+            warn(build.reward_doubt)
         folder = export_dataset(build, again=True)
+        build.guidance_on(None)
         print(f"Wrote {dataset_id(self.name)} (source: {build.manifest['source']}) to {folder}")
 
 

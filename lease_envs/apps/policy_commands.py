@@ -1,13 +1,13 @@
 """The commands that judge and deploy policies. Each imports its work only when it runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
 import tyro
 
 from lease_envs.apps.build_commands import Name
-from lease_envs.base.errors import LeaseError
+from lease_envs.base.errors import LeaseError, warn
 
 Positional = tyro.conf.Positional
 
@@ -44,15 +44,30 @@ class Deploy:
     """A run folder or a policy file."""
     output: Annotated[Path, Positional, tyro.conf.arg(metavar="FILE.onnx")]
     """The file to write."""
+    force: bool = False
+    """Write it even if its run was stopped, its reward is in doubt, or it is judged worse."""
 
     def run(self) -> None:
+        from lease_envs.builds.doubts import doubts_of_run
         from lease_envs.integrations.onnx import write_onnx
-        from lease_envs.learning.policy import load_policy
+        from lease_envs.learning.policies.policy import load_policy
+        from lease_envs.learning.policies.remembering import state_size
 
-        write_onnx(policy := load_policy(self.folder), self.output)
+        policy = replace(load_policy(self.folder), doubts=tuple(doubts_of_run(self.folder)))
+        if policy.doubts and not self.force:
+            raise LeaseError(
+                f"{self.folder} is not safe to deploy. {' '.join(policy.doubts)} To write it all "
+                "the same, add --force."
+            )
+        write_onnx(policy, self.output)
+        for doubt in policy.doubts:
+            warn(doubt)
         gives = "actions and familiarity" if policy.coverage else "actions"
-        width = len(policy.observation_mean)
+        width = len(policy.observation_names)
         print(f"Wrote {self.output}. It maps observations [N, {width}] to {gives}.")
+        if policy.memory.steps:
+            size = state_size(policy.memory)
+            print(f"It also takes state [N, {size}]: zeros at first, and then its last next_state.")
 
 
 COMMANDS = {"evaluate": Evaluate, "deploy": Deploy}

@@ -18,7 +18,18 @@ Model = TypeVar("Model", bound=Any)
 
 
 def namespace(x: Array) -> Any:
-    return np if isinstance(x, np.ndarray) else sys.modules["torch"]
+    """NumPy or torch, or what stands in for them while the ONNX file is traced."""
+    if isinstance(x, np.ndarray):
+        return np
+    return x.operations if hasattr(x, "operations") else sys.modules["torch"]
+
+
+def take(x: Array, columns: list[int]) -> Array:
+    """`x[:, columns]`. A slice costs a tenth as much, so neighbouring columns are taken as one."""
+    first = columns[0] if columns else 0
+    if columns == [*range(first, first + len(columns))]:
+        return x[:, first : first + len(columns)]
+    return x[:, columns]
 
 
 def normal_like(x: Array, rng: Any) -> Array:
@@ -29,15 +40,24 @@ def normal_like(x: Array, rng: Any) -> Array:
 
 
 def relu(x: Array) -> Array:
-    return np.maximum(x, 0) if isinstance(x, np.ndarray) else x.relu()
+    return x.relu() if hasattr(x, "relu") else namespace(x).maximum(x, 0)
 
 
 def silu(x: Array) -> Array:
     """A tensor that needs no gradient is overwritten."""
-    if isinstance(x, np.ndarray):
-        half = x * 0.5
-        return half * np.tanh(half) + half  # Unlike exp, tanh cannot overflow.
-    return namespace(x).nn.functional.silu(x, inplace=not x.requires_grad)
+    xp = namespace(x)
+    if hasattr(xp, "nn"):
+        return xp.nn.functional.silu(x, inplace=not x.requires_grad)
+    half = x * 0.5
+    return half * xp.tanh(half) + half  # Unlike exp, tanh cannot overflow.
+
+
+def clip(x: Array, low: Array, high: Array) -> Array:
+    """Unlike the libraries' own, this also turns NaN into a number (`low`)."""
+    xp = namespace(x)
+    if xp is np:
+        return np.fmin(np.fmax(x, low), high)
+    return x.nan_to_num(-np.inf).clamp(low, high)
 
 
 def softplus(x: Array) -> Array:
@@ -81,6 +101,12 @@ def moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean.astype(np.float32), np.where(std > 1e-7 * abs(mean), std, 1).astype(np.float32)
 
 
+def ridge(inputs: np.ndarray, targets: np.ndarray, penalty: float) -> np.ndarray:
+    """Least-squares weights [D, T], with `penalty` on their squares beside the mean error."""
+    gram = (inputs.T @ inputs).astype(float) + penalty * len(inputs) * np.eye(inputs.shape[1])
+    return np.linalg.solve(gram, inputs.T @ targets).astype(np.float32)
+
+
 def map_arrays(model: Model, convert: Callable[[Array], Array]) -> Model:
     values = {field.name: getattr(model, field.name) for field in fields(model)}
     return replace(
@@ -122,7 +148,8 @@ def chunks(length: int, size: int = 8192) -> Iterator[slice]:
 def column_range(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The least and the greatest of each column of [N, D]."""
     # NumPy reduces narrow rows slowly, so 64 rows at a time are first laid side by side.
-    whole, width = len(values) // 64 * 64, values.shape[1]
+    whole = len(values) // 64 * 64
+    width = values.shape[1]
     wide = values[:whole].reshape(-1, 64 * width)
     low, high = wide.min(0, initial=np.inf), wide.max(0, initial=-np.inf)
     low, high = (np.vstack([side.reshape(64, width), values[whole:]]) for side in (low, high))

@@ -4,7 +4,6 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from difflib import get_close_matches
 from functools import cache
 from typing import Annotated, Any, TypeVar
 
@@ -12,6 +11,7 @@ from annotated_types import Interval
 from pydantic import TypeAdapter, ValidationError
 
 from lease_envs.base.errors import LeaseError
+from lease_envs.base.text import suggestion
 
 Count = Annotated[int, Interval(ge=1)]
 Seed = Annotated[int, Interval(ge=0, lt=2**32)]
@@ -30,8 +30,7 @@ def flag(name: str) -> str:
 def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
     choices = list(choices)
     if value not in choices:
-        near = get_close_matches(str(value), choices, n=1)
-        hint = f"Did you mean {near[0]!r}? " if near else ""
+        hint = suggestion(str(value), choices)
         raise LeaseError(f"There is no {what} {value!r}. {hint}Choose from: {', '.join(choices)}.")
 
 

@@ -15,9 +15,8 @@ from lease_envs.base.arrays import Model, from_named_arrays
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import require_known_format, whole_folder
 from lease_envs.base.options import adapter, check_choice
-from lease_envs.builds.derived import derived
-from lease_envs.builds.guide import Guidance, train_guide
-from lease_envs.builds.logs import source_problem, stored_data
+from lease_envs.builds.derived import Derived
+from lease_envs.builds.logs import source_problem, stored_channels, stored_data
 from lease_envs.builds.manifest import (
     BUILD_FORMAT,
     LEARNED,
@@ -27,13 +26,20 @@ from lease_envs.builds.manifest import (
     manifest_hash,
 )
 from lease_envs.builds.names import MANIFEST, build_folder, build_names, register
-from lease_envs.data.transitions import Transitions
+from lease_envs.data.channels import Channels
+from lease_envs.data.features import Feature, Features
+from lease_envs.data.transitions import FAILED, Transitions
 from lease_envs.feedback.pairs import Preferences
-from lease_envs.learning.dynamics import Dynamics, Termination, split_rows
-from lease_envs.learning.policy import Policy
+from lease_envs.learning.policies.guide import Guidance, guide_recipe, train_guide
+from lease_envs.learning.policies.policy import Policy
+from lease_envs.learning.rewards.endings import BY_TRANSFORM, Ending
 from lease_envs.learning.rewards.reward import MODELS, Reward
 from lease_envs.learning.settings import Settings
-from lease_envs.learning.world import WorldModel
+from lease_envs.learning.structure import learning_states
+from lease_envs.learning.world.dynamics import Dynamics, split_rows
+from lease_envs.learning.world.ends import Classifier, Ends
+from lease_envs.learning.world.model import WorldModel
+from lease_envs.learning.world.stepping import NO_ROW, Stepper
 from lease_envs.tasks.table import TASKS, Task, get_task, never_ends
 
 _NEEDED = (
@@ -76,7 +82,8 @@ class Build:
 
     @cached_property
     def settings(self) -> Settings:
-        return Settings().updated(**self.manifest["settings"])
+        before_format_2 = {"structure": "stated", "dynamics_unroll": 1}
+        return Settings().updated(**before_format_2 | self.manifest["settings"])
 
     @property
     def overrides(self) -> list[str]:
@@ -117,12 +124,16 @@ class Build:
                 raise OSError("its values are not those that were stored")
             return arrays
         except (OSError, KeyError, SafetensorError) as error:
-            if (now := find_build(self.name)) is None or now.fingerprint != self.fingerprint:
-                raise LeaseError(
-                    f"The build {self.name} was {'replaced' if now else 'removed'} while this "
-                    "process had it open. Start again, or give each build a name of its own."
-                ) from error
+            self.require_current()
             raise _damaged(self.name, self.folder / f"{stem}.safetensors", error) from error
+
+    def require_current(self) -> None:
+        now = find_build(self.name)
+        if now is None or now.fingerprint != self.fingerprint:
+            raise LeaseError(
+                f"The build {self.name} was {'replaced' if now else 'removed'} while this "
+                "process had it open. Start again, or give each build a name of its own."
+            )
 
     def verify(self) -> None:
         """Read every file, and refuse a damaged one."""
@@ -134,12 +145,68 @@ class Build:
 
     def _reward(self, which: str) -> Reward:
         model = self._record(MODELS[self.settings.reward.model], f"reward_{which}")
-        return Reward(model, **self.manifest["transforms"][which])
+        transform = self.manifest["transforms"][which]
+        return Reward(
+            model,
+            scale=transform["scale"],
+            offset=transform["offset"],
+            features=self.reward_features,
+            keep_widths=tuple(transform.get("keep_widths", ())),
+        )
+
+    @cached_property
+    def channels(self) -> Channels:
+        return stored_channels(self.manifest, self._env, self.start_states.shape[1])
+
+    @cached_property
+    def reward_features(self) -> Features:
+        if "structure" not in self.manifest:
+            return Features.plain(self.channels)
+        listed = self.manifest["structure"]["reward_features"]
+        return Features(self.channels, tuple(map(Feature._make, listed)))
+
+    @property
+    def reward_sees_travel(self) -> bool:
+        """Whether the labels have a view on how hard the actuators work."""
+        return any(feature.kind == "travel" for feature in self.reward_features.listed)
+
+    @property
+    def piece_length(self) -> int | None:
+        return self.manifest["structure"]["piece_length"] if "structure" in self.manifest else None
+
+    @cached_property
+    def ending(self) -> Ending:
+        """Why episodes end. In format 1, only the transform said."""
+        if structure := self.manifest.get("structure"):
+            return Ending(structure["ending"], structure["ending_source"])
+        if self.manifest["results"]["termination"]["rule"] == "none":
+            return Ending("none", "the logs")
+        if self.settings.reward.reward_transform == "negative":
+            return Ending("success", BY_TRANSFORM)
+        return Ending("failure", "the default of its release")
+
+    @property
+    def reward_doubt(self) -> str:
+        """Why nothing that rests on the reward is to be trusted. Empty if it passed its check."""
+        score = self.manifest["results"]["cross_validation"].get("pretrained")
+        if score is None:
+            return "The reward was never checked: there are too few labels, or --folds was 0."
+        if not score["better_than_chance"]:
+            return (
+                "The labels predict each other no better than chance, so the reward means little."
+            )
+        return ""
 
     @cached_property
     def data(self) -> Transitions:
-        """Without the source's rewards: see `true_rewards`."""
-        return stored_data(self.manifest, self.arrays("transitions"), self.arrays("numbering"))
+        """The logs as they were given, without the source's rewards: see `true_rewards`."""
+        data = stored_data(self.manifest, self.arrays("transitions"), self.arrays("numbering"))
+        return data.ending_in(FAILED) if self.task else data
+
+    @cached_property
+    def states(self) -> Transitions:
+        """The same rows as the env gives them: with their past, and long runs in pieces."""
+        return learning_states(self.data, self.piece_length)
 
     @property
     def discrete(self) -> bool:
@@ -171,12 +238,14 @@ class Build:
     def held_out_rows(self) -> np.ndarray:
         """The logged steps that the dynamics were not trained on."""
         seed = self.manifest["results"]["dynamics"]["seed"]
-        return split_rows(self.data, Settings(seed).stream("dynamics"))[1]
+        return split_rows(self.states, Settings(seed).stream("dynamics"))[1]
 
     @cached_property
-    def termination(self) -> Termination | None:
-        learned = "termination" in self.manifest["files"]
-        return self._record(Termination, "termination") if learned else None
+    def termination(self) -> Classifier | None:
+        return self._classifier("termination")
+
+    def _classifier(self, stem: str) -> Classifier | None:
+        return self._record(Classifier, stem) if stem in self.manifest["files"] else None
 
     @cached_property
     def pretrained(self) -> Reward:
@@ -196,26 +265,59 @@ class Build:
         return self._env["start_states"]
 
     @property
+    def start_rows(self) -> np.ndarray:
+        return self._env.get("start_rows", np.full(len(self.start_states), NO_ROW))
+
+    @property
     def spaces(self) -> tuple[Box, Any]:
         """Of observations, and of actions: a Box, or Discrete."""
         low, high = self._env["action_low"], self._env["action_high"]
         actions: Box | Discrete = Discrete(len(low)) if self.discrete else Box(low, high)
-        return Box(self.dynamics.low, self.dynamics.high), actions
+        if "observation_low" not in self._env:  # In format 1, every channel was predicted.
+            return Box(self.dynamics.low, self.dynamics.high), actions
+        return Box(self._env["observation_low"], self._env["observation_high"]), actions
 
     @cached_property
     def world(self) -> WorldModel:
-        rule = self.task.robot.terminated if self.task else self.termination or never_ends
-        low, high = self._env["action_low"], self._env["action_high"]
-        return WorldModel(self.dynamics, self.reward, rule, low, high)
+        stepper = Stepper(self.channels, self.dynamics.low, self.dynamics.high)
+        ends = Ends(
+            Features.of_readings(self.channels),
+            rule=self.task.robot.terminated if self.task else self.termination or never_ends,
+            reason=self.ending.reason,
+            failure=self._classifier("failure"),
+            longest=self.max_episode_steps,
+        )
+        return WorldModel(
+            stepper=stepper.replaying(self.data) if self.channels.exogenous else stepper,
+            dynamics=self.dynamics,
+            reward=self.reward,
+            ends=ends,
+            action_low=self._env["action_low"],
+            action_high=self._env["action_high"],
+        )
+
+    def derived(self, stem: str) -> Derived:
+        return Derived(self.folder / f"{stem}.safetensors", self.fingerprint)
 
     @cached_property
     def guidance(self) -> Guidance:
-        return self.guidance_on(None)
+        if (arrays := self.derived("guide").read()) is None:
+            self.require_current()
+            raise LeaseError(
+                f"The build {self.name} has no guide: it is older than guides, or the file is "
+                f"damaged. Run `lease export {self.name}`, which trains one."
+            )
+        return Guidance.of(arrays, self.states)
 
     def guidance_on(self, device: str | None) -> Guidance:
-        """Trained on `device` at its first use, and then kept in the build's folder."""
-        train = partial(train_guide, self.data, self.world, self.settings, device)
-        return Guidance.of(derived(self.folder, self.fingerprint, "guide", train), self.data)
+        """`guidance`, trained on `device` if it is missing. One that is there always stays, since
+        guided agents mean nothing without it."""
+        stored = self.derived("guide")
+        if "guidance" not in vars(self) and stored.read() is None:
+            self.require_current()
+            train = partial(train_guide, self.states, self.world, self.settings, device)
+            stored.make(train, guide_recipe(self.settings))
+        return self.guidance
 
     @property
     def guide(self) -> Policy:
@@ -229,9 +331,9 @@ def _checked(build: Build) -> Build:
     manifest = build.manifest
     if "hashes" in manifest and manifest["hashes"].get("manifest") != manifest_hash(manifest):
         raise ValueError("it was edited")
-    if missing := {*_NEEDED} - {*manifest["files"]} or {"pretrained", "selected"} - {
-        *manifest["transforms"]
-    }:
+    missing = {*_NEEDED} - {*manifest["files"]}
+    missing |= {"pretrained", "selected"} - {*manifest["transforms"]}
+    if missing:
         raise ValueError(f"it does not list {min(missing)}")
     if manifest["max_episode_steps"] < 1:
         raise ValueError("max_episode_steps is below 1")

@@ -1,7 +1,9 @@
-"""Models that a build makes from its own contents on first use, and keeps in its folder."""
+"""Models that are made from a build's own contents and kept in its folder: its guide and judge."""
 
 import contextlib
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,26 +13,32 @@ from safetensors.numpy import save
 from lease_envs.base.files import fingerprint, locked, write_atomically
 
 Arrays = dict[str, np.ndarray]
+Recipe = Mapping[str, object]
 
 
-def _seal(build_fingerprint: str, arrays: Arrays) -> str:
-    return fingerprint(build_fingerprint, *(arrays[name] for name in sorted(arrays)))
+@dataclass(frozen=True)
+class Derived:
+    path: Path
+    build_fingerprint: str
 
+    def _seal(self, arrays: Arrays) -> str:
+        return fingerprint(self.build_fingerprint, *(arrays[name] for name in sorted(arrays)))
 
-def derived(folder: Path, build_fingerprint: str, stem: str, make: Callable[[], Arrays]) -> Arrays:
-    """The arrays in the file `stem`. Where it is missing, damaged or another build's, `make`'s."""
-    path = folder / f"{stem}.safetensors"
-
-    def read() -> Arrays | None:
-        with contextlib.suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
+    def read(self, recipe: Recipe | None = None) -> Arrays | None:
+        """None if the file is missing, damaged or another build's, or was not made by `recipe`."""
+        with contextlib.suppress(OSError, SafetensorError), safe_open(self.path, "numpy") as file:
             arrays = file.get_tensors()
-            if (file.metadata() or {}).get("seal") == _seal(build_fingerprint, arrays):
+            metadata = file.metadata() or {}
+            wanted = recipe is None or metadata.get("recipe") == json.dumps(recipe)
+            if wanted and metadata.get("seal") == self._seal(arrays):
                 return arrays
         return None
 
-    if (arrays := read()) is None:
-        with locked(folder):  # Processes that ask at once get the same model.
-            if (arrays := read()) is None:
-                arrays = {name: np.ascontiguousarray(array) for name, array in make().items()}
-                write_atomically(path, save(arrays, {"seal": _seal(build_fingerprint, arrays)}))
-    return arrays
+    def make(self, train: Callable[[], Arrays], recipe: Recipe) -> Arrays:
+        """Processes that ask at once get the same model."""
+        with locked(self.path.parent):
+            if (arrays := self.read(recipe)) is None:
+                arrays = {name: np.ascontiguousarray(array) for name, array in train().items()}
+                metadata = {"seal": self._seal(arrays), "recipe": json.dumps(recipe)}
+                write_atomically(self.path, save(arrays, metadata))
+        return arrays

@@ -1,126 +1,87 @@
-"""`evaluate`: a build's judge, and the kinds of policy that it takes."""
+"""`evaluate`: a build's judge, which is trained once and kept in its folder."""
 
-import inspect
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from os import PathLike
 from typing import Any
 
-import numpy as np
 import torch
 
 from lease_envs.base.arrays import from_named_arrays, named_arrays
 from lease_envs.base.errors import LeaseError
 from lease_envs.builds.build import Build
-from lease_envs.builds.derived import Arrays, derived
+from lease_envs.builds.contestants import as_contestant
+from lease_envs.builds.derived import Arrays
+from lease_envs.builds.doubts import doubts_of_run
 from lease_envs.builds.pipeline import load_or_build
-from lease_envs.data.transitions import Act
-from lease_envs.learning.cloning import Imitator, Network, fit_imitator
 from lease_envs.learning.devices import choose_device
-from lease_envs.learning.dynamics import Dynamics, Termination, split_rows
-from lease_envs.learning.dynamics_training import fit_dynamics, fit_termination
-from lease_envs.learning.episodes import calibrate, horizon_of
-from lease_envs.learning.evaluation import UNKNOWN, Estimates, Judge
-from lease_envs.learning.policy import load_policy
-from lease_envs.learning.settings import Settings
-from lease_envs.tasks.table import never_ends
-
-MEMBERS, MAX_HELD_OUT = 3, 48
+from lease_envs.learning.judging.episodes import judged_length
+from lease_envs.learning.judging.estimates import Estimates
+from lease_envs.learning.judging.judge import Judge
+from lease_envs.learning.judging.training import fit_judge, judge_settings
+from lease_envs.learning.policies.cloning import Imitator, Network
+from lease_envs.learning.world.dynamics import Dynamics
+from lease_envs.learning.world.ends import Classifier
 
 
-def _train_judge(build: Build, device: torch.device) -> Arrays:
-    """From other random weights and another split of the episodes than the build's own model."""
-    data, own, usual = build.data, build.settings.dynamics, Settings().dynamics
-    settings = replace(
-        usual, dynamics_members=MEMBERS, dynamics_elites=MEMBERS,
-        dynamics_depth=own.dynamics_depth, dynamics_width=own.dynamics_width,
-        dynamics_batch_size=own.dynamics_batch_size,
-        dynamics_steps=min(own.dynamics_steps, 3 * usual.dynamics_steps),
-        dynamics_learning_rate=max(own.dynamics_learning_rate, usual.dynamics_learning_rate),
-    )  # fmt: skip
-    seed = 2**32 + build.settings.seed  # No build can have this seed.
-    rng = Settings(seed).stream("judge")
-    world = replace(build.world, dynamics=fit_dynamics(data, settings, seed, device)[0])
-    if build.termination is not None:
-        rule, _ = fit_termination(data, world.dynamics, rng, own.termination_steps)
-        world = replace(world, terminated=rule or never_ends)
-    train, held_out = (
-        np.unique(np.searchsorted(data.episode_ends, rows, side="right"))
-        for rows in split_rows(data, Settings(seed).stream("dynamics"))
-    )
-    imitator = fit_imitator(data, 2 * build.settings.refining.cloning_steps, rng, device)
-    horizon = horizon_of(data, build.max_episode_steps)
-    scale = calibrate(
-        replace(world, fixed_elites=True), imitator, train, horizon, "returns", rng, device
-    )
-    parts = {
-        "dynamics": replace(world.dynamics, noise_scale=np.array([scale], np.float32)),
-        "imitator": imitator.network,
-    }
-    parts |= {"termination": world.terminated} if build.termination is not None else {}
+def _arrays(judge: Judge) -> Arrays:
+    parts = {"dynamics": judge.world.dynamics, "imitator": judge.imitator.network}
+    rules = {"termination": judge.world.ends.rule, "failure": judge.world.ends.failure}
+    parts |= {name: rule for name, rule in rules.items() if isinstance(rule, Classifier)}
     arrays = {f"{part}/{k}": a for part, model in parts.items() for k, a in named_arrays(model)}
-    held_out = rng.permutation(np.setdiff1d(held_out, train))[:MAX_HELD_OUT]
-    return arrays | {"styles": imitator.styles, "held_out": held_out}
+    return arrays | {"styles": judge.imitator.styles, "held_out": judge.held_out}
 
 
 def judge_of(build: Build, device: torch.device) -> Judge:
-    arrays = derived(build.folder, build.fingerprint, "judge", lambda: _train_judge(build, device))
+    settings = judge_settings(build.settings)
+    recipe = asdict(settings.dynamics) | {
+        "seed": settings.seed,
+        "cloning_steps": settings.refining.cloning_steps,
+    }
+    stored = build.derived("judge")
+    if (arrays := stored.read(recipe)) is None:
+        build.require_current()
+        arrays = stored.make(
+            lambda: _arrays(fit_judge(build.states, build.world, settings, device)), recipe
+        )
 
     def part(kind: Any, name: str) -> Any:
         own = {k.partition("/")[2]: a for k, a in arrays.items() if k.startswith(f"{name}/")}
-        return from_named_arrays(kind, own)
+        return from_named_arrays(kind, own) if own else None
 
-    world = replace(build.world, dynamics=part(Dynamics, "dynamics"))
-    if build.termination is not None:
-        world = replace(world, terminated=part(Termination, "termination"))
-    imitator = Imitator(build.data, part(Network, "imitator"), arrays["styles"])
+    ends = build.world.ends
+    ends = replace(
+        ends, rule=part(Classifier, "termination") or ends.rule, failure=part(Classifier, "failure")
+    )
     return Judge(
-        world, imitator, arrays["held_out"], horizon_of(build.data, build.max_episode_steps)
+        world=replace(build.world, dynamics=part(Dynamics, "dynamics"), ends=ends),
+        imitator=Imitator(build.states, part(Network, "imitator"), arrays["styles"]),
+        held_out=arrays["held_out"],
+        length=judged_length(build.states, build.max_episode_steps),
+        reward_doubt=build.reward_doubt,
     )
 
 
-def _as_function(name: str, policy: Any) -> Act:
-    if isinstance(policy, str | PathLike):
-        return load_policy(policy)
-    if not hasattr(policy, "predict"):
-        if not callable(policy):
-            raise LeaseError(
-                f"The policy {name!r} is a {type(policy).__name__}. Pass a function from "
-                "observations to actions, a run's folder, or a stable-baselines3 or d3rlpy model."
-            )
-        return policy
-    if "deterministic" not in inspect.signature(policy.predict).parameters:
-        return policy.predict  # d3rlpy
-    env = policy.get_env() if hasattr(policy, "get_env") else None
-    scaler = policy.get_vec_normalize_env() if env else None
-    guide = env.get_attr("guide", 0)[0] if env and env.has_attr("guide") else None
-
-    def act(observations: np.ndarray) -> np.ndarray:
-        seen = scaler.normalize_obs(observations) if scaler else observations
-        outputs = policy.predict(seen, deterministic=True)[0]
-        return guide(observations, outputs) if guide else outputs
-
-    return act
-
-
 def evaluate(
-    name: str, policies: Mapping[str, object], *, seed: int = 0, device: str | None = None
+    name: str | Build, policies: Mapping[str, object], *, seed: int = 0, device: str | None = None
 ) -> Estimates:
     """Estimate each policy's return under the learned reward of the build `name`.
 
-    A policy is a function from raw observations [N, O] to actions [N, A], a run's folder, or a
-    stable-baselines3 or d3rlpy model. The first call on a build trains its judge.
+    A policy is a function from raw readings [N, O] to actions [N, A], a run's folder, or a
+    stable-baselines3 or d3rlpy model. One with `reset()` may keep state: row i stays episode i.
+    The first call on a build trains its judge.
     """
     if not isinstance(policies, Mapping):
         raise LeaseError('Pass the policies by name, as in evaluate(name, {"mine": policy}).')
-    functions = {title: _as_function(title, policy) for title, policy in policies.items()}
-    build, place = load_or_build(name), choose_device(device)
-    estimates = judge_of(build, place)(functions, seed, place)
-    score = build.manifest["results"]["cross_validation"].get("pretrained")
-    if score and not score["better_than_chance"]:
-        reason = "The labels predict each other no better than chance, so the reward means little."
-        estimates.check = f"{reason} {estimates.check}"
-        doubt: dict[str, Any] = {"trusted": False, "verdict": UNKNOWN, "reason": estimates.check}
-        estimates.clone = replace(estimates.clone, **doubt)
-        estimates.update({title: replace(found, **doubt) for title, found in estimates.items()})
+    build = load_or_build(name)
+    place = choose_device(device)
+    contestants = {title: as_contestant(title, policy, build) for title, policy in policies.items()}
+    estimates = judge_of(build, place)(contestants, seed, place)
+    estimates.notes = [
+        f"{title}: {doubt}"
+        for title, policy in policies.items()
+        if isinstance(policy, str | PathLike)
+        for doubt in doubts_of_run(policy)
+        if doubt != build.reward_doubt
+    ]
     return estimates

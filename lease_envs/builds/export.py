@@ -24,10 +24,10 @@ from lease_envs.base.files import (
 from lease_envs.builds.build import Build
 from lease_envs.builds.manifest import Content, Provenance
 from lease_envs.builds.names import dataset_id, model_spec
-from lease_envs.data.minari_reader import PROVENANCE_KEY, content_hash, is_damaged
+from lease_envs.data.readers.minari import PROVENANCE_KEY, content_hash, is_damaged
 from lease_envs.tasks.simulation import simulator_spec
 
-DATASET_FORMAT = 1
+DATASET_FORMAT = 2
 
 
 def _folder(name: str) -> Path:
@@ -71,13 +71,15 @@ def check_id_is_free(name: str) -> None:
 
 
 def _episodes(build: Build) -> Iterator[EpisodeBuffer]:
-    data = build.data
-    rewards, complete = build.reward(data.observations, data.actions), data.complete
+    data = build.states
+    rewards = build.world.logged_rewards(data)
+    complete = data.complete
     actions = data.actions.argmax(axis=1) if data.discrete else data.actions
     for start, end in zip(data.episode_starts, data.episode_ends, strict=True):
         end -= not complete[end - 1]
         if end > start:
-            terminations, truncations = data.terminations[start:end], np.zeros(end - start, bool)
+            terminations = data.terminations[start:end]
+            truncations = np.zeros(end - start, bool)
             truncations[-1] = not terminations[-1]
             columns: dict[str, Any] = {
                 "observations": np.vstack(
@@ -93,18 +95,25 @@ def _episodes(build: Build) -> Iterator[EpisodeBuffer]:
 
 def _size(build: Build) -> int:
     """A little more than the bytes that the dataset takes."""
-    data = build.data
+    data = build.states
     return len(data) * (6 * len(data.input_names) + 16) + 16_000 * (len(data.episode_lengths) + 1)
 
 
 def _describe(build: Build, content: Content) -> dict[str, Any]:
     manifest = build.manifest
     provenance = Provenance(
-        format=DATASET_FORMAT, build=build.name, fingerprint=build.fingerprint,
-        transform=manifest["transforms"]["selected"], task=manifest["task"],
-        source=manifest["source"], data=manifest["data"], labels=manifest["labels"],
-        settings=manifest["settings"], content=content,
-    )  # fmt: skip
+        format=DATASET_FORMAT,
+        build=build.name,
+        fingerprint=build.fingerprint,
+        transform=manifest["transforms"]["selected"],
+        task=manifest["task"],
+        source=manifest["source"],
+        data=manifest["data"],
+        labels=manifest["labels"],
+        settings=manifest["settings"],
+        content=content,
+        doubt=build.reward_doubt,
+    )
     metadata = {
         "dataset_id": dataset_id(build.name),
         "minari_version": minari.__version__,

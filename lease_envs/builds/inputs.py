@@ -16,14 +16,16 @@ from lease_envs.builds.labels import (
 )
 from lease_envs.builds.logs import locate
 from lease_envs.builds.manifest import Location, Origin
-from lease_envs.data.actions import within_limits
+from lease_envs.data.assembly.actions import within_limits
 from lease_envs.data.loading import DatasetLike, load_dataset
 from lease_envs.data.options import ReadOptions
-from lease_envs.data.transitions import Transitions
+from lease_envs.data.roles.finding import find_roles
+from lease_envs.data.transitions import FAILED, Transitions
 from lease_envs.feedback.loading import LabelPaths, describe_source, label_paths, load_preferences
 from lease_envs.feedback.pairs import TIE, Preferences
 from lease_envs.feedback.teacher import Teacher
-from lease_envs.learning.policy import load_policy
+from lease_envs.learning.policies.policy import load_policy
+from lease_envs.learning.rewards.endings import BY_LABELS, UNKNOWN
 from lease_envs.learning.rewards.fitting import check_labels
 from lease_envs.learning.settings import Settings
 from lease_envs.tasks.bundled import load_bundled
@@ -31,7 +33,7 @@ from lease_envs.tasks.downloads import fetch_dataset, fetch_labels
 from lease_envs.tasks.table import TASKS, Task, get_task
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BuildInputs:
     task: Task | None
     source: str
@@ -47,11 +49,15 @@ class BuildInputs:
     @property
     def fingerprint(self) -> str:
         """Of content, not of paths or wording, and not of the source's rewards."""
+        stated = self.data.channels.behaviour(), self.data.end_reasons.tolist()
         parts = (part.fingerprint for part in (self.data, self.train, self.test))
-        return fingerprint(self.task.name if self.task else None, self.settings.flat(), *parts)
+        return fingerprint(
+            self.task.name if self.task else None, self.settings.flat(), stated, *parts
+        )
 
     def origin(self) -> Origin:
-        data, train = self.data, self.train
+        data = self.data
+        train = self.train
         return {
             "task": self.task.name if self.task else None,
             "source": self.source,
@@ -110,10 +116,11 @@ def load_data(
         origin = f"recorded from our policies {' and '.join(task.bundled_policies)}; not D4RL's"
     else:
         assert task is not None
-        data, origin = load_dataset(fetch_dataset(task), read), f"D4RL's {task.d4rl_file}"
-    return (
-        _fit_to_task(data, task, dataset is not None, read or ReadOptions()) if task else data
-    ), origin
+        data = load_dataset(fetch_dataset(task), read)
+        origin = f"D4RL's {task.d4rl_file}"
+    if task is not None:
+        data = _fit_to_task(data, task, dataset is not None, read or ReadOptions())
+    return data, origin
 
 
 def load_task_data(task: str, bundled_steps: int = Settings().bundled_steps) -> Transitions:
@@ -132,14 +139,26 @@ def _fit_to_task(data: Transitions, task: Task, own: bool, read: ReadOptions) ->
         )
     if data.discrete:
         raise LeaseError(f"The actions are discrete, and {task.name}'s are not. Name no --task.")
-    low, high = np.maximum(read.action_low or -1, -1), np.minimum(read.action_high or 1, 1)
+    if (
+        read.ends == "success"
+        or data.channels.turns
+        or data.channels.computed
+        or data.channels.setpoints
+    ):
+        raise LeaseError(
+            f"{task.name} has its own rule for falls, which takes its plain observation. Name no "
+            "--task, or no --ends, --angles and --setpoints."
+        )
+    low = np.maximum(read.action_low or -1, -1)
+    high = np.minimum(read.action_high or 1, 1)
     # The tasks' own logs hold actions from before the simulator clipped them.
-    return within_limits(data, low, high, quiet=not own)
+    return within_limits(data, low, high, quiet=not own).ending_in(FAILED)
 
 
 def resolve(
     task: Task | None,
     source: str,
+    *,
     dataset: DatasetLike | None,
     labels: LabelsLike | None,
     teacher: Teacher | None,
@@ -151,16 +170,26 @@ def resolve(
     settings = settings.for_task(task)
     data, data_origin = load_data(task, source, dataset, settings.bundled_steps, read)
     if task and task.crowd_labels and source == "d4rl" and labels is None and teacher is None:
-        labels, settings = fetch_labels(task), settings.filled(num_labels=100, test_labels=200)
+        labels = fetch_labels(task)
+        settings = settings.filled(num_labels=100, test_labels=200)
+    if settings.structure == "found" and settings.labels.queries == "active":
+        data = find_roles(data)
     train, test, label_origin = resolve_labels(labels, teacher, data, settings)
-    limit = task.robot.max_episode_steps if task else int(data.episode_lengths.max())
-    settings = settings.filled(
-        num_labels=len(train), test_labels=len(test), max_episode_steps=limit
-    )
+    limit = task.robot.max_episode_steps if task else None
     return BuildInputs(
-        task, source, data, train, test, settings, data_origin, label_origin,
-        locate(dataset, read or ReadOptions(), data), _label_files(labels),
-    )  # fmt: skip
+        task=task,
+        source=source,
+        data=data,
+        train=train,
+        test=test,
+        settings=settings.filled(
+            num_labels=len(train), test_labels=len(test), max_episode_steps=limit
+        ),
+        data_origin=data_origin,
+        label_origin=label_origin,
+        location=locate(dataset, read or ReadOptions(), data),
+        label_files=_label_files(labels),
+    )
 
 
 def _label_files(labels: LabelsLike | None) -> tuple[Path, ...]:
@@ -171,21 +200,35 @@ def _label_files(labels: LabelsLike | None) -> tuple[Path, ...]:
 
 def with_more_labels(built: Build, labels: LabelPaths) -> BuildInputs:
     """The inputs of a stored build, with these files' labels added to its training labels."""
-    manifest, test = built.manifest, built.test_preferences
+    manifest = built.manifest
+    test = built.test_preferences
     data = replace(built.data, rewards=built.true_rewards)
     given = load_preferences(labels, data)
     # A label that the build holds out must not come back in as a training label.
     held_out = set(_clips(test))
     given = given[np.array([clips not in held_out for clips in _clips(given)], bool)]
     check_labels(train := built.preferences.merged(given))
-    known, files = tuple(map(Path, manifest.get("label_files", ()))), _label_files(labels)
+    known = tuple(map(Path, manifest.get("label_files", ())))
+    files = _label_files(labels)
     origins = [manifest["labels"]["origin"], *(describe_source(f) for f in files if f not in known)]
+    settings = built.settings.updated(num_labels=len(train))
+    if (
+        built.ending.source in (BY_LABELS, UNKNOWN.source)
+        and settings.reward.reward_transform != "raw"
+    ):
+        settings = settings.updated(reward_transform=None)  # More labels may tell why episodes end.
     return BuildInputs(
-        built.task, manifest["source"], data, train, test,
-        built.settings.updated(num_labels=len(train)), manifest["data"]["origin"],
-        ", ".join(dict.fromkeys(origins)), manifest.get("location"),
-        tuple(dict.fromkeys([*known, *files])),
-    )  # fmt: skip
+        task=built.task,
+        source=manifest["source"],
+        data=data,
+        train=train,
+        test=test,
+        settings=settings,
+        data_origin=manifest["data"]["origin"],
+        label_origin=", ".join(dict.fromkeys(origins)),
+        location=manifest.get("location"),
+        label_files=tuple(dict.fromkeys([*known, *files])),
+    )
 
 
 def _clips(pairs: Preferences) -> list[frozenset[tuple[int, int]]]:

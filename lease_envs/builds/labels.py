@@ -5,7 +5,7 @@ from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.loading import LabelPaths, describe_source, label_paths, load_preferences
 from lease_envs.feedback.pairs import Preferences
 from lease_envs.feedback.teacher import Teacher, scripted_preferences
-from lease_envs.learning.active import active_preferences
+from lease_envs.learning.rewards.active import active_preferences
 from lease_envs.learning.rewards.fitting import check_labels
 from lease_envs.learning.settings import Settings
 

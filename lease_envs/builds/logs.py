@@ -2,7 +2,8 @@
 
 import json
 import warnings
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,11 @@ from typing import Any
 import numpy as np
 
 from lease_envs.base.errors import LeaseError, LeaseWarning
+from lease_envs.builds.derived import Arrays
 from lease_envs.builds.manifest import Description, Location, Notes
+from lease_envs.data.channels import Channels, are_unnamed, numbered
 from lease_envs.data.loading import DatasetLike, load_dataset, source_paths
+from lease_envs.data.memory import Memory
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.transitions import STORED_FIELDS, Numbering, Transitions
 
@@ -20,9 +24,10 @@ _REMEDY = "Repeat the `lease build` command with their present path to see their
 
 def describe_data(data: Transitions) -> Description:
     return {
-        "observation_names": list(data.observation_names),
+        "channels": data.channels.record(),
+        "observation_names": list(Memory(data.channels).names),
         "action_names": list(data.action_names),
-        "observation_keys": {key: list(shape) for key, shape in data.observation_keys.items()},
+        "observation_keys": {key: list(shape) for key, shape in data.channels.keys.items()},
         "discrete": data.discrete,
         "rate": data.rate,
         "cameras": list(data.cameras),
@@ -31,10 +36,8 @@ def describe_data(data: Transitions) -> Description:
     }
 
 
-def says_nothing(description: Description) -> bool:
-    names = [*description["observation_names"], *description["action_names"]]
-    plain = all(name.startswith(("observation[", "action[")) for name in names)
-    return plain and not (description["rate"] or description["cameras"] or description["simulator"])
+def says_nothing(data: Transitions) -> bool:
+    return are_unnamed(data.input_names) and not (data.rate or data.cameras or data.simulator)
 
 
 def _stamp(file: Path) -> list[int]:
@@ -49,7 +52,7 @@ def locate(dataset: DatasetLike | None, read: ReadOptions, data: Transitions) ->
         return None
     return {
         "paths": [str(path) for path in paths],
-        "options": json.loads(json.dumps({k: v for k, v in asdict(read).items() if v})),
+        "options": json.loads(json.dumps(read.given())),
         "file": str(file) if file else None,
         "stamp": _stamp(file) if file else [],
     }
@@ -70,13 +73,15 @@ class _Source:
     """The logs, read again when a picture is first asked for."""
 
     def __init__(self, location: Location | None, observations: np.ndarray) -> None:
-        self._location, self._observations = location, observations
+        self._location = location
+        self._observations = observations
 
     @cached_property
     def _data(self) -> Transitions | str:
         if self._location is None or not all(map(Path.exists, map(Path, self._location["paths"]))):
             return str(source_problem(self._location))
-        paths, options = self._location["paths"], ReadOptions().updated(**self._location["options"])
+        paths = self._location["paths"]
+        options = ReadOptions().updated(**self._location["options"])
         try:
             with warnings.catch_warnings(action="ignore", category=LeaseWarning):
                 data = load_dataset(paths[0] if len(paths) == 1 else paths, options)
@@ -95,6 +100,8 @@ class _Source:
 
 def data_files(data: Transitions) -> dict[str, dict[str, np.ndarray]]:
     files = {"transitions": {field: getattr(data, field) for field in STORED_FIELDS}}
+    if data.outcomes is not None:
+        files["transitions"]["outcomes"] = data.outcomes
     if data.numbering:  # Episodes may have names, and safetensors holds no text.
         files["numbering"] = {
             key: np.frombuffer(json.dumps(values.tolist()).encode(), np.uint8)
@@ -104,18 +111,35 @@ def data_files(data: Transitions) -> dict[str, dict[str, np.ndarray]]:
     return files
 
 
-def stored_data(
-    notes: Notes, arrays: dict[str, np.ndarray], numbering: dict[str, np.ndarray]
-) -> Transitions:
-    known: dict[str, Any] = dict(notes.get("description", {}))
+def stored_channels(notes: Notes, arrays: Arrays, width: int) -> Channels:
+    """`arrays` hold the actions' limits. The first release named none of its `width` readings."""
+    low, high = arrays["action_low"], arrays["action_high"]
+    if "description" in notes:
+        channels = Channels.described(notes["description"])
+    else:
+        channels = Channels.named(numbered("observation", width), numbered("action", len(low)))
+    return replace(channels, memory=channels.memory or 0).with_action_limits(low, high)
+
+
+def stored_data(notes: Notes, arrays: Arrays, numbering: Arrays) -> Transitions:
+    description: Mapping[str, Any] = notes.get("description", {})
     location = notes.get("location")
     source = _Source(location, arrays["observations"])
-    known["videos"] = {name: partial(source.frames, name) for name in known.pop("cameras", ())}
-    known["observation_keys"] = {k: tuple(v) for k, v in known.get("observation_keys", {}).items()}
-    if numbering:
-        columns = {key: np.array(json.loads(text.tobytes())) for key, text in numbering.items()}
-        known["numbering"] = Numbering(**columns)
-    if location and location["file"] and not source_problem(location):
-        known["file"] = Path(location["file"])
-    known |= {name: arrays[name] for name in STORED_FIELDS}
-    return Transitions(**known)
+    columns = {key: np.array(json.loads(text.tobytes())) for key, text in numbering.items()}
+    file = location["file"] if location and not source_problem(location) else None
+    return Transitions(
+        observations=arrays["observations"],
+        actions=arrays["actions"],
+        next_observations=arrays["next_observations"],
+        terminations=arrays["terminations"],
+        truncations=arrays["truncations"],
+        has_next=arrays["has_next"],
+        outcomes=arrays.get("outcomes"),
+        channels=stored_channels(notes, arrays, arrays["observations"].shape[1]),
+        file=Path(file) if file else None,
+        rate=description.get("rate"),
+        numbering=Numbering(**columns) if columns else None,
+        videos={name: partial(source.frames, name) for name in description.get("cameras", ())},
+        format=description.get("format", "arrays"),
+        simulator=description.get("simulator", {}),
+    )

@@ -1,18 +1,21 @@
 """What manifest.json holds. It stays a plain dict, which pydantic checks against these types."""
 
 from collections.abc import Mapping
-from typing import NotRequired
+from typing import Any, NotRequired
 
 import numpy as np
 from typing_extensions import TypedDict
 
 from lease_envs.base.files import fingerprint
 from lease_envs.base.options import Value
-from lease_envs.learning.dynamics import DynamicsRecord, TerminationRecord
+from lease_envs.data.channels import Channels
+from lease_envs.learning.rewards.endings import Reason
 from lease_envs.learning.validation import RewardResults
+from lease_envs.learning.world.dynamics import DynamicsRecord
+from lease_envs.learning.world.ends import TerminationRecord
 
-BUILD_FORMAT = 1
-LEARNED = ("dynamics", "termination", "reward_selected")
+BUILD_FORMAT = 2
+LEARNED = ("dynamics", "termination", "reward_selected", "failure")
 """The files that a build's fingerprint covers, besides its inputs."""
 
 Files = Mapping[str, Mapping[str, np.ndarray]]
@@ -35,9 +38,12 @@ class LabelRecord(TypedDict):
 
 
 class Description(TypedDict):
-    """What is known of the data besides its values. No fingerprint covers it."""
+    """What is known of the data besides its values. No fingerprint covers its names."""
 
+    channels: NotRequired[dict[str, Any]]
+    """`Channels.record()`. Format 1 had only the next four entries."""
     observation_names: list[str]
+    """Of the env's observation, past included."""
     action_names: list[str]
     observation_keys: dict[str, list[int]]
     discrete: bool
@@ -60,6 +66,15 @@ class Location(TypedDict):
 class Transform(TypedDict):
     scale: float
     offset: float
+    keep_widths: NotRequired[list[float]]
+
+
+class StructureRecord(TypedDict):
+    reward_features: list[list[str | int]]
+    """The kind and the two columns of each."""
+    piece_length: int | None
+    ending: Reason
+    ending_source: str
 
 
 class Results(RewardResults):
@@ -91,6 +106,8 @@ class Contents(Origin, Notes):
     overrides: NotRequired[list[str]]
     """The settings of Table II that the user gave. The first release did not record them."""
     max_episode_steps: int
+    structure: NotRequired[StructureRecord]
+    """Format 1 had none: its reward saw the readings and actions as they were."""
     transforms: dict[str, Transform]
     results: Results
 
@@ -118,6 +135,7 @@ class Provenance(Origin):
     transform: Transform
     description: NotRequired[Description]
     content: NotRequired[Content]
+    doubt: NotRequired[str]
 
 
 def build_fingerprint(contents: Contents, files: Files) -> str:
@@ -131,7 +149,13 @@ def file_hash(arrays: Mapping[str, np.ndarray]) -> str:
 
 def manifest_hash(manifest: Manifest) -> str:
     discrete = "description" in manifest and manifest["description"]["discrete"]
-    return fingerprint(
-        manifest["task"], manifest["transforms"], manifest["max_episode_steps"], manifest["files"],
+    parts: list[object] = [
+        manifest["task"],
+        manifest["transforms"],
+        manifest["max_episode_steps"],
+        manifest["files"],
         discrete,
-    )  # fmt: skip
+    ]
+    if "structure" in manifest:
+        parts += [manifest["structure"], Channels.described(manifest["description"]).behaviour()]
+    return fingerprint(*parts)

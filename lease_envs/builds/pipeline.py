@@ -1,6 +1,5 @@
 """`build`: from data and labels to a stored build, its env id and its Minari dataset."""
 
-import contextlib
 import dataclasses
 from copy import deepcopy
 from dataclasses import asdict
@@ -8,34 +7,21 @@ from dataclasses import asdict
 from lease_envs.base.arrays import named_arrays
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint, locked, recover_folder
-from lease_envs.base.options import flag
 from lease_envs.builds.build import Build, find_build, load_build
+from lease_envs.builds.contents import learn, transform_of
 from lease_envs.builds.export import check_id_is_free, dataset_exists, export_dataset
-from lease_envs.builds.inputs import (
-    BuildInputs,
-    choose_task_and_source,
-    resolve,
-    with_more_labels,
-)
+from lease_envs.builds.inputs import choose_task_and_source, resolve, with_more_labels
 from lease_envs.builds.labels import LabelsLike
-from lease_envs.builds.logs import data_files, describe_data
-from lease_envs.builds.manifest import Contents, Files, Notes, Transform
-from lease_envs.builds.names import build_folder, build_names, dataset_id
+from lease_envs.builds.names import build_folder, dataset_id
+from lease_envs.builds.reuse import differences, new_notes
 from lease_envs.builds.store import annotate, write_build
 from lease_envs.data.loading import DatasetLike
 from lease_envs.data.options import OPTION_NAMES, ReadOptions
 from lease_envs.feedback.loading import LabelPaths
 from lease_envs.feedback.teacher import Teacher
-from lease_envs.learning.dynamics import Dynamics, DynamicsRecord
 from lease_envs.learning.refinement import RefinementRecord
 from lease_envs.learning.rewards.reward import Reward
-from lease_envs.learning.settings import (
-    FORMER_DEFAULTS,
-    GENERIC_SELECTION,
-    PRESETS,
-    Settings,
-    preset_settings,
-)
+from lease_envs.learning.settings import GENERIC_SELECTION, PRESETS, Settings, preset_settings
 from lease_envs.learning.validation import measure
 from lease_envs.tasks.table import TASKS
 
@@ -74,7 +60,8 @@ def build(
     """
     reading = {key: settings.pop(key) for key in OPTION_NAMES if key in settings}
     read = (read or ReadOptions()).updated(**reading)
-    folder, chosen = build_folder(name), preset_settings(preset, **settings)
+    folder = build_folder(name)
+    chosen = preset_settings(preset, **settings)
     found_task, source = choose_task_and_source(name, task, source, dataset is not None)
     if name in TASKS and not (
         (found_task, source) == (TASKS[name], TASKS[name].default_source)
@@ -91,28 +78,35 @@ def build(
         recover_folder(folder)
         check_id_is_free(name)
         built = None if replace else find_build(name)
-        inputs = resolve(found_task, source, dataset, labels, teacher, chosen, read)
+        inputs = resolve(
+            found_task,
+            source,
+            dataset=dataset,
+            labels=labels,
+            teacher=teacher,
+            settings=chosen,
+            read=read,
+        )
         overrides = [key for key in asdict(GENERIC_SELECTION) if chosen.flat()[key] is not None]
         if built is None:
-            built = write_build(name, *_learn(name, inputs, overrides, device))
-        elif differences := _differences(built, inputs, overrides, PRESETS[preset]):
+            built = write_build(name, *learn(name, inputs, overrides=overrides, device=device))
+        elif changed := differences(built, inputs, overrides, PRESETS[preset]):
             raise LeaseError(
-                f"The build {name} exists with other inputs ({', '.join(differences)}). "
+                f"The build {name} exists with other inputs ({', '.join(changed)}). "
                 "Pass --replace to overwrite it, or choose another name."
             )
         else:
             built.verify()  # A damaged build must not pass as reused.
-            built = annotate(built, _notes(inputs))
+            built = annotate(built, new_notes(built, inputs))
         del inputs  # The export reads the stored transitions; one copy in memory is enough.
         export_dataset(built)
     return _opened(name, device)
 
 
 def _opened(name: str, device: str | None) -> Build:
-    """The guide is trained now if a device was named, since its first use might take another."""
+    """With its guide, which is trained once the rest is safely stored."""
     built = load_build(name)
-    if device is not None:
-        built.guidance_on(device)
+    built.guidance_on(device)
     return built
 
 
@@ -133,16 +127,20 @@ def update_build(name: str, labels: LabelPaths, device: str | None = None) -> Bu
         built = load_build(name)
         inputs = with_more_labels(built, labels)
         if inputs.train != built.preferences:
-            dynamics = built.dynamics, built.manifest["results"]["dynamics"]
-            contents, files = _learn(name, inputs, built.overrides, device, dynamics)
+            trained = built.dynamics, built.manifest["results"]["dynamics"]
+            contents, files = learn(
+                name, inputs, overrides=built.overrides, device=device, trained=trained
+            )
             contents["settings"] = {k: contents["settings"][k] for k in built.manifest["settings"]}
             built = write_build(name, contents, files)
         export_dataset(built)
     return _opened(name, device)
 
 
-def load_or_build(name: str, fingerprint: str | None = None) -> Build:
+def load_or_build(name: str | Build, fingerprint: str | None = None) -> Build:
     """As `load_build`, but a task that is asked for by name alone is built on first use."""
+    if isinstance(name, Build):
+        return name
     if name in TASKS and fingerprint is None and not dataset_exists(name):
         export_dataset(find_build(name) or build(name))
     elif name in TASKS and fingerprint is None and find_build(name) is None:
@@ -153,107 +151,6 @@ def load_or_build(name: str, fingerprint: str | None = None) -> Build:
     return load_build(name, fingerprint)
 
 
-def _differences(
-    built: Build, inputs: BuildInputs, overrides: list[str], preset: Settings
-) -> list[str]:
-    """A setting or default that is newer than the build differs only if the user changed it."""
-    old, new = built.manifest, inputs.origin()
-    settings = preset.flat() | old["settings"]
-    changed = {key for key, value in new["settings"].items() if settings[key] != value}
-    if "dynamics_training" not in old["settings"]:
-        today = PRESETS["fast"].flat()
-        changed -= {
-            key
-            for key, former in FORMER_DEFAULTS.items()
-            if (settings[key], new["settings"][key]) == (former, today[key])
-        }
-    same = {
-        "data": old["data"]["fingerprint"] == new["data"]["fingerprint"],
-        "labels": old["labels"]["fingerprint"] == new["labels"]["fingerprint"],
-        "held-out labels": built.test_preferences == inputs.test,
-        "--task": old["task"] == new["task"],
-        "a run's refinement": "during_a_run_on" not in old["results"]["refinement"],
-    }
-    changed |= {*old.get("overrides", overrides)} ^ {*overrides}
-    return [part for part in same if not same[part]] + [*map(flag, sorted(changed))]
-
-
-def _transform(reward: Reward) -> Transform:
-    return {"scale": reward.scale, "offset": reward.offset}
-
-
-def _stored_dynamics(name: str, inputs: BuildInputs) -> tuple[Dynamics, DynamicsRecord] | None:
-    """The build being replaced passes on its dynamics if the data and their settings are unchanged.
-    Another build does if the seed is the same too, when training would only repeat it."""
-    key = fingerprint(inputs.data.fingerprint, asdict(inputs.settings.dynamics))
-    for other in sorted(build_names(), key=lambda other: other != name):
-        with contextlib.suppress(LeaseError):  # An unreadable build has nothing to pass on.
-            if (build := find_build(other)) is None:
-                continue
-            record = build.manifest["results"]["dynamics"]
-            if record["key"] == key and (other == name or record["seed"] == inputs.settings.seed):
-                return build.dynamics, record
-    return None
-
-
-def _notes(inputs: BuildInputs) -> Notes:
-    notes: Notes = {"description": describe_data(inputs.data)}
-    if inputs.location:
-        notes["location"] = inputs.location
-    if inputs.label_files:
-        notes["label_files"] = [str(path) for path in inputs.label_files]
-    return notes
-
-
-def _learn(
-    name: str,
-    inputs: BuildInputs,
-    overrides: list[str],
-    device: str | None,
-    dynamics: tuple[Dynamics, DynamicsRecord] | None = None,
-) -> tuple[Contents, Files]:
-    from lease_envs.learning.algorithm import lease  # Opening a build needs no torch.
-    from lease_envs.learning.devices import choose_device
-
-    data, settings = inputs.data, inputs.settings
-    dynamics = dynamics or _stored_dynamics(name, inputs)
-    learned = lease(data, inputs.train, settings, inputs.task, dynamics, choose_device(device))
-    stored = {"pretrained": learned.pretrained, "selected": learned.selected}
-    measured = stored | ({"refined": learned.update.reward} if learned.update else {})
-    assert settings.max_episode_steps is not None
-    contents: Contents = {
-        **inputs.origin(),
-        "inputs_fingerprint": inputs.fingerprint,
-        **_notes(inputs),
-        "overrides": overrides,
-        "max_episode_steps": settings.max_episode_steps,
-        "transforms": {which: _transform(reward) for which, reward in stored.items()},
-        "results": {
-            "dynamics": learned.dynamics[1],
-            "termination": learned.termination[1],
-            **measure(learned.results, measured, data, inputs.test, settings),
-        },
-    }
-    records = {
-        "labels": inputs.train,
-        "test_labels": inputs.test,
-        "dynamics": learned.dynamics[0],
-        "termination": learned.termination[0],
-        "verdicts": learned.update.pseudo if learned.update else None,
-        **{f"reward_{which}": reward.model for which, reward in stored.items()},
-    }
-    files = {stem: dict(named_arrays(item)) for stem, item in records.items() if item is not None}
-    files |= data_files(data)
-    files["env"] = {
-        "start_states": data.observations[data.episode_starts],
-        "action_low": data.action_low,
-        "action_high": data.action_high,
-    }
-    if data.rewards is not None:
-        files["true_rewards"] = {"rewards": data.rewards}
-    return contents, files
-
-
 def check_name_is_free(name: str, replace: bool = False) -> None:
     """Refuse a name under which a run's refined reward cannot be saved."""
     if name in TASKS or (build_folder(name).exists() and not replace):
@@ -262,16 +159,20 @@ def check_name_is_free(name: str, replace: bool = False) -> None:
 
 
 def save_refined(
-    name: str, base: Build, reward: Reward, settings: Settings, record: RefinementRecord,
-    overrides: list[str], replace: bool,
-) -> Build:  # fmt: skip
+    name: str,
+    base: Build,
+    *,
+    reward: Reward,
+    settings: Settings,
+    record: RefinementRecord,
+    overrides: list[str],
+    replace: bool,
+) -> Build:
     """Store `base` under a new name, with the reward that a run refined."""
     files = {stem: base.arrays(stem) for stem in base.manifest["files"] if stem != "verdicts"}
     files["reward_selected"] = dict(named_arrays(reward.model))
-    data, contents = (
-        dataclasses.replace(base.data, rewards=base.true_rewards),
-        deepcopy(base.manifest),
-    )
+    data = dataclasses.replace(base.states, rewards=base.true_rewards)
+    contents = deepcopy(base.manifest)
     rewards = {"pretrained": base.pretrained, "refined": reward, "selected": reward}
     results = contents["results"]
     results.update(measure(results, rewards, data, base.test_preferences, settings))
@@ -281,9 +182,10 @@ def save_refined(
     contents["inputs_fingerprint"] = fingerprint(base.fingerprint, settings.flat())
     # The run's seed drew only the rollouts. The labels and the models came from the build's.
     contents["settings"] = {key: settings.flat()[key] for key in contents["settings"]}
-    contents["settings"]["seed"], contents["overrides"] = base.settings.seed, overrides
-    contents["transforms"]["selected"] = _transform(reward)
+    contents["settings"]["seed"] = base.settings.seed
+    contents["overrides"] = overrides
+    contents["transforms"]["selected"] = transform_of(reward)
     with locked(build_folder(name)):
         check_name_is_free(name, replace)
-        export_dataset(built := write_build(name, contents, files))
-    return built
+        export_dataset(write_build(name, contents, files))
+    return _opened(name, "cpu")

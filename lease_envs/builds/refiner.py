@@ -1,5 +1,6 @@
 """Algorithm 1's loop, for any agent: rollouts from its current policy, then one new reward."""
 
+import dataclasses
 from dataclasses import asdict
 from typing import TypedDict
 
@@ -9,6 +10,7 @@ import torch
 from lease_envs.base.arrays import from_named_arrays, named_arrays
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.options import Value, check_choice
+from lease_envs.builds.build import Build
 from lease_envs.builds.pipeline import check_name_is_free, load_or_build, save_refined
 from lease_envs.data.transitions import Act
 from lease_envs.learning.devices import choose_device
@@ -51,7 +53,7 @@ class Refiner:
 
     def __init__(
         self,
-        name: str,
+        name: str | Build,
         total_steps: int,
         *,
         agent: str = "iql",
@@ -71,7 +73,10 @@ class Refiner:
         self.settings = build.settings.updated(seed=seed, **column | given)
         self.reward: Reward = build.pretrained
         # Read now, so that replacing the build while an agent trains takes nothing away.
-        self._data, self._world, self._labels = build.data, build.world, build.preferences
+        self.channels = build.channels
+        self._data = build.states
+        self._world = build.world
+        self._labels = build.preferences
         self.record: RefinementRecord | None = None
         self.update_step = max(1, round(gather_share * total_steps))
         self._rounds: list[np.ndarray] = []
@@ -80,12 +85,14 @@ class Refiner:
     def rewards(self) -> np.ndarray:
         """The current reward of each step of the build's Minari dataset, in its order."""
         data = self._data
-        return self.reward(data.observations, data.actions)[data.complete]
+        return dataclasses.replace(self._world, reward=self.reward).logged_rewards(data)[
+            data.complete
+        ]
 
     def step(self, step: int, policy: Act) -> np.ndarray | None:
         """Do what is due after `step` updates. Returns the new `rewards()` once, else None.
 
-        `policy` maps raw observations [N, O] to sampled raw actions [N, A].
+        `policy` maps the env's observations [N, O] to sampled raw actions [N, A].
         """
         if self.record is not None or self.settings.refining.refinement == "fewer":
             return None
@@ -97,20 +104,35 @@ class Refiner:
         generated = unlabelled(*np.concatenate(self._rounds, axis=1))
         labelled = self._labels.segments(self._data)
         update = update_reward(
-            self.reward, self._data, labelled, generated, self.settings, self._device
+            self.reward,
+            data=self._data,
+            labelled=labelled,
+            generated=generated,
+            settings=self.settings,
+            device=self._device,
         )
         update.warn_if_empty()
-        self.reward, self.record, self._rounds = update.reward, update.record, []
+        self.reward = update.reward
+        self.record = update.record
+        self._rounds = []
         return self.rewards()
 
     def _gather(self, policy: Act) -> None:
-        done, settings = len(self._rounds), self.settings
+        done = len(self._rounds)
+        settings = self.settings
         rng = settings.stream(f"rollouts {done}")
         count = len(range(done, settings.refining.generated_pairs, ROUNDS))
         with torch.random.fork_rng(devices=range(torch.cuda.device_count())), torch.no_grad():
             torch.manual_seed(rng.integers(2**63))
-            horizon = settings.selection.horizon
-            pairs = generate_pairs(self._world, self._data, policy, count, horizon, rng)
+            starts = rng.integers(len(self._data), size=2 * count)
+            pairs = generate_pairs(
+                self._world,
+                self._data,
+                policy,
+                starts=starts,
+                horizon=settings.selection.horizon,
+                rng=rng,
+            )
         self._rounds.append(np.stack([pairs.first, pairs.second]))
 
     check_name = staticmethod(check_name_is_free)
@@ -123,7 +145,13 @@ class Refiner:
                 "build with --refinement fewer."
             )
         save_refined(
-            name, self._build, self.reward, self.settings, self.record, self._overrides, replace
+            name,
+            self._build,
+            reward=self.reward,
+            settings=self.settings,
+            record=self.record,
+            overrides=self._overrides,
+            replace=replace,
         )
 
     def state_dict(self) -> RefinerState:
@@ -136,8 +164,9 @@ class Refiner:
         }
 
     def load_state_dict(self, state: RefinerState) -> None:
-        self._rounds, self.record = [pairs.numpy() for pairs in state["rounds"]], state["record"]
+        self._rounds = [pairs.numpy() for pairs in state["rounds"]]
+        self.record = state["record"]
         arrays = {key: tensor.numpy() for key, tensor in state["model"].items()}
-        self.reward = Reward(
-            from_named_arrays(type(self.reward.model), arrays), *state["transform"]
-        )
+        model = from_named_arrays(type(self.reward.model), arrays)
+        scale, offset = state["transform"]
+        self.reward = dataclasses.replace(self.reward, model=model, scale=scale, offset=offset)

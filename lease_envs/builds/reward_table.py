@@ -5,20 +5,22 @@ import io
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 
 from lease_envs.base.arrays import chunks
-from lease_envs.base.errors import LeaseError
+from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.files import draft_file
+from lease_envs.base.text import inert
 from lease_envs.builds.build import Build
-from lease_envs.data.arrow import arrow
-from lease_envs.learning.weighting import episode_weights
+from lease_envs.learning.policies.weighting import episode_weights
 
 
 def reward_columns(build: Build) -> dict[str, np.ndarray]:
-    data, reward = build.data, build.reward
-    rewards = reward(data.observations, data.actions)
+    data = build.states
+    rewards = build.world.logged_rewards(data)
     episodes, steps = data.source_numbers(np.arange(len(data)))
-    doubts = [reward.uncertainty(data.inputs(rows)) for rows in chunks(len(data), 1024)]
+    doubts = [build.reward.uncertainty(data.inputs(rows)) for rows in chunks(len(data), 1024)]
     weights = episode_weights(rewards, data, transform=build.settings.reward.reward_transform)
     files = data.numbering.files if data.numbering else None
     return {
@@ -33,26 +35,26 @@ def reward_columns(build: Build) -> dict[str, np.ndarray]:
 
 def _cells(values: np.ndarray) -> list[str]:
     cells = values.astype(str).tolist()
-    if values.dtype.kind != "U":
-        return cells
-    # A spreadsheet would run a name such as =A1 as a formula.
-    return ["'" * cell.startswith(tuple("=+-@\t\r")) + cell for cell in cells]
+    return [*map(inert, cells)] if values.dtype.kind == "U" else cells
 
 
 def export_rewards(build: Build, path: Path) -> int:
     """Write Parquet or CSV, as the name ends, and return the number of rows."""
     if (suffix := path.suffix.lower()) not in (".csv", ".parquet"):
         raise LeaseError(f"Cannot tell the format of {path}. End its name in .parquet or .csv.")
-    location, target = build.manifest.get("location"), path.resolve()
+    location = build.manifest.get("location")
+    target = path.resolve()
     inputs = [*(location["paths"] if location else ()), *build.manifest.get("label_files", ())]
     if any(
         target == Path(own) or (Path(own) in target.parents and target.exists()) for own in inputs
     ):
         raise LeaseError(f"{path} is among the build's logs or labels. Choose another name.")
+    if build.reward_doubt:
+        warn(build.reward_doubt)
     columns = reward_columns(build)
     with draft_file(path) as file:
         if suffix == ".parquet":
-            arrow("parquet").write_table(arrow().table(columns), file)
+            pyarrow.parquet.write_table(pyarrow.table(columns), file)
         else:
             text = io.TextIOWrapper(file, "utf-8", newline="")
             writer = csv.writer(text)

@@ -18,7 +18,6 @@ from lease_envs.base.files import (
 from lease_envs.builds import names
 from lease_envs.builds.build import Build
 from lease_envs.builds.export import remove_dataset
-from lease_envs.builds.logs import says_nothing
 from lease_envs.builds.manifest import (
     BUILD_FORMAT,
     Contents,
@@ -64,10 +63,6 @@ def annotate(build: Build, notes: Notes) -> Build:
     """Record new names, or a new place of the same logs or labels. The caller holds the lock."""
     manifest = build.manifest.copy()
     manifest.update(notes)
-    if says_nothing(notes["description"]):  # Names that were given once stay.
-        if "description" not in build.manifest:
-            return build
-        manifest["description"] = build.manifest["description"]
     if manifest == build.manifest:
         return build
     _write_manifest(build.folder, manifest)

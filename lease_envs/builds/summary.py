@@ -7,11 +7,14 @@ import numpy as np
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import home
+from lease_envs.base.text import aligned
 from lease_envs.builds.build import Build, load_build
 from lease_envs.builds.export import is_exported
 from lease_envs.builds.names import build_names, dataset_id, env_id
+from lease_envs.data.summary import describe_roles
 from lease_envs.feedback.pairs import PAIR, RANKING, RATING, SUCCESS
 from lease_envs.learning.refinement import RefinementRecord
+from lease_envs.learning.rewards.endings import BY_LABELS
 from lease_envs.learning.rewards.trust import Suspect, SuspectGrade
 from lease_envs.tasks.table import TASKS
 
@@ -48,14 +51,33 @@ def _labels(build: Build) -> str:
     return ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
 
 
+def _structure(build: Build) -> Iterator[tuple[str, str]]:
+    for sentence in describe_roles(build.channels):
+        yield "Channel", sentence
+    if steps := build.channels.memory:
+        found = "" if "memory" in build.channels.settled else " (found; see --memory)"
+        yield "Memory", f"an observation also holds the last {steps} step{'s' * (steps > 1)}{found}"
+    if build.piece_length:
+        yield "Long runs", f"cut into pieces of {build.piece_length} steps (see --episode-length)"
+    reason, source = build.ending
+    if reason == "unknown":
+        yield "Ends", "nothing says why episodes end, so no policy gains by its length (see --ends)"
+    elif reason != "none":
+        words = "successes and failures" if reason == "both" else reason
+        yield "Ends", f"in {words}, by {source}" + " (see --ends)" * (source == BY_LABELS)
+
+
 def facts(build: Build) -> Iterator[tuple[str, str]]:
     """What the build is made from and what it learned, as headings and sentences."""
-    manifest, settings = build.manifest, build.settings
+    manifest = build.manifest
+    settings = build.settings
     data, labels, results = manifest["data"], manifest["labels"], manifest["results"]
-    dynamics, transform = results["dynamics"], manifest["transforms"]["selected"]
+    dynamics = results["dynamics"]
+    transform = manifest["transforms"]["selected"]
     yield "Task", manifest["task"] or "none, so no simulator and no normalised score"
     yield "Source", f"{manifest['source']} ({data['origin']})"
     yield "Data", f"{data['steps']:,} steps in {data['episodes']:,} episodes"
+    yield from _structure(build)
     yield "Labels", f"{_labels(build)} ({labels['origin']})"
     errors = f"{dynamics['held_out_error']:.4g} (for no change: {dynamics['no_change_error']:.4g})"
     useless = dynamics["held_out_error"] >= dynamics["no_change_error"]
@@ -82,6 +104,8 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
         if "independent" in score:
             interval += f" (worth {score['independent']:.0f} independent pairs)"
         yield "Cross-validation", f"accuracy {score['accuracy']:.2f}, {interval}{verdict}"
+    else:
+        yield "Cross-validation", build.reward_doubt
     if correlations := results.get("true_reward_correlation"):
         yield "True reward", f"correlation {_stages(correlations)}"
     inputs = [row for row in results["main_inputs"][:5] if row["share"] > 0.005]
@@ -129,7 +153,8 @@ def describe(build: Build) -> str:
 
 def listing() -> str:
     """One line for each build, and for each task that has none."""
-    built, rows = build_names(), [("NAME", "TASK", "SOURCE", "LABELS", "REWARD", "STATE")]
+    built = build_names()
+    rows = [("NAME", "TASK", "SOURCE", "LABELS", "REWARD", "STATE")]
     for name in built:
         try:
             build = load_build(name)
@@ -143,6 +168,4 @@ def listing() -> str:
     for name, task in TASKS.items():
         if name not in built:
             rows.append((name, name, task.default_source, "-", "-", "not built"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*lines, "", f"Builds are kept in {home() / 'builds'}."])
+    return "\n".join([*aligned(rows), "", f"Builds are kept in {home() / 'builds'}."])

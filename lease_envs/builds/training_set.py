@@ -1,6 +1,6 @@
 """What an agent trains on: a Minari dataset, and the build that it came from, if any."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import minari
@@ -14,7 +14,7 @@ from lease_envs.builds.export import DATASET_FORMAT, PROVENANCE_KEY, dataset_exi
 from lease_envs.builds.manifest import Provenance
 from lease_envs.builds.pipeline import load_or_build
 from lease_envs.data.loading import load_dataset
-from lease_envs.data.minari_reader import open_id
+from lease_envs.data.readers.minari import open_id
 from lease_envs.data.transitions import Transitions
 from lease_envs.learning.rewards.reward import scale_and_offset
 from lease_envs.tasks.table import TASKS, Task
@@ -25,6 +25,8 @@ class TrainingSet:
     dataset: minari.MinariDataset
     provenance: Provenance | None
     """None for a dataset that did not come from a build."""
+    build: Build | None = None
+    """If it was named by its env. Its steps are then taken from it, and not read back."""
 
     @property
     def task(self) -> Task | None:
@@ -37,7 +39,12 @@ class TrainingSet:
 
     @cached_property
     def data(self) -> Transitions:
-        data = load_dataset(self.dataset)
+        """With their past, where the build has a memory."""
+        if self.build is not None:
+            states = self.build.states
+            rewarded = replace(states, rewards=self.build.world.logged_rewards(states))
+            return rewarded.only(states.complete)
+        data = load_dataset(self.dataset).with_past()
         if data.rewards is None and not self.provenance:
             raise LeaseError(
                 f"{self.dataset.id} has no rewards. Learn some with `lease build NAME --dataset "
@@ -47,7 +54,21 @@ class TrainingSet:
 
     @cached_property
     def fingerprint(self) -> str:
+        if self.build is not None:
+            return self.build.fingerprint
         return fingerprint(self.data.fingerprint, self.rewards())
+
+    def has_fingerprint(self, stored: object) -> bool:
+        """A run that read the Minari dataset has kept the fingerprint of its values."""
+        return stored == self.fingerprint or stored == replace(self, build=None).fingerprint
+
+    @property
+    def reward_doubt(self) -> str:
+        """As the build's. Empty for any other dataset."""
+        if not self.provenance:
+            return ""
+        build = self.build or find_build(self.provenance["build"])
+        return build.reward_doubt if build else self.provenance.get("doubt", "")
 
     def require_build(self, flag: str) -> Build:
         if not self.provenance:
@@ -55,7 +76,7 @@ class TrainingSet:
                 f"{flag} needs a build, and {self.dataset.id} did not come from one. "
                 f"Pass --env-id LEASE-NAME, or turn {flag} off."
             )
-        return load_build(self.provenance["build"], self.provenance["fingerprint"])
+        return self.build or load_build(self.provenance["build"], self.provenance["fingerprint"])
 
     def rewards(self, control: str | None = None, seed: int = 0) -> np.ndarray:
         """Each step's reward: the dataset's, or a `constant`, `random` or `true` one."""
@@ -78,8 +99,9 @@ class TrainingSet:
         if not (made := self.provenance):
             return f"Data: {self.dataset.id}, with its own rewards."
         settings = made["settings"]
+        doubt = f"{self.reward_doubt}\n" if self.reward_doubt else ""
         return (
-            f"Data: {self.dataset.id}, source {made['source']} ({made['data']['origin']}).\n"
+            f"{doubt}Data: {self.dataset.id}, source {made['source']} ({made['data']['origin']}).\n"
             f"Reward: {settings['model']} model, transform {settings['reward_transform']}, from "
             f"{made['labels']['count']} labels ({made['labels']['origin']})."
         )
@@ -101,7 +123,9 @@ def load_training_set(env_id: str | None = None, dataset_id: str | None = None) 
     made = dataset.storage.metadata.get(PROVENANCE_KEY)
     require_known_format(made["format"] if made else 0, DATASET_FORMAT, dataset.storage.data_path)
     if env_id is not None:
-        load_build(build.name, made["fingerprint"] if made else "none")
-    elif made and find_build(made["build"]):
+        return TrainingSet(
+            dataset, made, load_build(build.name, made["fingerprint"] if made else "none")
+        )
+    if made and find_build(made["build"]):
         load_build(made["build"], made["fingerprint"])
     return TrainingSet(dataset, made)

@@ -1,151 +1,187 @@
-"""Choosing a log's channels by name, and laying them side by side as float32."""
+"""What each channel of the logs is: its name, unit, limits and role.
 
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from difflib import get_close_matches
-from fnmatch import fnmatchcase
-from itertools import groupby
-from typing import NamedTuple
+One `Channels` value travels with the logs, the build, its dataset and the policy.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from lease_envs.base.arrays import chunks
-from lease_envs.base.errors import LeaseError, LeaseWarning
-from lease_envs.data.log import Log
-from lease_envs.data.transitions import spread
+from lease_envs.base.options import adapter
+
+Role = Literal["measured", "exogenous", "computed", "action"]
 
 
-class Channel(NamedTuple):
-    key: str
-    place: int
-    """Among the values of one step of its column."""
+@dataclass(frozen=True)
+class Channel:
+    """Other channels are referred to by their column among the readings."""
+
     name: str
+    unit: str = ""
+    role: Role = "measured"
+    """A measured channel answers to the actions. An exogenous one does not, so the model replays
+    it from the logs. A computed one is a weighted sum of others."""
+    setpoint: int | None = None
+    """The channel that this one is meant to follow."""
+    turn: tuple[float, float] | None = None
+    """For an angle, the range within which it wraps."""
+    terms: tuple[tuple[int, float], ...] = ()
+    """A computed channel is `offset` plus these channels, each times its weight."""
+    offset: float = 0.0
+    idle: bool = False
+    """Whether it only jitters, so that the reward must not see it."""
+    found: tuple[str, ...] = ()
+    """The fields above that were inferred from the logs, and not stated."""
+    low: float | None = None
+    high: float | None = None
+    """An action's limits, or the range that a reading is to be kept in."""
+    max_change: float | None = None
+    """How far an action may move in one step."""
+
+    def as_stated(self) -> Self:
+        """Without what was inferred."""
+        plain = vars(Channel(self.name))
+        return replace(self, found=(), **{name: plain[name] for name in self.found})
 
 
-def listing(names: Iterable[str], most: int = 60) -> str:
-    names = list(names)
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return (", ".join(map(repr, names[:most])) or "nothing") + more
+@dataclass(frozen=True)
+class Channels:
+    readings: tuple[Channel, ...]
+    """What the plant reports at each step."""
+    actions: tuple[Channel, ...]
+    keys: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Each part's shape, in flattened order, if the readings come as dicts. `a/b` is nested."""
+    discrete: bool = False
+    """Whether the actions are one one-hot choice."""
+    memory: int | None = None
+    """How many past steps an observation holds beside the readings. None leaves it to a build."""
+    settled: tuple[str, ...] = ()
+    """The options that were stated, such as `setpoints`, and `found` once the rest have been."""
 
-
-def _matching(names: Iterable[str], pattern: str) -> list[str]:
-    """The name itself, or else what the wildcards match. Case counts only where it must."""
-    if pattern in (names := list(names)):
-        return [pattern]
-    pattern = pattern.replace("[", "[[]")  # Brackets are part of many names.
-    return [name for name in names if fnmatchcase(name, pattern)] or [
-        name for name in names if fnmatchcase(name.lower(), pattern.lower())
-    ]
-
-
-def _unknown(log: Log, name: str, flag: str) -> LeaseError:
-    near = get_close_matches(name, log.columns, n=1)
-    hint = f"Did you mean {near[0]!r}? " if near else ""
-    return LeaseError(
-        f"Nothing matches {flag} {name!r}. {hint}The logs hold {listing(log.columns)}."
-    )
-
-
-def scalar_key(log: Log, name: str, flag: str) -> str:
-    if not (keys := _matching(log.columns, name.strip())):
-        raise _unknown(log, name, flag)
-    if len(keys) > 1 or np.prod(log.columns[keys[0]].shape) != 1:
-        raise LeaseError(f"{flag} {name!r} holds several values a step. Name a column with one.")
-    return keys[0]
-
-
-def choose(log: Log, role: str, patterns: Sequence[str]) -> list[Channel]:
-    """The channels of the `observations` or `actions`: those named, or else the format's."""
-    if not (patterns := patterns or getattr(log, role)):
-        raise LeaseError(
-            f"The logs have no column or array named {role!r}. Name them with --observations and "
-            f"--actions (in Python, `observations=` and `actions=`). They hold "
-            f"{listing(log.columns)}."
+    @classmethod
+    def named(cls, readings: Sequence[str], actions: Sequence[str]) -> Self:
+        return cls(
+            readings=tuple(Channel(name) for name in readings),
+            actions=tuple(Channel(name, role="action") for name in actions),
         )
-    vectors = {key: column for key, column in log.columns.items() if not column.is_image}
-    chosen: list[Channel] = []
-    for pattern in map(str.strip, patterns):
-        if pattern in log.videos or (pattern in log.columns and pattern not in vectors):
-            raise LeaseError(
-                f"{pattern!r} looks like images, which can be shown but not learned from. Name "
-                "other --observations, or encode each picture as a vector of numbers first."
-            )
-        keys = _matching(vectors, pattern)
-        found = [
-            Channel(key, place, name)
-            for key in keys or vectors
-            for place, name in enumerate(vectors[key].channels(key))
-        ]
-        if not keys:
-            names = set(_matching((channel.name for channel in found), pattern))
-            found = [channel for channel in found if channel.name in names]
-        if not found and not keys:
-            raise _unknown(log, pattern, f"--{role}")
-        chosen += found
-    chosen = list(dict.fromkeys(chosen))
-    if log.keyed and role == "observations":  # The order in which a dict is flattened.
-        chosen.sort(key=lambda channel: (channel.key.split("/"), channel.place))
-    return chosen
 
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        return adapter(cls).validate_python(record)  # type: ignore[arg-type]
 
-def numbers(key: str, values: np.ndarray) -> np.ndarray:
-    """A column as numbers. Text is taken if every cell spells one, or is empty."""
-    if values.dtype.kind in "biuf":
-        return values
-    if values.dtype.kind not in "OU":
-        raise LeaseError(f"{key!r} is not an array of numbers. Store it as one, or leave it out.")
-    converted = np.empty(values.shape)
-    for place, cell in np.ndenumerate(values):
-        try:
-            converted[place] = np.nan if cell is None or not str(cell).strip() else float(cell)
-        except (ValueError, TypeError):
-            raise LeaseError(
-                f"{key!r} is not an array of numbers: row {place[0]}, counted from 0, holds "
-                f"{cell!r}. Write plain numbers, with one decimal mark throughout and no units or "
-                "thousands separators, or leave it out."
-            ) from None
-    return converted
-
-
-def _check_precision(values: np.ndarray, names: Sequence[str]) -> None:
-    """Float32 keeps seven digits, too few for a channel that moves little beside its size."""
-    if values.dtype.itemsize <= (4 if values.dtype.kind == "f" else 2) or len(values) < 2:
-        return
-    rows = spread(len(values) - 1, 2048)
-    for name, now, then in zip(names, values[rows].T, values[rows + 1].T, strict=True):
-        usable = (abs(now) < 1e30) & (abs(then) < 1e30)
-        now, then = now[usable].astype(float), then[usable].astype(float)
-        if not (error := abs(now - now.astype(np.float32)).mean() if len(now) else 0):
-            continue
-        middle, step = np.median(now), abs(then - now).mean()
-        if error < 0.02 * step or step < 1e-12 * abs(middle):
-            continue
-        problem = (
-            f"{name!r} lies near {middle:.9g} and moves by about {step:.2g} a step, but as "
-            f"float32 it is rounded by about {error:.2g}. Subtract {middle:.9g} from it, in the "
-            "logs and on the robot, or leave it out."
+    @classmethod
+    def described(cls, description: Mapping[str, Any]) -> Self:
+        """From what a build or its dataset says of its logs. Format 1 kept only names."""
+        if "channels" in description:
+            return cls.from_record(description["channels"])
+        return replace(
+            cls.named(description["observation_names"], description["action_names"]),
+            keys={key: tuple(shape) for key, shape in description["observation_keys"].items()},
+            discrete=description["discrete"],
         )
-        if error > 0.1 * step and abs(middle) > 1000:
-            raise LeaseError(problem)
-        if np.ptp(now) > 1e-7 * abs(middle) or abs(middle) > 10:  # Else a constant's own noise.
-            warnings.warn(problem, LeaseWarning, stacklevel=2)
+
+    def record(self) -> dict[str, Any]:
+        """As JSON values."""
+        return adapter(Channels).dump_python(self, mode="json", exclude_defaults=True)
+
+    def behaviour(self) -> dict[str, Any]:
+        """The part of `record` that models depend on."""
+
+        def bare(channels: Sequence[Channel]) -> tuple[Channel, ...]:
+            return tuple(replace(channel, name="", unit="", found=()) for channel in channels)
+
+        unnamed = replace(self, readings=bare(self.readings), actions=bare(self.actions))
+        return replace(unnamed, keys={}, settled=(), memory=self.memory or None).record()
+
+    def as_stated(self) -> Self:
+        return replace(
+            self,
+            readings=tuple(channel.as_stated() for channel in self.readings),
+            actions=tuple(channel.as_stated() for channel in self.actions),
+            memory=self.memory if "memory" in self.settled else None,
+            settled=tuple(name for name in self.settled if name != "found"),
+        )
+
+    def renamed(self, readings: Sequence[str] = (), actions: Sequence[str] = ()) -> Self:
+        """An empty list keeps the names."""
+
+        def named(channels: Sequence[Channel], names: Sequence[str]) -> tuple[Channel, ...]:
+            pairs = zip(channels, names or [channel.name for channel in channels], strict=True)
+            return tuple(replace(channel, name=name) for channel, name in pairs)
+
+        return replace(
+            self, readings=named(self.readings, readings), actions=named(self.actions, actions)
+        )
+
+    def with_action_limits(self, low: np.ndarray, high: np.ndarray) -> Self:
+        limits = zip(self.actions, low.tolist(), high.tolist(), strict=True)
+        actions = (replace(action, low=least, high=most) for action, least, most in limits)
+        return replace(self, actions=tuple(actions))
+
+    def with_reading(self, column: int, **changes: Any) -> Self:
+        readings = [*self.readings]
+        readings[column] = replace(readings[column], **changes)
+        return replace(self, readings=tuple(readings))
+
+    def columns(self, role: Role) -> list[int]:
+        return [column for column, channel in enumerate(self.readings) if channel.role == role]
+
+    @cached_property
+    def measured(self) -> list[int]:
+        return self.columns("measured")
+
+    @cached_property
+    def exogenous(self) -> list[int]:
+        return self.columns("exogenous")
+
+    @cached_property
+    def computed(self) -> list[int]:
+        return self.columns("computed")
+
+    @cached_property
+    def setpoints(self) -> dict[int, int]:
+        """From each channel that follows a set point to that set point."""
+        columns = enumerate(channel.setpoint for channel in self.readings)
+        return {column: setpoint for column, setpoint in columns if setpoint is not None}
+
+    @cached_property
+    def turns(self) -> dict[int, tuple[float, float]]:
+        """From each angle to the range within which it wraps."""
+        return {column: c.turn for column, c in enumerate(self.readings) if c.turn is not None}
+
+    @cached_property
+    def kept(self) -> list[int]:
+        """The readings that are to be kept within limits."""
+        return [i for i, c in enumerate(self.readings) if (c.low, c.high) != (None, None)]
+
+    @cached_property
+    def limits_changes(self) -> bool:
+        return any(action.max_change is not None for action in self.actions)
+
+    @property
+    def reading_names(self) -> tuple[str, ...]:
+        return tuple(channel.name for channel in self.readings)
+
+    @property
+    def action_names(self) -> tuple[str, ...]:
+        return tuple(channel.name for channel in self.actions)
+
+    @cached_property
+    def action_low(self) -> np.ndarray:
+        return np.array([-np.inf if c.low is None else c.low for c in self.actions], np.float32)
+
+    @cached_property
+    def action_high(self) -> np.ndarray:
+        return np.array([np.inf if c.high is None else c.high for c in self.actions], np.float32)
 
 
-def gather(
-    values: Mapping[str, np.ndarray], channels: Sequence[Channel], check: bool = True
-) -> np.ndarray:
-    """[N, len(channels)]. A whole float32 column is not copied."""
-    parts = []
-    for key, group in groupby(channels, lambda channel: channel.key):
-        _, places, names = zip(*group, strict=True)
-        part = numbers(key, values[key]).reshape(len(values[key]), -1)
-        parts.append(part if places == tuple(range(part.shape[1])) else part[:, places])
-        if check:
-            _check_precision(parts[-1], names)
-    with np.errstate(over="ignore"):
-        if len(parts) == 1:
-            return np.ascontiguousarray(parts[0], np.float32)
-        joined = np.empty((len(parts[0]), len(channels)), np.float32)
-        for rows in chunks(len(joined), 4096):  # A block that fits the cache is quick to turn.
-            joined[rows] = np.concatenate([part[rows].T for part in parts], dtype=np.float32).T
-    return joined
+def numbered(key: str, count: int) -> tuple[str, ...]:
+    return tuple(f"{key}[{index}]" for index in range(count))
+
+
+def are_unnamed(names: Sequence[str]) -> bool:
+    """Whether these are only the numbers that plain arrays get."""
+    return all(name.startswith(("observation[", "action[")) for name in names)

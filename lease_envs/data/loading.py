@@ -5,7 +5,7 @@ import os
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
@@ -16,13 +16,14 @@ import numpy as np
 from minari import MinariDataset
 
 from lease_envs.base.errors import LeaseError
-from lease_envs.data import d4rl_layout, formats, minari_reader, table_reader
-from lease_envs.data.actions import as_choices, within_limits
-from lease_envs.data.assembly import assemble, join
-from lease_envs.data.checks import check_finite, warn_of_sentinels
-from lease_envs.data.episodes import cut
-from lease_envs.data.log import natural_order
+from lease_envs.data.assembly.actions import as_choices, settle_actions
+from lease_envs.data.assembly.assemble import assemble
+from lease_envs.data.assembly.checks import check_finite, warn_of_sentinels
+from lease_envs.data.assembly.joining import join
 from lease_envs.data.options import ReadOptions
+from lease_envs.data.readers import arrays, formats, minari, tables
+from lease_envs.data.readers.log import natural_order
+from lease_envs.data.roles.stating import with_stated_roles
 from lease_envs.data.transitions import Transitions, check_size
 
 
@@ -61,51 +62,39 @@ def load_dataset(
     """
     options = (options or ReadOptions()).updated(**changes)
     if isinstance(dataset, Transitions):
-        data = dataset
-        if options.observations or options.actions or options.episode or options.time:
+        chosen = options.given().keys() & {"observations", "actions", "episode", "time", "where"}
+        if chosen:
             raise LeaseError(
-                "These transitions are already read. Choose columns when loading them."
+                f"These transitions are already read. Pass {min(chosen)} when loading them."
             )
+        data = dataset.without_past()
         check_finite(data)
-        if options.action_low or options.action_high or options.action_type:
-            data = data if data.discrete else _settle_actions(data, options)
+        if not data.discrete and (options.action_low or options.action_high or options.action_type):
+            data = settle_actions(data, options)
     else:
-        sources = _sources(dataset)
-        data = _read_all(sources, options)
+        data = _read_all(_sources(dataset), options)
         check_finite(data)
-        if not _is_discrete(data, options):
-            data = _named(data, options, "action")
-        warn_of_sentinels(data := _named(data, options, "observation"))
-        data = _settle_actions(data, options)
-        if data.discrete and isinstance(sources[0], MinariDataset):
-            choices = minari_reader.description(sources[0]).get("action_names")
-            data = replace(data, action_names=choices or data.action_names)
-    data = _named(_named(data, options, "observation"), options, "action")
+        data = _renamed(data, options.observation_names, ())
+        warn_of_sentinels(data)
+        if not data.is_one_hot:
+            data = settle_actions(data, options)
+    data = _renamed(data, options.observation_names, options.action_names)
     data = replace(data, rate=options.rate) if options.rate else data
-    return cut(data, options.episode_length) if options.episode_length else data
+    data = data.cut(options.episode_length) if options.episode_length else data
+    return with_stated_roles(data, options)
 
 
-def _named(data: Transitions, options: ReadOptions, kind: str) -> Transitions:
-    names, present = getattr(options, f"{kind}_names"), getattr(data, f"{kind}_names")
-    if names and (len(names) != len(present) or len(set(names)) != len(names)):
-        raise LeaseError(
-            f"--{kind}-names gives {len(set(names))} different names for {len(present)} values. "
-            "Give one for each, in order."
-        )
-    return replace(data, **{f"{kind}_names": names}) if names else data
-
-
-def _is_discrete(data: Transitions, options: ReadOptions) -> bool:
-    return options.action_type == "discrete" if options.action_type else data.discrete
-
-
-def _settle_actions(data: Transitions, options: ReadOptions) -> Transitions:
-    high = np.array(options.action_high or data.action_high)
-    if not _is_discrete(data, options):
-        return within_limits(
-            replace(data, discrete=False), options.action_low or data.action_low, high
-        )
-    return as_choices(data, int(high[0]) + 1 if np.isfinite(high[0]) else len(options.action_names))
+def _renamed(data: Transitions, readings: Sequence[str], actions: Sequence[str]) -> Transitions:
+    for flag, names, present in (
+        ("--observation-names", readings, data.observation_names),
+        ("--action-names", actions, data.action_names),
+    ):
+        if names and (len(names) != len(present) or len(set(names)) != len(names)):
+            raise LeaseError(
+                f"{flag} gives {len(set(names))} different names for {len(present)} values. Give "
+                "one for each, in order."
+            )
+    return replace(data, channels=data.channels.renamed(readings, actions))
 
 
 @contextmanager
@@ -129,12 +118,12 @@ def _sources(dataset: DatasetLike) -> list[Any]:
     if (path := Path(dataset).expanduser()).exists():
         with _explained(path):
             if format := formats.find_format(path):
-                return [minari_reader.open_folder(path) if format.name == "Minari" else path]
+                return [minari.open_folder(path) if format.name == "Minari" else path]
             if path.is_dir() and (found := formats.sources_in(path)):
                 return found
         raise formats.unknown_format(path)
-    if isinstance(dataset, str) and minari_reader.is_minari_id(dataset):
-        return [minari_reader.open_id(dataset)]
+    if isinstance(dataset, str) and minari.is_minari_id(dataset):
+        return [minari.open_id(dataset)]
     if matches := _matches(path):
         return _sources(matches)
     raise LeaseError(
@@ -156,24 +145,26 @@ def source_paths(dataset: DatasetLike) -> list[Path]:
         return []
     if (path := Path(dataset).expanduser()).exists():
         return [path.resolve()]
-    if isinstance(dataset, str) and minari_reader.is_minari_id(dataset):
-        return [minari_reader.folder_of(dataset).resolve()]
+    if isinstance(dataset, str) and minari.is_minari_id(dataset):
+        return [minari.folder_of(dataset).resolve()]
     return [match.resolve() for match in _matches(path)]
 
 
 def _read(source: Any, options: ReadOptions) -> Transitions:
+    if isinstance(source, Transitions):
+        return source.without_past()
     if isinstance(source, Path):
         with _explained(source):
             format = formats.find_format(source)
             assert format is not None
-            data = assemble(format.read(source), options)
+            data = assemble(format.read(source, options), options)
         return replace(data, file=source) if source.is_file() else data
     if isinstance(source, MinariDataset):
-        return assemble(minari_reader.read_dataset(source), options)
+        return minari.as_exported(assemble(minari.read_dataset(source), options), source)
     if isinstance(source, Mapping):
-        return assemble(d4rl_layout.read_mapping(source), options)
+        return assemble(arrays.read_mapping(source), options)
     if hasattr(source, "__arrow_c_stream__"):
-        return assemble(table_reader.read_frame(source), options)
+        return assemble(tables.read_frame(source), options)
     raise LeaseError(
         f"A {type(source).__name__} is not a dataset. Pass a path, a Minari id, a data frame, a "
         "dict of arrays with D4RL's keys, or a list of these."
@@ -189,7 +180,8 @@ def _read_all(sources: list[Any], options: ReadOptions) -> Transitions:
     if len(set(paths)) < len(paths):
         raise LeaseError(f"{max(paths, key=paths.count)} is given twice. Name each file once.")
     root = os.path.commonpath([path.parent for path in paths]) if paths else ""
-    parts, steps = {}, 0
+    parts = {}
+    steps = 0
     for place, source in enumerate(sources):
         name = (
             os.path.relpath(source.resolve(), root) if isinstance(source, Path) else f"part {place}"
@@ -202,11 +194,26 @@ def _read_all(sources: list[Any], options: ReadOptions) -> Transitions:
         for warning in caught or ():
             warnings.warn(f"{name}: {warning.message}", warning.category, stacklevel=2)
         check_size(steps := steps + len(part), part.observations.shape[1], part.actions.shape[1])
+    if any(part.is_one_hot for part in parts.values()):  # Some were loaded before.
+        parts = {name: _one_hot_like(part, parts.values()) for name, part in parts.items()}
     return join(parts)
 
 
+def _one_hot_like(part: Transitions, others: Iterable[Transitions]) -> Transitions:
+    model = next(other for other in others if other.is_one_hot)
+    if part.is_one_hot:
+        return part
+    part = as_choices(part, len(model.action_names))
+    return replace(part, channels=part.channels.renamed(actions=model.action_names))
+
+
 def load_with_rewards(dataset: DatasetLike) -> tuple[Transitions, np.ndarray]:
+    """For another library: the steps as they are stored, with any past."""
     data = load_dataset(dataset)
+    if isinstance(dataset, Transitions):
+        data = dataset
+    elif data.channels.memory:
+        data = data.with_past()
     if data.rewards is None:
         raise LeaseError(
             "The dataset has no rewards. Run `lease build NAME` on it, then pass lease/NAME-v0."

@@ -1,14 +1,20 @@
 """What a user can say about logs that their format does not. Every command has these flags."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
+from annotated_types import Interval
+
+from lease_envs.base.errors import LeaseError
 from lease_envs.base.options import Count, Positive, check_choice, validated
+from lease_envs.data.memory import MAX_MEMORY
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read the logs."""
+    """How to read the logs, and what their channels are."""
 
     observations: tuple[str, ...] = ()
     """The columns or keys that hold the observation. * and ? are wildcards."""
@@ -17,7 +23,15 @@ class ReadOptions:
     episode: str | None = None
     """A table's column whose value changes with each episode."""
     time: str | None = None
-    """A table's column of seconds or dates. It gives the rate, and a gap in it ends an episode."""
+    """A table's column of times or dates, or none. By default it is found by its type or name."""
+    time_format: str | None = None
+    """How its dates are spelled, such as %d/%m/%Y %H:%M:%S."""
+    where: tuple[str, ...] = ()
+    """Use only the rows that meet these conditions, such as MODE=AUTO or "Load>10"."""
+    tag: str | None = None
+    """In a long table of time, tag and value: the column of tags."""
+    value: str | None = None
+    """In a long table: the column of values."""
     episode_length: Count | None = None
     """Cut longer episodes into ones of this many steps."""
     observation_names: tuple[str, ...] = ()
@@ -31,16 +45,59 @@ class ReadOptions:
     action_high: tuple[float, ...] = ()
     """The greatest action that the robot allows: one number, or one for each value."""
     rate: Positive | None = None
-    """Steps a second, where the logs do not say."""
+    """Steps a second, where the logs do not say. A long table is resampled to it."""
+    setpoints: tuple[str, ...] | None = None
+    """Which channel follows which, such as PV=SP, or none. By default they are found."""
+    exogenous: tuple[str, ...] | None = None
+    """The other channels that no action moves, or none. By default they are found."""
+    angles: tuple[str, ...] | None = None
+    """The channels that wrap, in radians or degrees, or none. By default they are found."""
+    ends: Literal["failure", "success"] | None = None
+    """Why episodes terminate. By default a success column, the task or the labels say."""
+    memory: Annotated[int, Interval(ge=0, le=MAX_MEMORY)] | None = None
+    """How many past steps models and policies see. By default a build finds what is needed."""
+    max_change: tuple[str, ...] = ()
+    """How far an action may move in one step, such as Valve=5."""
+    keep: tuple[str, ...] = ()
+    """Limits that a policy is trained to keep, such as "PV<85"."""
 
     def updated(self, **changes: object) -> Self:
-        """A checked copy. One name or number may stand for a list of one."""
+        """A checked copy. One name or number may stand for a list of one, and a dict for a list
+        of KEY=VALUE."""
         values = asdict(self)
         for name, value in changes.items():
             check_choice("option", name, OPTION_NAMES)
-            single = isinstance(values[name], tuple) and isinstance(value, str | int | float)
-            values[name] = values[name] if value is None else (value,) if single else value
+            if isinstance(value, Mapping):
+                value = [f"{key}={part}" for key, part in value.items()]
+            if name in _LISTS and isinstance(value, str | int | float):
+                value = [value]
+            if value is not None:
+                values[name] = value
         return validated(type(self), values)
+
+    def given(self) -> dict[str, object]:
+        """The options that differ from their defaults."""
+        defaults = asdict(ReadOptions())
+        return {name: value for name, value in asdict(self).items() if value != defaults[name]}
 
 
 OPTION_NAMES = tuple(field.name for field in fields(ReadOptions))
+_LISTS = {field.name for field in fields(ReadOptions) if "tuple" in str(field.type)}
+
+
+class Condition(NamedTuple):
+    name: str
+    sign: str
+    value: str
+
+    @classmethod
+    def parse(cls, text: str, flag: str, example: str) -> "Condition":
+        match = re.fullmatch(r"(.*[^<>=!])(<=|>=|!=|==|<|>|=)([^<>=]+)", text.strip())
+        if match is None:
+            raise LeaseError(f'{flag} {text!r} is not understood. Write it as in "{example}".')
+        name, sign, value = (part.strip() for part in match.groups())
+        return cls(name, "=" if sign == "==" else sign, value)
+
+
+def conditions(options: ReadOptions) -> list[Condition]:
+    return [Condition.parse(text, "--where", "MODE=AUTO") for text in options.where]

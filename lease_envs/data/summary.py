@@ -1,17 +1,24 @@
 """What was understood of some logs, in words."""
 
+from collections import Counter
+from collections.abc import Iterator
+
 import numpy as np
 
 from lease_envs.base.arrays import column_range
 from lease_envs.base.errors import LeaseError
-from lease_envs.data.channels import listing
+from lease_envs.base.text import aligned, listing
+from lease_envs.data.channels import Channel, Channels
+from lease_envs.data.limits import describe_kept
 from lease_envs.data.transitions import Transitions
 
 
 def _camera(data: Transitions, camera: str) -> str:
     """Tries the first frame of some episodes, since a video may be missing for any."""
     starts = data.episode_starts[np.linspace(0, len(data.episode_starts) - 1, 20, dtype=int)]
-    starts, shapes, problem = np.unique(starts), [], ""
+    starts = np.unique(starts)
+    shapes = []
+    problem = ""
     for start in starts:
         try:
             shapes.append(data.frames(camera, [start]).shape)
@@ -23,28 +30,66 @@ def _camera(data: Transitions, camera: str) -> str:
 
 
 def _channels(data: Transitions) -> list[str]:
-    rows = [("ROLE", "NAME", "LEAST", "GREATEST", "")]
-    for name, low, high in zip(
-        data.observation_names, *column_range(data.observations), strict=True
-    ):
+    rows = [("ROLE", "NAME", "UNIT", "LEAST", "GREATEST", "")]
+    channels = data.channels
+    for column, (low, high) in enumerate(zip(*column_range(data.readings), strict=True)):
+        channel = channels.readings[column]
+        role = "set point" if column in channels.setpoints.values() else channel.role
+        notes = [*["constant"] * bool(low == high), *_notes(channels, channel)]
         rows.append(
-            ("observation", name, f"{low:.5g}", f"{high:.5g}", "constant" * bool(low == high))
+            (role, channel.name, channel.unit, f"{low:.5g}", f"{high:.5g}", "; ".join(notes))
         )
-    for place, (low, high) in enumerate(zip(*column_range(data.actions), strict=True)):
-        name = data.action_names[place]
+    for column, (low, high) in enumerate(zip(*column_range(data.actions), strict=True)):
+        channel = channels.actions[column]
         if data.discrete:
-            rows.append(("choice", name, "", "", f"{data.actions[:, place].mean():.1%} of steps"))
-        else:
-            note = f"limits {data.action_low[place]:.5g} to {data.action_high[place]:.5g}"
-            rows.append(
-                ("action", name, f"{low:.5g}", f"{high:.5g}", "constant" if low == high else note)
-            )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+            share = f"{data.actions[:, column].mean():.1%} of steps"
+            rows.append(("choice", channel.name, "", "", "", share))
+            continue
+        limits = "constant" if low == high else f"limits {channel.low:.5g} to {channel.high:.5g}"
+        notes = [limits, *_notes(channels, channel)]
+        rows.append(
+            ("action", channel.name, channel.unit, f"{low:.5g}", f"{high:.5g}", "; ".join(notes))
+        )
+    return aligned(rows)
+
+
+def _notes(channels: Channels, channel: Channel) -> Iterator[str]:
+    names = channels.reading_names
+    if channel.setpoint is not None:
+        yield f"follows {names[channel.setpoint]}"
+    if channel.turn:
+        yield f"an angle from {channel.turn[0]:.4g} to {channel.turn[1]:.4g}"
+    if channel.terms:
+        terms = " ".join(f"{weight:+.4g} x {names[column]}" for column, weight in channel.terms)
+        yield f"is {terms}" + (f" {channel.offset:+.4g}" if channel.offset else "")
+    if channel.idle:
+        yield "only jitters, so the reward does not see it"
+    if channel.max_change is not None:
+        yield f"moves by {channel.max_change:g} a step at most"
+    if channel.role != "action" and (channel.low, channel.high) != (None, None):
+        yield f"to be kept: {describe_kept(channel)}"
+
+
+def describe_roles(channels: Channels) -> Iterator[str]:
+    """A sentence for each channel that is more than measured, with the flag that overrides it."""
+    flags = {"setpoint": "--setpoints", "role": "--exogenous", "turn": "--angles"}
+    for channel in (*channels.readings, *channels.actions):
+        notes = [*["exogenous"] * (channel.role == "exogenous"), *_notes(channels, channel)]
+        overrides = [flags[name] for name in channel.found if name in flags and not channel.terms]
+        found = f" (found; see {', '.join(overrides)})" if overrides else ""
+        if notes:
+            yield f"{channel.name}: {'; '.join(notes)}{found}"
+
+
+def describe_ends(data: Transitions) -> str:
+    words = {"unknown": "terminated for a reason that the logs do not give (see --ends)"}
+    counts = Counter(data.end_reasons.tolist())
+    return ", ".join(f"{count:,} {words.get(why, why)}" for why, count in sorted(counts.items()))
 
 
 def describe_logs(data: Transitions) -> str:
-    lengths, own = data.episode_lengths, data.source_numbers(data.episode_starts)[0]
+    lengths = data.episode_lengths
+    own = data.source_numbers(data.episode_starts)[0]
     numbers = (
         f"; in the source, {own[0]} to {own[-1]}"
         if own[0] != own[-1] and (own != np.arange(len(own))).any()
@@ -57,7 +102,7 @@ def describe_logs(data: Transitions) -> str:
         ("Format", data.format),
         ("Steps", f"{len(data):,}"),
         ("Episodes", f"{len(lengths):,}, of {lengths.min():,} to {lengths.max():,} steps{numbers}"),
-        ("Ends", f"{data.terminations.sum():,} failed or finished; the others were cut off"),
+        ("Ends", describe_ends(data)),
         (
             "Rate",
             f"{data.rate:g} steps a second" if data.rate else "unknown (see --time and --rate)",
@@ -70,8 +115,10 @@ def describe_logs(data: Transitions) -> str:
     notes = []
     if data.cameras:
         notes.append("Cameras are shown to you. The reward sees only the channels above.")
-    if len(lengths) == 1:
-        notes.append("This is one long run. --episode-length cuts it into episodes.")
+    if any(channel.found for channel in data.channels.readings):
+        notes.append(
+            "Roles were found from the logs. --setpoints, --exogenous and --angles set them."
+        )
     few = data.actions.shape[1] == 1 and not (data.actions % 1).any() and data.actions.max() < 10
     if few and data.actions.min() >= 0:
         notes.append("If the action is a choice and not an amount, pass --action-type discrete.")

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,9 @@ from lease_envs.base.arrays import moments
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint
 from lease_envs.base.options import check_choice
+from lease_envs.data.channels import Channels
+from lease_envs.data.features import Features
+from lease_envs.data.memory import Memory
 
 MAX_STEPS = 20_000_000
 MAX_OBSERVATION_SIZE = 512
@@ -22,12 +25,22 @@ MAX_VALUES = 2_500_000_000
 """Observations, actions and next observations together: 10 GB as float32."""
 
 STORED_FIELDS = (
-    "observations", "actions", "next_observations", "terminations", "truncations", "has_next",
-    "action_low", "action_high",
-)  # fmt: skip
+    "observations",
+    "actions",
+    "next_observations",
+    "terminations",
+    "truncations",
+    "has_next",
+    "action_low",
+    "action_high",
+)
 """All that a build learns from. The source's rewards are not among them."""
 
+SUCCEEDED = 1
+FAILED = -1
 
+Act = Callable[[np.ndarray], np.ndarray]
+"""Observations [N, O] to actions [N, A]."""
 Frames = Callable[[np.ndarray], np.ndarray]
 """A camera: T rows to their pictures, as uint8 [T, H, W, 3]."""
 
@@ -49,7 +62,7 @@ class Transitions:
     """N steps, episode after episode, as raw float32 values. Every episode ends with a flag."""
 
     observations: np.ndarray
-    """[N, O]"""
+    """[N, O]: the readings. After `with_past`, the recent past follows them."""
     actions: np.ndarray
     """[N, A]. Discrete actions are one-hot, with bounds 0 and 1."""
     next_observations: np.ndarray
@@ -58,18 +71,12 @@ class Transitions:
     truncations: np.ndarray
     has_next: np.ndarray
     """[N]. False on an episode's last step if the source does not say what followed it."""
-    action_low: np.ndarray
-    action_high: np.ndarray
+    channels: Channels
+    outcomes: np.ndarray | None = None
+    """[N]: `SUCCEEDED` or `FAILED` where a termination's reason is known, and 0 elsewhere."""
     rewards: np.ndarray | None = None
     """[N]: the source's own, or None. Only scripted teachers and evaluation may read them."""
     file: Path | None = None
-    observation_names: Sequence[str] = ()
-    """[O]. By default `observation[0]` and so on."""
-    action_names: Sequence[str] = ()
-    """[A]"""
-    observation_keys: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """Each part's shape, in flattened order, if observations are dicts. `a/b` is a nested key."""
-    discrete: bool = False
     rate: float | None = None
     """Steps a second."""
     numbering: Numbering | None = None
@@ -82,17 +89,44 @@ class Transitions:
     simulator: Mapping[str, str | float] = field(default_factory=dict)
     """A Minari source's `eval_env_spec` and reference scores, to pass on to an export."""
 
-    def __post_init__(self) -> None:
-        for kind, values in (("observation", self.observations), ("action", self.actions)):
-            names = tuple(getattr(self, f"{kind}_names"))
-            if len(names) != values.shape[-1]:
-                names = numbered(kind, values.shape[-1])
-            object.__setattr__(self, f"{kind}_names", names)
+    @property
+    def has_past(self) -> bool:
+        return self.observations.shape[1] > len(self.channels.readings)
+
+    @property
+    def readings(self) -> np.ndarray:
+        """[N, O]: the observations without their past."""
+        return self.observations[:, : len(self.channels.readings)]
+
+    @property
+    def observation_names(self) -> tuple[str, ...]:
+        return Memory(self.channels).names if self.has_past else self.channels.reading_names
+
+    @property
+    def action_names(self) -> tuple[str, ...]:
+        return self.channels.action_names
 
     @property
     def input_names(self) -> tuple[str, ...]:
         """[O + A]: the names of the columns of `inputs`."""
         return (*self.observation_names, *self.action_names)
+
+    @property
+    def action_low(self) -> np.ndarray:
+        return self.channels.action_low
+
+    @property
+    def action_high(self) -> np.ndarray:
+        return self.channels.action_high
+
+    @property
+    def discrete(self) -> bool:
+        return self.channels.discrete
+
+    @property
+    def is_one_hot(self) -> bool:
+        """Discrete actions are, once they are loaded. A reader gives their numbers."""
+        return self.discrete and self.actions.shape[1] > 1 and bool(self.action_high.max() == 1)
 
     @property
     def cameras(self) -> tuple[str, ...]:
@@ -117,6 +151,22 @@ class Transitions:
             return episodes, steps
         return self.numbering.episodes[episodes], self.numbering.first_steps[episodes] + steps
 
+    @cached_property
+    def episode_names(self) -> np.ndarray:
+        """[E]: what label files and messages call each episode. That is the source's own number
+        or name. Joined files that reuse their numbers are counted through from 0."""
+        own, steps = self.source_numbers(self.episode_starts)
+        if self.numbering is None or self.numbering.files is None:
+            return own
+        files = self.numbering.files
+        begins = np.append(True, (own[1:] != own[:-1]) | (files[1:] != files[:-1]))
+        begins[1:] |= steps[1:] <= steps[:-1]
+        return own if len(np.unique(own)) == begins.sum() else np.cumsum(begins) - 1
+
+    def place(self, row: int) -> tuple[int | float | str, int]:
+        """A row's episode, as in `episode_names`, and its step in the source."""
+        return self.episode_names[self.episode_of_row[row]].item(), int(self.source_numbers(row)[1])
+
     def __len__(self) -> int:
         return len(self.observations)
 
@@ -132,6 +182,92 @@ class Transitions:
     @cached_property
     def episode_lengths(self) -> np.ndarray:
         return self.episode_ends - self.episode_starts
+
+    @cached_property
+    def episode_of_row(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.episode_ends)), self.episode_lengths)
+
+    @property
+    def end_reasons(self) -> np.ndarray:
+        """[E]: `cut off`, `failed`, `succeeded` or `unknown`."""
+        last = self.episode_ends - 1
+        outcomes = np.zeros(len(last), int) if self.outcomes is None else self.outcomes[last]
+        reasons = np.array(["unknown", "succeeded", "failed"])[outcomes]
+        return np.where(self.terminations[last], reasons, "cut off")
+
+    def ending_in(self, outcome: int) -> Self:
+        """These steps, with one reason for every termination."""
+        return replace(self, outcomes=(self.terminations * outcome).astype(np.int8))
+
+    @cached_property
+    def ages(self) -> np.ndarray:
+        """[N]: how many steps of its run came before each. A run goes on across a cut that
+        lost no step."""
+        last = self.episode_ends[:-1] - 1
+        joined = (self.next_observations[last] == self.observations[last + 1]).all(axis=1)
+        joined &= self.has_next[last] & ~self.terminations[last]
+        begins = np.zeros(len(self), np.int64)
+        begins[last[~joined] + 1] = last[~joined] + 1
+        return np.arange(len(self)) - np.maximum.accumulate(begins)
+
+    def without_past(self) -> Self:
+        if not self.has_past:
+            return self
+        width = len(self.channels.readings)
+        return replace(
+            self, observations=self.readings, next_observations=self.next_observations[:, :width]
+        )
+
+    def with_past(self, steps: int | None = None) -> Self:
+        """These steps as the env gives them: the readings, then the past `steps` steps. By
+        default that is the channels' own memory."""
+        if steps is None or steps == self.channels.memory:
+            return self if self.has_past or not self.channels.memory else self._remembered
+        bare = self.without_past()
+        return replace(bare, channels=replace(self.channels, memory=steps)).with_past()
+
+    @cached_property
+    def _remembered(self) -> Self:
+        memory = Memory(self.channels)
+        check_size(len(self), memory.width, self.actions.shape[1], remembered=True)
+        observations = memory.of_runs(self.observations, self.actions, self.ages)
+        successors = memory.advance(observations, self.actions, self.next_observations)
+        # To the last bit, an observation within an episode is the successor of the one before.
+        inner = np.flatnonzero(~(self.terminations | self.truncations))
+        successors[inner] = observations[inner + 1]
+        successors[~self.has_next] = observations[~self.has_next]
+        return replace(self, observations=observations, next_observations=successors)
+
+    def only(self, rows: np.ndarray | slice) -> Self:
+        """These rows' steps alone. An episode that loses its end is cut off."""
+        kept = np.arange(len(self))[rows]
+        terminations = self.terminations[kept]
+        last = np.append(np.diff(self.episode_of_row[kept]) > 0, True)
+        return replace(
+            self,
+            observations=self.observations[kept],
+            actions=self.actions[kept],
+            next_observations=self.next_observations[kept],
+            terminations=terminations,
+            truncations=last & ~terminations,
+            has_next=self.has_next[kept],
+            outcomes=None if self.outcomes is None else self.outcomes[kept],
+            rewards=None if self.rewards is None else self.rewards[kept],
+            numbering=None,
+            videos={},
+            file=None,
+        )
+
+    def cut(self, length: int) -> Self:
+        """Episodes of at most `length` steps. Each cut keeps its next observation."""
+        steps = np.arange(len(self)) - self.episode_starts[self.episode_of_row]
+        truncations = self.truncations | ((steps % length == length - 1) & ~self.terminations)
+        starts = np.flatnonzero(steps % length == 0)
+        files = self.numbering.files if self.numbering else None
+        if files is not None:
+            files = files[self.episode_of_row[starts]]
+        numbering = Numbering(*self.source_numbers(starts), files)
+        return replace(self, truncations=truncations, numbering=numbering)
 
     @property
     def complete(self) -> np.ndarray:
@@ -153,8 +289,22 @@ class Transitions:
 
     @cached_property
     def observation_moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and deviation by which policies standardise observations."""
+        """The mean and deviation of each value of an observation."""
         return moments(self.observations[self.spread_rows(1_000_000)])
+
+    @cached_property
+    def features(self) -> Features:
+        """What our policies derive from an observation, and take in its place."""
+        return Features.for_policy(self.channels)
+
+    @cached_property
+    def feature_moments(self) -> tuple[np.ndarray, np.ndarray]:
+        return moments(self.features(self.with_past().observations[self.spread_rows(1_000_000)]))
+
+    def standardised(self, observations: np.ndarray) -> np.ndarray:
+        """The input of our policies' networks, from observations with their past."""
+        mean, std = self.feature_moments
+        return (self.features(observations) - mean) / std
 
     @cached_property
     def fingerprint(self) -> str:
@@ -169,10 +319,6 @@ def spread(total: int, count: int) -> np.ndarray:
     return np.sort((np.arange(count) * (math.sqrt(5) - 1) / 2 % 1 * total).astype(int))
 
 
-def numbered(key: str, count: int) -> tuple[str, ...]:
-    return tuple(f"{key}[{index}]" for index in range(count))
-
-
 def one_hot(choices: ArrayLike, count: int) -> np.ndarray:
     """Whole numbers [...] from 0 to `count` - 1, as float32 [..., count]. `argmax` undoes it."""
     values = np.asarray(choices)
@@ -185,10 +331,17 @@ def one_hot(choices: ArrayLike, count: int) -> np.ndarray:
     return hot.astype(np.float32)
 
 
-def check_size(steps: int, observation_size: int, action_size: int) -> None:
+def check_size(
+    steps: int, observation_size: int, action_size: int, remembered: bool = False
+) -> None:
     """Refuse from shapes alone, before any value is read."""
     if steps == 0 or observation_size == 0 or action_size == 0:
         raise LeaseError("The dataset is empty. Pass one with at least one episode of steps.")
+    if remembered and observation_size > MAX_OBSERVATION_SIZE:
+        raise LeaseError(
+            f"With its past, an observation would hold {observation_size} values; the limit is "
+            f"{MAX_OBSERVATION_SIZE}. Lower --memory, or keep fewer channels."
+        )
     if observation_size > MAX_OBSERVATION_SIZE or action_size > MAX_ACTION_SIZE:
         raise LeaseError(
             f"A step holds {observation_size} observation and {action_size} action values; the "
@@ -201,23 +354,3 @@ def check_size(steps: int, observation_size: int, action_size: int) -> None:
             f"The dataset has {steps:,} steps; the limit at this width is {limit:,}. "
             "Keep fewer episodes."
         )
-
-
-def flatten(observations: Any, leading: tuple[int, ...] = ()) -> np.ndarray:
-    """An array, a dict of them or a list of dicts, to float32 [*leading, O].
-
-    Keys are sorted, whatever order they come in, and each part is read row by row.
-    """
-    if isinstance(observations, Mapping):
-        parts = [flatten(observations[key], leading) for key in sorted(observations)]
-        return np.concatenate(parts, axis=-1)
-    listed = isinstance(observations, list | tuple) or getattr(observations, "dtype", 0) == "O"
-    if listed and len(observations) and isinstance(observations[0], Mapping):
-        if any(one.keys() != observations[0].keys() for one in observations):
-            raise LeaseError("The observations of a batch have different keys. Give all the same.")
-        rows = np.stack([flatten(one) for one in observations])
-        return rows.reshape(*leading, -1) if leading else rows
-    return np.asarray(observations, np.float32).reshape(*leading, -1)
-
-
-Act = Callable[[np.ndarray], np.ndarray]

@@ -11,7 +11,9 @@ from gymnasium.wrappers import FlattenObservation
 
 from lease_envs.base.errors import LeaseError, LeaseWarning
 from lease_envs.builds.pipeline import load_or_build
-from lease_envs.data.transitions import flatten, one_hot
+from lease_envs.data.memory import Memory
+from lease_envs.data.observations import flatten
+from lease_envs.data.transitions import one_hot
 from lease_envs.learning.rewards.reward import Reward
 
 
@@ -66,18 +68,17 @@ class LearnedReward(gymnasium.Wrapper, RecordConstructorArgs):
         super().__init__(env)
         build = load_or_build(name)
         found = [flatdim(env.observation_space), flatdim(env.action_space)]
-        wanted = [flatdim(space) for space in build.spaces]
+        wanted = [len(build.channels.readings), len(build.channels.actions)]
         if found != wanted:
             raise LeaseError(
                 f"The env has {found[0]} observation and {found[1]} action values, but {name} was "
                 f"built on {wanted[0]} and {wanted[1]}. Wrap the env that the data was logged in."
             )
-        self._reward, self._actions = build.reward, build.spaces[1]
-        keys = (
-            build.manifest["description"]["observation_keys"]
-            if "description" in build.manifest
-            else {}
-        )
+        self._reward = build.reward
+        self._actions = build.spaces[1]
+        self._memory = Memory(build.channels)
+        self._ends = build.world.ends
+        keys = build.channels.keys
         space = (
             env.observation_space if isinstance(env.observation_space, Dict) else keyed_space(env)
         )
@@ -89,6 +90,9 @@ class LearnedReward(gymnasium.Wrapper, RecordConstructorArgs):
         self.paid_order = logged_order(env, bool(keys))
         self.paid_spaces = env.observation_space, env.action_space
 
+    def _readings(self, observation: Any) -> np.ndarray:
+        return flatten(observation)[None, self.paid_order].copy()
+
     def set_reward(self, reward: Reward) -> None:
         """Pay `reward`, such as a `Refiner`'s, from now on."""
         self._reward = reward
@@ -97,7 +101,7 @@ class LearnedReward(gymnasium.Wrapper, RecordConstructorArgs):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        self._before = flatten(observation)[self.paid_order].copy()
+        self._before = self._memory.begin(self._readings(observation))
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -106,6 +110,13 @@ class LearnedReward(gymnasium.Wrapper, RecordConstructorArgs):
             action = one_hot(action, int(self._actions.n)).ravel()
         else:
             action = np.clip(np.ravel(action), self._actions.low, self._actions.high)
-        reward = float(self._reward(self._before, action))
-        self._before = flatten(observation)[self.paid_order].copy()
+        reward = float(self._reward(self._before[0], action))
+        readings = self._readings(observation)
+        if (
+            terminated
+            and self._ends.failure is not None
+            and self._ends.failure(self._ends.features(readings))
+        ):
+            reward -= self._ends.failure_cost
+        self._before = self._memory.advance(self._before, np.array([action], np.float32), readings)
         return observation, reward, terminated, truncated, {**info, "original_reward": original}

@@ -6,9 +6,11 @@ import gymnasium
 import numpy as np
 
 from lease_envs.base.errors import LeaseError
+from lease_envs.builds.build import Build
 from lease_envs.builds.pipeline import load_or_build
-from lease_envs.envs.rules import Rules, checked_penalty
+from lease_envs.envs.rules import Rules, State, checked_penalty
 from lease_envs.learning.rewards.reward import Reward
+from lease_envs.learning.world.stepping import NO_ROW
 
 if TYPE_CHECKING:
     from lease_envs.tasks.pictures import Renderer
@@ -37,7 +39,7 @@ class ModelEnv(gymnasium.Env):
 
     def __init__(
         self,
-        name: str,
+        name: str | Build,
         report_uncertainty: bool = False,
         uncertainty_penalty: float = 0.0,
         *,
@@ -50,12 +52,14 @@ class ModelEnv(gymnasium.Env):
         self.report_uncertainty = report_uncertainty
         self.uncertainty_penalty = checked_penalty(uncertainty_penalty)
         self._rules = Rules.of(build, guided, keywords)
-        self.guide, self.paid_spaces = self._rules.guide, self._rules.spaces
+        self.guide = self._rules.guide
+        self.paid_spaces = self._rules.spaces
         self.observation_space, self.action_space = self._rules.spaces
-        self._limit, self._horizon = build.max_episode_steps, self._rules.keywords.horizon or np.inf
-        self._state: np.ndarray | None = None
-        self._mixture = np.zeros((1, build.dynamics.size), np.float32)
-        self._steps, self._distance = 0, 0.0
+        self._limit = build.max_episode_steps
+        self._horizon = self._rules.keywords.horizon or np.inf
+        self._state: State | None = None
+        self._steps = 0
+        self._distance = 0.0
         self._renderer: Renderer | None = None
         self.metadata = {"render_modes": []}
         if build.task is not None and build.task.robot.observes_pose:
@@ -64,7 +68,8 @@ class ModelEnv(gymnasium.Env):
             if render_mode == "rgb_array":
                 from lease_envs.tasks import pictures  # Only drawing needs MuJoCo.
 
-                self.render_mode, self._renderer = render_mode, pictures.Renderer(build.task)
+                self.render_mode = render_mode
+                self._renderer = pictures.Renderer(build.task)
 
     def set_reward(self, reward: Reward) -> None:
         """Pay `reward`, such as a `Refiner`'s, from now on."""
@@ -73,15 +78,23 @@ class ModelEnv(gymnasium.Env):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        """`options={"observation": ...}` says where to start."""
+        """`options={"observation": ...}` says where to start. Its set points are then held."""
         super().reset(seed=seed)
-        starts = self._rules.starts
+        rules = self._rules
         if (given := (options or {}).get("observation")) is not None:
-            starts = self._rules.checked_starts(given, 1)
-        self._state = state = starts[self.np_random.integers(len(starts))]
-        self._mixture = self._rules.mixtures(self._mixture, self.np_random)
-        self._steps, self._distance = 0, 0.0
-        return state.copy(), {}
+            observations = rules.checked_starts(given, 1)
+            rows = np.array([NO_ROW])
+        else:
+            pick = [self.np_random.integers(len(rules.starts))]
+            observations = rules.starts[pick]
+            rows = rules.start_rows[pick]
+        mixtures = rules.mixtures(
+            np.zeros((1, rules.world.dynamics.size), np.float32), self.np_random
+        )
+        self._state = State(observations, rows, mixtures)
+        self._steps = 0
+        self._distance = 0.0
+        return observations[0].copy(), {}
 
     def render(self) -> Any:
         if self._renderer is None or self._state is None:
@@ -89,28 +102,26 @@ class ModelEnv(gymnasium.Env):
                 "Only hopper, walker2d and halfcheetah builds can be drawn. Make the env with "
                 "render_mode='rgb_array', and call reset() first."
             )
-        return self._renderer.picture(self._state, self._distance)
+        return self._renderer.picture(self._state.observations[0], self._distance)
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if self._state is None:
             raise LeaseError("The episode has not begun. Call reset() before step().")
-        rules, info = self._rules, {}
-        action = rules.checked_actions(action, ())
-        if rules.plain and not (self.report_uncertainty or self.uncertainty_penalty):
-            action = action if rules.one_hot is None else rules.one_hot[action]
-            state, reward, ended = rules.world.step_one(self._state, action, self.np_random)
-        else:
-            states, rewards, ends, reported = rules.step(
-                self._state[None], action[None], self._mixture, self.np_random,
-                self.report_uncertainty, self.uncertainty_penalty,
-            )  # fmt: skip
-            state, reward, ended = states[0], rewards.item(), ends.item()
-            info = {key: value.item() for key, value in reported.items()}
-        self._state, self._steps = state, self._steps + 1
+        outcome = self._rules.step(
+            self._state,
+            self._rules.checked_actions(action, ())[None],
+            self.np_random,
+            report=self.report_uncertainty,
+            penalty=self.uncertainty_penalty,
+        )
+        self._state = outcome.state
+        self._steps += 1
         if self._renderer is not None:
-            self._distance += self._renderer.advance(state[None]).item()
+            self._distance += self._renderer.advance(outcome.state.observations).item()
         # Under gymnasium.make, which sets the spec, TimeLimit truncates where the caller chose.
         truncated = self._steps >= self._horizon or (
             self.spec is None and self._steps >= self._limit
         )
-        return state.copy(), reward, ended, truncated, info
+        info = {key: value.item() for key, value in outcome.info.items()}
+        observation = outcome.state.observations[0].copy()
+        return observation, outcome.rewards.item(), outcome.terminations.item(), truncated, info

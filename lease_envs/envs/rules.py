@@ -1,21 +1,22 @@
 """What the single and the batched env share: their keywords, and one step under them."""
 
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
-from typing import Annotated, Any, Literal, Self
+from functools import cache, partial
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from annotated_types import Interval
 from gymnasium.spaces import Box
 
-from lease_envs.base.arrays import Array, map_arrays, namespace, normal_like
+from lease_envs.base.arrays import Array, map_arrays, moments, namespace, normal_like
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.options import Count, Positive, Share, Weight, check_choice, validated
 from lease_envs.builds.build import Build
-from lease_envs.builds.guide import REACH
-from lease_envs.learning.policy import Policy, as_rows
+from lease_envs.data.observations import as_rows
+from lease_envs.learning.policies.guide import REACH
+from lease_envs.learning.policies.policy import Policy
 from lease_envs.learning.rewards.reward import Reward, scale_and_offset
-from lease_envs.learning.world import WorldModel
+from lease_envs.learning.world.model import NOT_FINITE, Step, WorldModel
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,33 @@ class Keywords:
 
 
 GUIDED = Keywords(
-    start="anywhere", horizon=100, reach=REACH, disagreement_penalty=0.3, max_disagreement=4.0,
-    noise=1.3, model_spread=1.5, margin=0.4, noise_floor=0.5,
-)  # fmt: skip
+    start="anywhere",
+    horizon=100,
+    reach=REACH,
+    disagreement_penalty=0.3,
+    max_disagreement=4.0,
+    noise=1.3,
+    model_spread=1.5,
+    margin=0.4,
+    noise_floor=0.5,
+)
+
+
+class State(NamedTuple):
+    """Of N episodes."""
+
+    observations: Array
+    rows: Array
+    """The rows of the logs from which exogenous channels are replayed."""
+    mixtures: Array
+    """[N, M]: each episode's weights for the elites."""
+
+
+class Outcome(NamedTuple):
+    state: State
+    rewards: Array
+    terminations: Array
+    info: dict[str, Array]
 
 
 def checked_penalty(penalty: float) -> float:
@@ -45,13 +70,14 @@ def checked_penalty(penalty: float) -> float:
     return penalty
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Rules:
     """On NumPy arrays, or after `convert` on tensors."""
 
     keywords: Keywords
     world: WorldModel
     starts: Array
+    start_rows: Array
     one_hot: Array | None
     """For discrete actions: the identity matrix."""
     guide: Policy | None
@@ -60,6 +86,9 @@ class Rules:
     spaces: tuple[Box, Any]
     """Of observations and of the agent's actions."""
     ending_costs: bool
+    """False where every step costs, or nobody knows, so that an end could be a prize."""
+    margins: Array | None
+    """[O]: the deviation of the nudge under which a state must not fail."""
     raw_inputs: np.ndarray | None
     """Logged steps on which to make a raw reward positive, where leaving the data must cost."""
 
@@ -71,62 +100,79 @@ class Rules:
         for name in given:
             check_choice("env keyword", name, defaults)
         keywords = validated(Keywords, defaults | given, name=str)
-        starts, (observations, actions) = build.start_states, build.spaces
-        transform, size = build.settings.reward.reward_transform, len(build.world.action_low)
-        guide, usual, raw_inputs = None, 0.0, None
-        guidance = cache(partial(build.guidance_on, device))  # The plain env trains none.
-        if keywords.start == "anywhere":
-            starts = guidance().starts
+        guidance = cache(partial(build.guidance_on, device))  # The plain env needs none.
+        anywhere = keywords.start == "anywhere"
+        cautious = keywords.disagreement_penalty or keywords.max_disagreement
+        size = len(build.world.action_low)
+        observations, actions = build.spaces
         if keywords.reach:
-            guide, actions = guidance().reaching(keywords.reach), Box(-1, 1, (size,))
-        if keywords.disagreement_penalty or keywords.max_disagreement:
-            usual = guidance().usual_disagreement
-            if transform == "raw":
-                raw_inputs = build.data.inputs(build.data.spread_rows(10_000))
-        if (scale := (dynamics := build.dynamics).noise_scale) is not None:
-            dynamics = replace(dynamics, noise_scale=np.maximum(scale, keywords.noise_floor))
+            actions = Box(-1, 1, (size,))
+            # A saved agent keeps its space, so `evaluate` can tell its outputs from actions.
+            vars(actions)["corrects"] = {"build": build.fingerprint, "reach": keywords.reach}
+        dynamics = build.dynamics
+        if dynamics.noise_scale is not None:
+            dynamics = replace(
+                dynamics, noise_scale=np.maximum(dynamics.noise_scale, keywords.noise_floor)
+            )
+        transform = build.settings.reward.reward_transform
+        raw_inputs = None
+        if cautious and transform == "raw":
+            raw_inputs = build.states.inputs(build.states.spread_rows(10_000))
+        margins = None
+        if keywords.margin and build.ending.reason in ("failure", "both"):
+            margins = (
+                keywords.margin * moments(build.data.readings[build.data.spread_rows(200_000)])[1]
+            )
         return cls(
-            keywords, replace(build.world, dynamics=dynamics, noise=keywords.noise), starts,
-            np.eye(size, dtype=np.float32) if build.discrete else None, guide, usual,
-            (observations, actions), transform != "negative", raw_inputs,
-        ).paying(build.reward)  # fmt: skip
-
-    @cached_property
-    def plain(self) -> bool:
-        """Whether a step is the world model's own, with nothing added."""
-        keywords = self.keywords
-        return not (
-            keywords.reach or keywords.model_spread or keywords.margin or self.usual_disagreement
-        )
+            keywords=keywords,
+            world=replace(build.world, dynamics=dynamics, noise=keywords.noise),
+            starts=guidance().starts if anywhere else build.start_states,
+            start_rows=guidance().start_rows if anywhere else build.start_rows,
+            one_hot=np.eye(size, dtype=np.float32) if build.discrete else None,
+            guide=guidance().reaching(keywords.reach) if keywords.reach else None,
+            usual_disagreement=guidance().usual_disagreement if cautious else 0.0,
+            spaces=(observations, actions),
+            ending_costs=build.ending.reason in ("none", "failure")
+            and transform in ("positive", "raw"),
+            margins=margins,
+            raw_inputs=raw_inputs,
+        ).paying(build.reward)
 
     def paying(self, reward: Reward, convert: Any = None) -> Self:
         if self.raw_inputs is not None and reward.scale:  # A constant reward stays constant.
-            scale, offset = scale_and_offset(reward.model.mean(self.raw_inputs), "positive")
+            scale, offset = scale_and_offset(
+                reward.model.mean(reward.seen(self.raw_inputs)), "positive"
+            )
             reward = replace(reward, scale=scale, offset=offset)
         if convert is not None:
             reward = replace(reward, model=map_arrays(reward.model, convert))
         return replace(self, world=replace(self.world, reward=reward))
 
     def convert(self, convert: Any) -> Self:
+        arrays = {
+            name: getattr(self, name) for name in ("starts", "start_rows", "one_hot", "margins")
+        }
         return replace(
             self,
             world=self.world.convert(convert),
-            starts=convert(self.starts),
-            one_hot=None if self.one_hot is None else convert(self.one_hot),
             guide=self.guide and self.guide.convert(convert),
+            **{name: convert(array) for name, array in arrays.items() if array is not None},
         )
 
     def checked_starts(self, observations: Any, count: int) -> np.ndarray:
         """A caller's first observation, or one for each of `count` envs, as [count, O]."""
         space = self.spaces[0]
+        memory = self.world.stepper.memory
         try:
-            rows = np.broadcast_to(as_rows(observations, space.shape[0]), (count, *space.shape))
+            rows = as_rows(observations, memory.channels)
+            rows = rows if rows.shape[-1] == memory.width else memory.begin(rows)
+            rows = np.broadcast_to(rows, (count, memory.width))
         except (LeaseError, ValueError, TypeError):
             rows = np.full((1, 1), np.nan)
         if not ((space.low <= rows) & (rows <= space.high)).all():
             raise LeaseError(
-                f"The first observation must hold {space.shape[0]} finite values within the env's "
-                "observation space, in the data's own units."
+                f"The first observation must hold {len(memory.channels.readings)} finite values "
+                "within the env's observation space, in the data's own units."
             )
         return rows.copy()
 
@@ -136,11 +182,12 @@ class Rules:
             if actions.shape != leading or not np.isin(actions, range(len(self.one_hot))).all():
                 raise LeaseError(f"Pass one whole number below {len(self.one_hot)} for each env.")
             return actions.astype(np.int64)
-        actions, shape = np.array(actions, np.float32), (*leading, len(self.world.action_low))
+        actions = np.array(actions, np.float32)
+        shape = (*leading, len(self.world.action_low))
         if actions.shape != shape:
             raise LeaseError(f"The action has shape {actions.shape}. Pass shape {shape}.")
         if np.count_nonzero(np.isfinite(actions)) < actions.size:  # Quicker than `all`.
-            raise LeaseError("The action holds NaN or infinity. Check the policy that made it.")
+            raise LeaseError(NOT_FINITE)
         return actions
 
     def mixtures(self, like: Array, rng: Any) -> Array:
@@ -148,41 +195,72 @@ class Rules:
         moves the mean prediction by about `model_spread` of the elites' deviations."""
         if not self.keywords.model_spread:
             return like
-        draws, size = normal_like(like, rng), like.shape[1]
-        return 1 / size + (draws - draws.mean(1)[:, None]) * (
-            self.keywords.model_spread / size**0.5
-        )
+        draws = normal_like(like, rng)
+        size = like.shape[1]
+        return 1 / size + (draws - draws.mean(1)[:, None]) * self.keywords.model_spread / size**0.5
 
     def step(
-        self, states: Array, actions: Array, mixtures: Array, rng: Any, report: bool, penalty: float
-    ) -> tuple[Array, Array, Array, dict[str, Array]]:
-        """The next states, rewards, terminations, and what was asked to be reported."""
-        keywords, guide, info = self.keywords, self.guide, {}
-        if guide is not None:
-            actions = guide.act((states - guide.observation_mean) / guide.observation_std, actions)
-        actions = actions if self.one_hot is None else self.one_hot[actions]
+        self, state: State, actions: Array, rng: Any, *, report: bool, penalty: float
+    ) -> Outcome:
+        """`report` asks for the uncertainties, and `penalty` charges for them."""
+        if self.guide is not None:
+            actions = self.guide.act(state.observations, actions)
         uncertain = report or penalty > 0
-        mixed = mixtures if keywords.model_spread else None
-        step = self.world.step(states, actions, rng, uncertain, self.usual_disagreement > 0, mixed)
-        rewards, ended = step.rewards, step.terminations
-        if keywords.margin and self.ending_costs:
-            away = keywords.margin * self.world.dynamics.input_std[: states.shape[1]]
-            ended = ended | self.world.terminated(
-                step.observations + away * normal_like(states, rng)
+        step = self.world.step(
+            state.observations,
+            actions if self.one_hot is None else self.one_hot[actions],
+            rng,
+            rows=state.rows,
+            every_elite=uncertain or self.usual_disagreement > 0,
+            mixtures=state.mixtures if self.keywords.model_spread else None,
+        )
+        if self.margins is not None:
+            readings = step.observations[:, : len(self.margins)]
+            step = self._failing(
+                step, self.world.ends.failed(readings + self.margins * normal_like(readings, rng))
             )
-        if step.disagreement is not None:
-            # The cost is a share of the reward, so it never turns one negative. A fall, which pays
-            # nothing from then on, is therefore never better than leaving the data.
-            excess = step.disagreement / self.usual_disagreement
-            kept = namespace(excess).exp(-keywords.disagreement_penalty * excess)
-            rewards = rewards - abs(rewards) * (1 - kept)
-            if keywords.max_disagreement and self.ending_costs:  # Else an end would be a prize.
-                ended = ended | (excess > keywords.max_disagreement)
-        if step.dynamics_uncertainty is not None:
-            both = step.dynamics_uncertainty + step.reward_uncertainty
-            rewards = rewards - penalty * both
-        if report:
-            info = {
-                key: getattr(step, key) for key in ("dynamics_uncertainty", "reward_uncertainty")
-            }
-        return step.observations, rewards, ended, info
+        if self.usual_disagreement:
+            step = self._kept_near_the_data(step)
+        info = self._uncertainties(state.observations, step) if uncertain else {}
+        rewards = (
+            self._charged(step.rewards, penalty * sum(info.values())) if penalty else step.rewards
+        )
+        following = State(step.observations, step.transition.rows, state.mixtures)
+        return Outcome(following, rewards, step.terminations, info if report else {})
+
+    def _failing(self, step: Step, failures: Array) -> Step:
+        rewards = step.rewards - self.world.ends.failure_cost * (failures & ~step.terminations)
+        return step._replace(rewards=rewards, terminations=step.terminations | failures)
+
+    def _kept_near_the_data(self, step: Step) -> Step:
+        assert step.transition.every is not None
+        reason = self.world.ends.reason
+        excess = (
+            self.world.dynamics.disagreement(step.transition.every[0]) / self.usual_disagreement
+        )
+        lost = 1 - namespace(excess).exp(-self.keywords.disagreement_penalty * excess)
+        # The cost is a share of the reward, so it never turns one negative. A fall, which pays
+        # nothing from then on, is therefore never better than leaving the data. A centred reward
+        # has no size of its own, so it loses a share of its whole range.
+        step = step._replace(
+            rewards=step.rewards - lost * (1 if reason == "unknown" else abs(step.rewards))
+        )
+        if self.keywords.max_disagreement and self.ending_costs:
+            step = self._failing(step, excess > self.keywords.max_disagreement)
+        return step
+
+    def _uncertainties(self, observations: Array, step: Step) -> dict[str, Array]:
+        moved = step.transition
+        assert moved.every is not None
+        steps = namespace(observations).concatenate([observations, moved.actions], 1)
+        return {
+            "dynamics_uncertainty": self.world.dynamics.uncertainty(*moved.every),
+            "reward_uncertainty": self.world.reward.uncertainty(steps),
+        }
+
+    def _charged(self, rewards: Array, cost: Array) -> Array:
+        """Where a fall pays 0 from then on, no cost takes a step below that."""
+        charged = rewards - cost
+        if self.world.ends.reason != "failure":
+            return charged
+        return namespace(rewards).maximum(charged, rewards.clip(None, 0))

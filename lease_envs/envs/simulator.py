@@ -1,6 +1,6 @@
 """Finding the real simulator in which a policy is scored. A learned env is never one."""
 
-import warnings
+import re
 from dataclasses import dataclass, replace
 
 import gymnasium
@@ -9,15 +9,30 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Discrete, flatdim
 from gymnasium.wrappers import TimeLimit
 
-from lease_envs.base.errors import LeaseError, LeaseWarning
+from lease_envs.base.errors import LeaseError, warn
 from lease_envs.builds.training_set import TrainingSet
 from lease_envs.data.transitions import Act
 from lease_envs.envs.learned_reward import LearnedReward, logged_order
 from lease_envs.envs.model_env import ModelEnv
 from lease_envs.tasks.simulation import episode_returns
+from lease_envs.tasks.table import TASKS
 
 _LEFT_OUT = (":Monitor", ":LearnedReward", ":RecordVideo", ":HumanRendering")
 """Wrappers that only watch, or that would hide the true reward."""
+
+_WRAPPERS = (
+    "ClipAction",
+    "DtypeObservation",
+    "FilterObservation",
+    "FlattenObservation",
+    "FrameStackObservation",
+    "RecordEpisodeStatistics",
+    "RescaleAction",
+    "RescaleObservation",
+    "TimeAwareObservation",
+    "TimeLimit",
+)
+"""Gymnasium's own, whose arguments are plain values."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,7 @@ class Scorer:
 
     def __call__(self, policy: Act, seed: int) -> dict[str, float]:
         """The mean true `return`, and its normalised `score` if there are references."""
+        getattr(policy, "reset", lambda: None)()
         mean = float(episode_returns(lambda x: policy(x[:, self.order]), self.envs, seed).mean())
         if self.references is None:
             return {"return": mean}
@@ -42,7 +58,34 @@ def _stored_spec(training_set: TrainingSet) -> EnvSpec | None:
         spec = EnvSpec.from_json(metadata[key]) if metadata.get(key) else None
         if spec and not str(spec.entry_point).endswith(":ModelEnv"):
             kept = (w for w in spec.additional_wrappers if not w.entry_point.endswith(_LEFT_OUT))
-            return replace(spec, additional_wrappers=tuple(kept))
+            spec = replace(spec, additional_wrappers=tuple(kept))
+            if (problem := _unknown_code(spec)) is None:
+                return spec
+            warn(
+                f"Training without evaluation: the dataset names {problem}. To score in its "
+                f"simulator, pass --eval-env-id, as in MODULE:{spec.id}."
+            )
+            return None
+    return None
+
+
+def _unknown_code(spec: EnvSpec) -> str | None:
+    """What making `spec` would run or open, beyond registered envs and Gymnasium's wrappers."""
+    ours = {task.robot.simulator for task in TASKS.values()}
+    known = [s for s in gymnasium.registry.values() if s.entry_point == spec.entry_point]
+    if spec.entry_point not in ours and not known:
+        return f"{spec.entry_point}, which is no registered env"
+    for wrapper in spec.additional_wrappers:
+        module, _, name = wrapper.entry_point.partition(":")
+        if name not in _WRAPPERS or module != getattr(gymnasium.wrappers, name).__module__:
+            return f"the wrapper {wrapper.entry_point}"
+    for key, value in spec.kwargs.items():
+        if (
+            isinstance(value, str)
+            and not re.fullmatch(r"[\w-]*", value)
+            and all(s.kwargs.get(key) != value for s in known)
+        ):
+            return f"{key}={value!r} for its env, which could be a file or code"
     return None
 
 
@@ -55,7 +98,7 @@ def _is_learned(env: gymnasium.Env) -> bool:
 def make_scorer(training_set: TrainingSet, env_id: str | None, episodes: int) -> Scorer | None:
     """In the env `env_id`, or else the dataset's simulator. None if there is neither.
 
-    With no `episodes`, no code that the dataset names is imported or run.
+    Of what a dataset names, only an env that is already registered is made.
     """
     data = training_set.data
     if episodes == 0 or (named := env_id or _stored_spec(training_set)) is None:
@@ -71,12 +114,12 @@ def make_scorer(training_set: TrainingSet, env_id: str | None, episodes: int) ->
     except Exception as error:  # An env's code can raise anything.
         if env_id:
             raise LeaseError(f"Cannot make --eval-env-id {env_id}: {error}") from error
-        warnings.warn(f"Training without evaluation. {error}", LeaseWarning, stacklevel=2)
+        warn(f"Training without evaluation. {error}")
         return None
     if _is_learned(first := envs[0]):
         raise learned
     found = [flatdim(first.observation_space), flatdim(first.action_space)]
-    wanted = [data.observations.shape[1], data.actions.shape[1]]
+    wanted = [len(data.channels.readings), data.actions.shape[1]]
     if found != wanted or isinstance(first.action_space, Discrete) != data.discrete:
         raise LeaseError(
             f"The simulator's observation holds {found[0]} values and its actions are "
@@ -88,5 +131,5 @@ def make_scorer(training_set: TrainingSet, env_id: str | None, episodes: int) ->
     metadata = training_set.dataset.storage.metadata
     low, high = metadata.get("ref_min_score"), metadata.get("ref_max_score")
     known = low is not None and high is not None and np.isfinite([low, high]).all() and low != high
-    order = logged_order(first, bool(data.observation_keys))
+    order = logged_order(first, bool(data.channels.keys))
     return Scorer(envs, order, (low, high) if known and not env_id else None)

@@ -9,11 +9,14 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from lease_envs.base.errors import LeaseError
+from lease_envs.builds.build import Build
 from lease_envs.builds.pipeline import load_or_build
-from lease_envs.envs.rules import Rules, checked_penalty
+from lease_envs.envs.rules import Rules, State, checked_penalty
 from lease_envs.learning.devices import choose_device, hidden_type
 from lease_envs.learning.rewards.reward import Reward
 from lease_envs.learning.training import with_hidden_type
+from lease_envs.learning.world.model import NOT_FINITE
+from lease_envs.learning.world.stepping import NO_ROW
 
 TensorStep = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]
 
@@ -33,7 +36,7 @@ class ModelVectorEnv(VectorEnv):
 
     def __init__(
         self,
-        name: str,
+        name: str | Build,
         num_envs: int = 1,
         report_uncertainty: bool = False,
         uncertainty_penalty: float = 0.0,
@@ -56,10 +59,12 @@ class ModelVectorEnv(VectorEnv):
         build = load_or_build(name, fingerprint)
         self.report_uncertainty = report_uncertainty
         self.uncertainty_penalty = checked_penalty(uncertainty_penalty)
-        self.num_envs, self.device = num_envs, choose_device(device)
+        self.num_envs = num_envs
+        self.device = choose_device(device)
         self.metadata = {"autoreset_mode": AutoresetMode(autoreset_mode), "render_modes": []}
         rules = Rules.of(build, guided, keywords, str(self.device))
-        self.guide, self.paid_spaces = rules.guide, rules.spaces
+        self.guide = rules.guide
+        self.paid_spaces = rules.spaces
         self.single_observation_space, self.single_action_space = rules.spaces
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
@@ -68,12 +73,14 @@ class ModelVectorEnv(VectorEnv):
         rules = rules.convert(self._tensor)
         dynamics = with_hidden_type(rules.world.dynamics, hidden_type(precision, self.device))
         self._rules = replace(rules, world=replace(rules.world, dynamics=dynamics))
-        self._starts = rules.starts
         self._generator = torch.Generator(self.device)
-        self._states = self._starts[:1].repeat(num_envs, 1)
+        self._state = State(
+            observations=rules.starts[:1].repeat(num_envs, 1),
+            rows=rules.start_rows[:1].repeat(num_envs),
+            mixtures=torch.zeros(num_envs, dynamics.size, device=self.device),
+        )
         self._steps = torch.zeros(num_envs, dtype=torch.int64, device=self.device)
         self._ended = torch.zeros(num_envs, dtype=torch.bool, device=self.device)
-        self._mixtures = torch.zeros(num_envs, dynamics.size, device=self.device)
         self._begun = False
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
@@ -87,27 +94,39 @@ class ModelVectorEnv(VectorEnv):
         """All that changes as the envs run, for a checkpoint."""
         random = self._generator.get_state()
         return {
-            "states": self._states,
+            "states": self._state.observations,
+            "rows": self._state.rows,
             "steps": self._steps,
             "ended": self._ended,
-            "mixtures": self._mixtures,
+            "mixtures": self._state.mixtures,
             "random": random,
         }
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        self._states, self._steps, self._ended, self._mixtures = (
-            state[k].to(self.device) for k in ("states", "steps", "ended", "mixtures")
-        )
+        # A checkpoint without rows is of a build that replays nothing.
+        own = {"rows": self._state.rows} | {
+            key: value.to(self.device) for key, value in state.items()
+        }
+        self._state = State(own["states"], own["rows"], own["mixtures"])
+        self._steps = own["steps"]
+        self._ended = own["ended"]
         self._generator.set_state(state["random"])
         self._begun = True
 
-    def _restart(self, mask: torch.Tensor) -> None:
-        picks = torch.randint(
-            len(self._starts), mask.shape, generator=self._generator, device=self.device
+    def _take(self, mask: torch.Tensor, new: State) -> None:
+        self._state = State(
+            observations=torch.where(mask[:, None], new.observations, self._state.observations),
+            rows=torch.where(mask, new.rows, self._state.rows),
+            mixtures=torch.where(mask[:, None], new.mixtures, self._state.mixtures),
         )
-        self._states = torch.where(mask[:, None], self._starts[picks], self._states)
-        if (fresh := self._rules.mixtures(self._mixtures, self._generator)) is not self._mixtures:
-            self._mixtures = torch.where(mask[:, None], fresh, self._mixtures)
+
+    def _restart(self, mask: torch.Tensor) -> None:
+        rules = self._rules
+        picks = torch.randint(
+            len(rules.starts), mask.shape, generator=self._generator, device=self.device
+        )
+        mixtures = rules.mixtures(self._state.mixtures, self._generator)
+        self._take(mask, State(rules.starts[picks], rules.start_rows[picks], mixtures))
         self._steps = self._steps * ~mask
         self._ended = self._ended & ~mask
 
@@ -131,9 +150,12 @@ class ModelVectorEnv(VectorEnv):
             self._generator.manual_seed(int(self.np_random.integers(2**63)))
         self._restart(mask := torch.ones_like(self._ended) if mask is None else mask)
         if observations is not None:
-            self._states = torch.where(mask[:, None], observations, self._states)
+            self._take(
+                mask,
+                State(observations, torch.full_like(self._steps, NO_ROW), self._state.mixtures),
+            )
         self._begun = True
-        return self._states.clone()
+        return self._state.observations.clone()
 
     @torch.no_grad()
     def step_tensors(self, actions: torch.Tensor) -> TensorStep:
@@ -145,22 +167,41 @@ class ModelVectorEnv(VectorEnv):
             raise LeaseError(
                 f"The action has shape {tuple(actions.shape)}. Pass {self.action_space.shape}."
             )
-        self._states, rewards, terminations, reported = self._rules.step(
-            self._states, actions.float() if actions.ndim == 2 else actions.long(), self._mixtures,
-            self._generator, self.report_uncertainty, self.uncertainty_penalty,
-        )  # fmt: skip
+        if actions.is_cpu and not actions.isfinite().all():
+            raise LeaseError(NOT_FINITE)
+        outcome = self._rules.step(
+            self._state,
+            actions.float() if actions.ndim == 2 else actions.long(),
+            self._generator,
+            report=self.report_uncertainty,
+            penalty=self.uncertainty_penalty,
+        )
+        if not actions.is_cpu:  # A check would wait for the device, so NaN shows in the reward.
+            outcome = outcome._replace(
+                rewards=outcome.rewards + 0 * actions.reshape(self.num_envs, -1).sum(1)
+            )
+        self._state = outcome.state
+        self._steps = self._steps + 1
 
         # In next-step mode, an env that has just ended spends this step on its reset.
-        resting, live, self._steps = self._ended, ~self._ended, self._steps + 1
-        terminations, truncations = terminations & live, (self._steps >= self._limit) & live
+        resting = self._ended
+        live = ~resting
+        terminations = outcome.terminations & live
+        truncations = (self._steps >= self._limit) & live
         self._ended = terminations | truncations
-        info = {key: value * live for key, value in reported.items()}
+        info = {key: value * live for key, value in outcome.info.items()}
         if mode == AutoresetMode.SAME_STEP:
-            info["final_obs"] = self._states
+            info["final_obs"] = self._state.observations
             self._restart(self._ended)
         elif mode == AutoresetMode.NEXT_STEP:
             self._restart(resting)
-        return self._states.clone(), rewards * live, terminations, truncations, info
+        return (
+            self._state.observations.clone(),
+            outcome.rewards * live,
+            terminations,
+            truncations,
+            info,
+        )
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -180,7 +221,8 @@ class ModelVectorEnv(VectorEnv):
         *results, extras = self.step_tensors(torch.from_numpy(actions).to(self.device))
         observations, rewards, terminations, truncations = (x.cpu().numpy() for x in results)
         info: dict[str, Any] = {key: value.cpu().numpy() for key, value in extras.items()}
-        finals, ended = info.pop("final_obs", None), terminations | truncations
+        finals = info.pop("final_obs", None)
+        ended = terminations | truncations
         info |= {f"_{key}": np.ones(self.num_envs, bool) for key in info}
         if finals is not None and ended.any():
             final_obs = np.full(self.num_envs, None)

@@ -5,17 +5,20 @@ import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from lease_envs.base.errors import LeaseWarning
+from lease_envs.base.errors import LeaseError, LeaseWarning, warn
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback import fingerprints
 from lease_envs.feedback.csv_table import COLUMNS, Kind, Table, read_table
+from lease_envs.feedback.numbering import Clip, Numbering
 from lease_envs.feedback.pairs import (
     LABEL_WORDS,
     MAX_LABELS,
@@ -28,23 +31,19 @@ from lease_envs.feedback.pairs import (
 ANSWERS = (*LABEL_WORDS, "skip")
 MAX_RANKED = 30
 _MAX_SKIPS = 40_000
+_BY_ORDER = (
+    "do not fit the logs' own numbers, so they are counted from 0 in the order of loading. If they "
+    "are meant as the logs' numbers, mend those that the logs lack."
+)
+_BY_SOURCE = (
+    "are taken as the logs' own numbers. If the file counts from 0 in the order of loading, "
+    "convert them."
+)
 _NUMBER = re.compile(r"[+-]?[0-9]{1,12}([.,][0-9]{0,30})?([eE][+-]?[0-9]{1,2})?")
 _THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _FLAGS = dict.fromkeys(["true", "yes", "y", "success"], 1.0) | dict.fromkeys(
     ["false", "no", "n", "failure", "fail"], 0.0
 )
-
-
-@dataclass(frozen=True)
-class Clip:
-    """Episodes and steps count from 0."""
-
-    episode: int
-    start: int
-    length: int
-
-    def rows(self, data: Transitions) -> np.ndarray:
-        return data.episode_starts[self.episode] + self.start + np.arange(self.length)
 
 
 @dataclass(frozen=True)
@@ -148,16 +147,24 @@ def _grade(kind: Kind, text: str, delimiter: str) -> float | None:
 class _RowParser:
     """From named cells to rows of `data`. A ValueError says what is wrong with the cells."""
 
-    def __init__(self, data: Transitions) -> None:
-        self._data, self._finder = data, fingerprints.ClipFinder(data)
-        self.found = self.moved = 0
+    def __init__(self, data: Transitions, numbering: Numbering) -> None:
+        self._data = data
+        self._numbering = numbering
+        self._by_order = Numbering.by_order(data)
+        self._finder = fingerprints.ClipFinder(data)
+        self.found = 0
+        self.moved = 0
         """Of the clips with fingerprints."""
 
     def _clip(self, cells: Mapping[str, str], side: str = "") -> Clip:
-        episode = _whole_number(f"{side}episode", cells[f"{side}episode"])
+        name = cells[f"{side}episode"]
+        if spelled := self._numbering.spelled(name):
+            name = spelled
+        elif not self._numbering.is_text:
+            name = str(_whole_number(f"{side}episode", name))
         own = f"{side}length"
         column = own if cells.get(own) or "length" not in cells else "length"
-        start, length = 0, None
+        start = length = None
         if cells.get(f"{side}start") or cells.get(column):
             start = _whole_number(f"{side}start", cells[f"{side}start"])
             if not (length := _whole_number(column, cells[column])):
@@ -165,37 +172,30 @@ class _RowParser:
         column = f"{side}fingerprint"
         wanted = fingerprints.from_text(column, cells.get(column, ""))
         if wanted == fingerprints.UNKNOWN:
-            return self._within(episode, start, length)
-        return self._follow(wanted, episode, start, length)
-
-    def _within(self, episode: int, start: int, length: int | None) -> Clip:
-        lengths = self._data.episode_lengths
-        if episode >= len(lengths):
-            raise ValueError(
-                f"there is no episode {episode}; the data has episodes 0 to {len(lengths) - 1}. "
-                "Count from 0, and check that the labels were given on this dataset."
-            )
-        length = length or int(lengths[episode])
-        if start + length > lengths[episode]:
-            raise ValueError(
-                f"steps {start} to {start + length - 1} lie outside episode {episode}, whose last "
-                f"step is {lengths[episode] - 1}. Start earlier or shorten the segment."
-            )
-        return Clip(episode, start, length)
-
-    def _follow(self, wanted: int, episode: int, start: int, length: int | None) -> Clip:
-        lengths = self._data.episode_lengths
-        fits = episode < len(lengths) and start + (length or 0) <= lengths[episode]
-        clip = self._within(episode, start, length) if fits else None
-        if clip is None or not self._finder.holds(wanted, clip.rows(self._data)):
-            if (length or 0) > lengths.max():
-                raise _Gone
-            found = self._finder.episode(wanted, start, np.arange(length) if length else None)
-            if found is None or start + (length or 0) > lengths[found]:
-                raise _Gone
-            clip, self.moved = self._within(found, start, length), self.moved + 1
+            return self._numbering.clip(name, start, length)
+        clip = self._in_place(wanted, name, start, length) or self._search(wanted, length)
         self.found += 1
         return clip
+
+    def _in_place(
+        self, wanted: int, name: str, start: int | None, length: int | None
+    ) -> Clip | None:
+        for numbering in (self._numbering, self._by_order):
+            with suppress(ValueError):
+                clip = numbering.clip(name, start, length)
+                if self._finder.holds(wanted, clip.rows(self._data)):
+                    return clip
+        return None
+
+    def _search(self, wanted: int, length: int | None) -> Clip:
+        lengths = self._data.episode_lengths
+        if (length or 0) > lengths.max():
+            raise _Gone
+        if (row := self._finder.first_row(wanted, np.arange(length) if length else None)) is None:
+            raise _Gone
+        episode, start = self._data.locate(row)
+        self.moved += 1
+        return Clip(episode, start, length or int(lengths[episode]))
 
     def pair(self, cells: Mapping[str, str], line: int = 0) -> Row:
         first, second = self._clip(cells, "first_"), self._clip(cells, "second_")
@@ -221,12 +221,12 @@ class _RowParser:
 
 def parse_row(cells: list[str], data: Transitions) -> Row:
     """From cells in the order of `COLUMNS`. A ValueError says what is wrong with them."""
-    return _RowParser(data).pair(dict(zip(COLUMNS, cells, strict=True)))
+    return _RowParser(data, Numbering.by_order(data)).pair(dict(zip(COLUMNS, cells, strict=True)))
 
 
 def parse_rating(cells: Mapping[str, str], data: Transitions) -> Rating:
     """From the cells `episode`, `rating`, `start` and `length`, as `parse_row`."""
-    return _RowParser(data).rating(cells)
+    return _RowParser(data, Numbering.by_order(data)).rating(cells)
 
 
 class Rows(NamedTuple):
@@ -238,8 +238,11 @@ class Rows(NamedTuple):
     moved: int
     bare: list[int]
     """The lines that have no fingerprints."""
+    note: str = ""
 
     def report(self, path: Path) -> None:
+        if self.note:
+            warn(f"Episodes and steps in {path} {self.note}")
         fingerprints.report_gone(f" in {path}", [f"line {line}" for line in self.gone], self.found)
         if self.bare and (self.gone or self.moved):
             warnings.warn(
@@ -252,16 +255,38 @@ class Rows(NamedTuple):
 
 
 def read_rows(table: Table, data: Transitions) -> Rows:
-    parser, rows, gone, bare, skips = _RowParser(data), {}, [], [], 0
+    """By the source's numbering. A file that fits only the order of loading is of format 1."""
+    by_order = partial(_read_rows, table, data, Numbering.by_order(data))
+    try:
+        rows = _read_rows(table, data, Numbering.of_source(data))
+    except LeaseError:
+        with suppress(LeaseError):
+            if data.numbering is not None:
+                return by_order()._replace(note=_BY_ORDER)
+        raise
+    with suppress(LeaseError):
+        if data.numbering is not None and rows.bare and by_order().by_lines != rows.by_lines:
+            return rows._replace(note=_BY_SOURCE)
+    return rows
+
+
+def _read_rows(table: Table, data: Transitions, numbering: Numbering) -> Rows:
+    parser = _RowParser(data, numbering)
+    rows = {}
+    gone = []
+    bare = []
+    skips = 0
     for span, cells in table.records():
         row: Row | Rating
-        line, found = span.start + 1, parser.found
+        line = span.start + 1
+        found = parser.found
         try:
             if table.kind == "preferred":
                 row = parser.pair(cells, line)
             else:
                 row = parser.rating(cells, line, table.kind, table.delimiter)
-            rows[span], skips = row, skips + row.skipped
+            rows[span] = row
+            skips += row.skipped
             bare += [line] * (parser.found == found and not row.skipped)
         except _Gone:
             gone.append(line)
@@ -318,26 +343,9 @@ def _check_rankings(table: Table, rows: Rows) -> None:
             raise table.refusal(min(lines.values()) - 1, cause)
 
 
-def _warn_of_other_numbering(path: Path, data: Transitions) -> None:
-    """A file that a person typed may use the source's numbers, which cannot be told from ours."""
-    episodes, steps = data.source_numbers(data.episode_starts)
-    for ours, (theirs, step) in enumerate(zip(episodes.tolist(), steps.tolist(), strict=True)):
-        if str(theirs).isdigit() and (int(theirs), step) != (ours, 0):
-            warnings.warn(
-                f"Episodes and steps in {path} count from 0, in the order that they were loaded. "
-                f"The logs number them otherwise: episode {ours} here starts at step {step} of "
-                f"their episode {theirs}. If the file uses the logs' numbers, convert them.",
-                LeaseWarning,
-                stacklevel=2,
-            )
-            return
-
-
 def read_file(path: Path, data: Transitions) -> Preferences:
     rows = read_rows(table := read_table(path), data)
     rows.report(path)
-    if rows.bare:
-        _warn_of_other_numbering(path, data)
     if table.kind == "rank":
         _check_rankings(table, rows)
     return to_preferences(rows.by_lines.values(), data, table.kind, path.name)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from lease_envs.base.errors import LeaseError
+from lease_envs.data.readers.header import MAX_TITLE_LINES, find_header
 
 Kind = Literal["preferred", "rating", "success", "rank"]
 """A file's kind is the name of its column of answers."""
@@ -16,20 +17,23 @@ COLUMNS = ("first_episode", "first_start", "second_episode", "second_start", "le
 _CLIP = ("episode", "start", "length", "fingerprint", "predicted")
 KNOWN: dict[Kind, tuple[str, ...]] = {
     "preferred": (
-        *COLUMNS, "first_length", "second_length", "first_fingerprint", "second_fingerprint",
+        *COLUMNS,
+        "first_length",
+        "second_length",
+        "first_fingerprint",
+        "second_fingerprint",
         "predicted",
     ),
     "rating": ("rating", *_CLIP),
     "success": ("success", *_CLIP),
     "rank": ("rank", "ranking", *_CLIP),
-}  # fmt: skip
+}
 _HEADERS = f"{','.join(COLUMNS)} or episode,rating or episode,success or ranking,episode,rank"
 _ANSWER_WORDS = {"first", "second", "tie", "skip"}
 _PLACE = re.compile(r"(^|_)(start|begin|end|stop|length|duration|steps?|frames?)$")
 
-MAX_FILE_BYTES, MAX_LINES = 10_000_000, 1_100_000
-_DELIMITERS = ",;\t| "
-_MAX_TITLE_LINES, _MAX_HEADER_LENGTH, _MAX_COLUMNS = 100, 100_000, 1000
+MAX_FILE_BYTES = 10_000_000
+MAX_LINES = 1_100_000
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,10 @@ def read_table(path: Path) -> Table:
         lines = file.readlines()
     if len(lines) > MAX_LINES:
         raise LeaseError(f"{path} is over the limit of {MAX_LINES:,} lines. Remove the empty ones.")
-    table = max(_possible_headers(path, lines or [""]), key=_likeness)
+    header = find_header(lines[: 2 * MAX_TITLE_LINES], _count_wanted)
+    names = [*map(_column_name, header.names)]
+    kind = max(KNOWN, key=lambda kind: _known_count(names, kind))
+    table = Table(path, lines, header.line, header.delimiter, names, kind)
     _check_header(table)
     return table
 
@@ -107,15 +114,14 @@ def _column_name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().strip('\ufeff"# ').lower())
 
 
-def _possible_headers(path: Path, lines: list[str]) -> Iterator[Table]:
-    """Whatever stands above the header is a title. NumPy starts a header with `#`."""
-    for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
-        text = [line[:_MAX_HEADER_LENGTH].lstrip("\ufeff").removeprefix("# ")]
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader(text, delimiter=delimiter, skipinitialspace=True), [])
-            names = [*map(_column_name, cells[:_MAX_COLUMNS])]
-            for kind in KNOWN:
-                yield Table(path, lines, index, delimiter, names, kind)
+def _known_count(names: list[str], kind: Kind) -> tuple[bool, int]:
+    known = {*names} & {*KNOWN[kind]}
+    return kind in known and len(known) > 1, len(known)
+
+
+def _count_wanted(cells: list[str]) -> int:
+    names = [*map(_column_name, cells)]
+    return max(_known_count(names, kind) for kind in KNOWN)[1]
 
 
 def _required(table: Table) -> list[str]:
@@ -127,14 +133,6 @@ def _required(table: Table) -> list[str]:
         return ["first_episode", "second_episode", "preferred"]
     lengths = ["first_length", "second_length"] if "first_length" in names else ["length"]
     return [*COLUMNS[:4], *lengths, "preferred"]
-
-
-def _likeness(table: Table) -> tuple[bool, bool, int, bool, int]:
-    """Any sentence is a row of cells between spaces, so that delimiter comes last."""
-    known = {*table.names} & {*KNOWN[table.kind]}
-    answered = table.kind in known and len(known) > 1
-    spaced = table.delimiter == " "
-    return answered and not spaced, answered, len(known), not spaced, -len(table.names)
 
 
 def _check_header(table: Table) -> None:

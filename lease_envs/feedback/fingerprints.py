@@ -8,6 +8,7 @@ import re
 import warnings
 import zlib
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from lease_envs.data.transitions import Transitions
 UNKNOWN = -1
 _TEXT = re.compile("h[0-9a-f]{14}")
 _MAX_NAMED = 30
+_HEADS: WeakKeyDictionary[Transitions, np.ndarray] = WeakKeyDictionary()
 
 
 def _checksum(observations: np.ndarray) -> int:
@@ -24,7 +26,7 @@ def _checksum(observations: np.ndarray) -> int:
 
 
 def clip_fingerprint(data: Transitions, rows: np.ndarray | slice) -> int:
-    observations = data.observations[rows]
+    observations = data.readings[rows]
     return _checksum(observations[0]) >> 8 << 32 | _checksum(observations)
 
 
@@ -44,29 +46,30 @@ def from_text(column: str, text: str) -> int:
 class ClipFinder:
     def __init__(self, data: Transitions) -> None:
         self._data = data
-        self._heads: dict[int, np.ndarray] = {}
 
-    def _heads_at(self, step: int) -> np.ndarray:
-        """[episodes]: the upper bits of the fingerprint of a clip that starts at `step`."""
-        data = self._data
-        if step not in self._heads:
-            self._heads[step] = heads = np.full(len(data.episode_lengths), UNKNOWN, np.int32)
-            reached = data.episode_lengths > step
-            firsts = (data.observations[data.episode_starts[reached] + step] + 0.0).astype("<f4")
-            heads[reached] = [zlib.crc32(first) >> 8 for first in firsts]
-        return self._heads[step]
+    @property
+    def _heads(self) -> np.ndarray:
+        """[N]: the upper bits of the fingerprint of a clip that starts at each row."""
+        if self._data not in _HEADS:  # A page reads its file again at every answer.
+            rows = np.ascontiguousarray(self._data.readings + 0.0, "<f4")
+            _HEADS[self._data] = np.array([zlib.crc32(row) >> 8 for row in rows], np.int32)
+        return _HEADS[self._data]
 
     def holds(self, fingerprint: int, rows: np.ndarray) -> bool:
         return rows[-1] < len(self._data) and clip_fingerprint(self._data, rows) == fingerprint
 
-    def episode(self, fingerprint: int, step: int, offsets: np.ndarray | None) -> int | None:
-        """The first episode that has this clip at `step`. `offsets` are the clip's rows less its
-        first; None stands for the whole episode."""
+    def first_row(self, fingerprint: int, offsets: np.ndarray | None) -> int | None:
+        """Where this clip starts, within one episode. `offsets` are its rows less its first; None
+        stands for a whole episode."""
         data = self._data
-        for episode in np.flatnonzero(self._heads_at(step) == fingerprint >> 32).tolist():
-            steps = np.arange(data.episode_lengths[episode]) if offsets is None else offsets
-            if self.holds(fingerprint, data.episode_starts[episode] + step + steps):
-                return episode
+        rows = np.flatnonzero(self._heads == fingerprint >> 32)
+        if offsets is None:
+            rows = np.intersect1d(rows, data.episode_starts)
+        for row in rows.tolist():
+            room = data.episode_ends[data.episode_of_row[row]] - row
+            steps = np.arange(room) if offsets is None else offsets
+            if steps.max() < room and self.holds(fingerprint, row + steps):
+                return row
         return None
 
 

@@ -6,16 +6,16 @@ import stat
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar, cast
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import locked, write_atomically
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.csv_labels import Clip, Pair, Rating, Row, read_rows
+from lease_envs.feedback.csv_labels import Pair, Rating, Row, read_rows
 from lease_envs.feedback.csv_table import COLUMNS, Kind, Table, read_table
 from lease_envs.feedback.fingerprints import clip_fingerprint, to_text
+from lease_envs.feedback.numbering import Clip, cells_of_clip
 
 Answer = TypeVar("Answer", bound=Row | Rating)
 _CONTENTS = {"preferred": "pairs", "rating": "ratings", "success": "success flags", "rank": "ranks"}
@@ -30,7 +30,8 @@ class _AnswerFile(Generic[Answer]):
     header: ClassVar[tuple[str, ...]]
 
     def __init__(self, path: Path, data: Transitions) -> None:
-        self.path, self._data = path.expanduser().resolve(), data
+        self.path = path.expanduser().resolve()
+        self._data = data
         self._turn = threading.Lock()  # Threads queue here, and so need not poll the file's lock.
         with locked(self.path):
             if not self.path.exists() or not self.path.stat().st_size:
@@ -70,8 +71,14 @@ class _AnswerFile(Generic[Answer]):
     def _cells(self, row: Answer) -> dict[str, object]:
         raise NotImplementedError
 
-    def _fingerprint(self, clip: Clip) -> str:
-        return to_text(clip_fingerprint(self._data, clip.rows(self._data)))
+    def _clip_cells(self, clip: Clip, side: str = "") -> dict[str, object]:
+        episode, start = cells_of_clip(clip, self._data)
+        return {
+            f"{side}episode": episode,
+            f"{side}start": start,
+            f"{side}length": clip.length,
+            f"{side}fingerprint": to_text(clip_fingerprint(self._data, clip.rows(self._data))),
+        }
 
     def add(self, row: Answer) -> Answer:
         """Store `row` unless its clips have an answer. Returns the row that the file holds."""
@@ -80,7 +87,8 @@ class _AnswerFile(Generic[Answer]):
                 if _clips(self._subject(stored)) == _clips(self._subject(row)):
                     return stored
             cells = self._cells(row) | {"predicted": row.predicted}
-            ending, line = "\r\n" if table.lines[0].endswith("\r\n") else "\n", io.StringIO()
+            ending = "\r\n" if table.lines[0].endswith("\r\n") else "\n"
+            line = io.StringIO()
             if not table.lines[-1].endswith(("\n", "\r")):
                 line.write(ending)
             writer = csv.writer(
@@ -116,9 +124,9 @@ class LabelFile(_AnswerFile[Row]):
         return row.pair
 
     def _cells(self, row: Row) -> dict[str, object]:
-        first, second = map(self._fingerprint, row.pair.clips)
-        prints = {"first_fingerprint": first, "second_fingerprint": second}
-        return asdict(row.pair) | prints | {"preferred": row.preferred}
+        first, second = row.pair.clips
+        sides = self._clip_cells(first, "first_") | self._clip_cells(second, "second_")
+        return sides | {"length": first.length, "preferred": row.preferred}
 
 
 class RatingFile(_AnswerFile[Rating]):
@@ -130,4 +138,4 @@ class RatingFile(_AnswerFile[Rating]):
 
     def _cells(self, row: Rating) -> dict[str, object]:
         rating = "skip" if row.rating is None else f"{row.rating:g}"
-        return asdict(row.clip) | {"rating": rating, "fingerprint": self._fingerprint(row.clip)}
+        return self._clip_cells(row.clip) | {"rating": rating}

@@ -26,15 +26,17 @@ MAX_LABELS = 10_000
 MAX_LABELLED_STEPS = 4_000_000
 """The number of labels times the longest segment."""
 SEGMENT_LENGTH = 50
-"""The steps in a clip, unless the user chooses another number."""
-NOMINAL_LENGTH = SEGMENT_LENGTH
-"""The steps that a graded clip counts as, where no pairs set that number."""
+"""The steps in a clip, unless the user chooses another number. A graded clip counts as no more."""
 _MAX_RIVALS = 40
 
 _BLANKS = {
-    "grades": np.nan, "scales": PAIR, "files": 0, "lines": 0, "clip_fingerprints": UNKNOWN,
+    "grades": np.nan,
+    "scales": PAIR,
+    "files": 0,
+    "lines": 0,
+    "clip_fingerprints": UNKNOWN,
     "clip_starts": 0,
-}  # fmt: skip
+}
 """What an optional field holds for a label that it says nothing of."""
 
 
@@ -119,11 +121,6 @@ class _Labels:
         return np.stack([self.lengths, second])
 
     @property
-    def mask(self) -> np.ndarray:
-        """[P, L]: true on the first clips' real steps, false on padding."""
-        return np.arange(self.first.shape[1]) < self.lengths[:, None]
-
-    @property
     def label_scales(self) -> np.ndarray:
         return np.full(len(self), PAIR) if self.scales is None else self.scales
 
@@ -140,7 +137,7 @@ class _Labels:
     @property
     def typical_length(self) -> float:
         pairs = self.side_lengths.min(axis=0)[~self.graded]
-        return float(pairs.mean() if len(pairs) else min(self.lengths.mean(), NOMINAL_LENGTH))
+        return float(pairs.mean() if len(pairs) else min(self.lengths.mean(), SEGMENT_LENGTH))
 
     @property
     def step_weights(self) -> np.ndarray:
@@ -290,15 +287,17 @@ class Preferences(_Labels):
         Labels whose clips are gone are left out with a warning, and other data is refused."""
         if self.clip_fingerprints is None or self.clip_starts is None:
             return self.given_on(data)
-        finder, sides = ClipFinder(data), np.stack([self.first, self.second])
-        gone, known = np.zeros(len(self), bool), self.clip_fingerprints[:, 0] != UNKNOWN
+        finder = ClipFinder(data)
+        sides = np.stack([self.first, self.second])
+        gone = np.zeros(len(self), bool)
+        known = self.clip_fingerprints[:, 0] != UNKNOWN
         for i, side, rows in self._clips():
-            wanted, step = int(self.clip_fingerprints[i, side]), int(self.clip_starts[i, side])
+            wanted = int(self.clip_fingerprints[i, side])
             if known[i] and not finder.holds(wanted, rows):
-                if (episode := finder.episode(wanted, step, rows - rows[0])) is None:
+                if (start := finder.first_row(wanted, rows - rows[0])) is None:
                     gone[i] = True
                 else:
-                    sides[side, i] += data.episode_starts[episode] + step - rows[0]
+                    sides[side, i] += start - rows[0]
         places = {i: self.place(i) for i in np.flatnonzero(gone).tolist()}
         names = [f"{at[0]} line {at[1]}" if at else f"label {i + 1}" for i, at in places.items()]
         report_gone("", names, int((known & ~gone).sum()))

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from lease_envs.base.errors import LeaseError
+from lease_envs.base.extras import missing_extra
 from lease_envs.data.loading import DatasetLike, load_with_rewards
 
 try:
     from d3rlpy.constants import ActionSpace
     from d3rlpy.dataset import Episode, InfiniteBuffer, ReplayBuffer
 except ImportError as error:
-    raise LeaseError("This needs d3rlpy: pip install d3rlpy==2.8.0") from error
+    raise missing_extra("d3rlpy", error) from error
 
 
 def to_d3rlpy(dataset: DatasetLike) -> ReplayBuffer:

@@ -4,83 +4,69 @@ import json
 from os import PathLike
 from pathlib import Path
 
-import numpy as np
+from onnx import ModelProto, TensorProto, checker, helper
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import write_atomically
-from lease_envs.learning.policy import Layers, Policy
+from lease_envs.integrations.tracing import Graph, Symbol
+from lease_envs.learning.policies.policy import LARGEST_READING, Policy
+from lease_envs.learning.policies.remembering import next_state, recall, state_size
 
-try:
-    from onnx import ModelProto, NodeProto, TensorProto, checker, helper, numpy_helper
-except ImportError as error:
-    raise LeaseError(
-        'Deploying needs the onnx extra. In the lease-rl folder, run: pip install ".[onnx]"'
-    ) from error
-
-OPSET, IR_VERSION = 17, 8
+OPSET = 17
+IR_VERSION = 8
 """Old enough for the runtimes found on robots: ONNX Runtime 1.12 and later."""
 
 
-class _Graph:
-    def __init__(self) -> None:
-        self.nodes: list[NodeProto] = []
-        self.constants: list[TensorProto] = []
-
-    def add(self, operator: str, *inputs: object, name: str = "", **attributes: object) -> str:
-        """A node, whose inputs are other nodes' names or constants. Returns its name."""
-        names = []
-        for value in inputs:
-            if not isinstance(value, str):
-                array, value = np.asarray(value, np.float32), f"constant_{len(self.constants)}"
-                self.constants.append(numpy_helper.from_array(array, value))
-            names.append(value)
-        name = name or f"{operator}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(operator, names, [name], **attributes))  # type: ignore[arg-type]
-        return name
-
-    def network(self, x: str, layers: Layers, activation: str) -> str:
-        for depth, (weight, bias) in enumerate(layers):
-            if depth and activation == "silu":
-                x = self.add("Mul", x, self.add("Sigmoid", x))
-            elif depth:
-                x = self.add(activation.title(), x)
-            x = self.add("Gemm", x, weight, bias, transB=1)
-        return x
-
-
 def to_onnx(policy: Policy) -> ModelProto:
-    """From `observations` [N, O] to `actions`, and `familiarity` [N] if the policy has it."""
-    graph, low, high = _Graph(), policy.action_low, policy.action_high
-    add, describe = graph.add, helper.make_tensor_value_info
-    x = add("Div", add("Sub", "observations", policy.observation_mean), policy.observation_std)
-    y = graph.network(x, policy.layers, policy.activation)
-    y = add("Tanh", y) if policy.squash == "tanh" else y
-    if policy.correction is not None:
-        moves = add("Clip", graph.network(x, policy.correction, policy.activation), -1, 1)
-        y = add("Add", y, add("Mul", moves, policy.reach))
-    if policy.squash == "argmax":
-        outputs = [
-            describe(add("ArgMax", y, name="actions", axis=1, keepdims=0), TensorProto.INT64, ["N"])
-        ]
+    """From `observations` [N, O] to `actions`, and `familiarity` [N] if the policy has it. A policy
+    with memory also takes `state`, zeros at first, and gives `next_state`."""
+    policy = policy.without_logged_rows()
+    graph = Graph()
+    describe = helper.make_tensor_value_info
+    inputs = [describe("observations", TensorProto.FLOAT, ["N", len(policy.observation_names)])]
+    outputs = []
+
+    def output(name: str, value: Symbol, *shape: int, kind: int = TensorProto.FLOAT) -> None:
+        graph.add("Identity", value, name=name)
+        outputs.append(describe(name, kind, ["N", *shape]))
+
+    given = Symbol(graph, "observations")
+    sound = abs(given) < LARGEST_READING
+    observations = readings = graph.where(sound, given, policy.usual_readings)
+    if policy.memory.steps:
+        inputs.append(describe("state", TensorProto.FLOAT, ["N", state_size(policy.memory)]))
+        state = Symbol(graph, "state")
+        observations = recall(
+            policy.memory, readings, graph.where(abs(state) < LARGEST_READING, state, 0)
+        )
+    actions = policy.act(observations)
+    if policy.channels.discrete:
+        output("actions", actions, kind=TensorProto.INT64)
     else:
-        scaled = add("Add", add("Mul", add("Add", y, 1), (high - low) / 2), low)
-        actions = add("Min", add("Max", scaled, low), high, name="actions")
-        outputs = [describe(actions, TensorProto.FLOAT, ["N", len(low)])]
-    if (coverage := policy.coverage) is not None:
-        points = coverage.points
-        others = add("Gemm", x, -2 * points, (points * points).sum(1), transB=1)
-        own = add("ReduceSumSquare", x, axes=[1], keepdims=0)
-        nearest = add("Relu", add("Add", add("ReduceMin", others, axes=[1], keepdims=0), own))
-        add("Exp", add("Mul", nearest, -np.log(2) / coverage.radius**2), name="familiarity")
-        outputs.append(describe("familiarity", TensorProto.FLOAT, ["N"]))
-    inputs = [describe("observations", TensorProto.FLOAT, ["N", len(policy.observation_mean)])]
+        output("actions", actions, len(policy.action_low))
+    if policy.coverage is not None:
+        familiarity = policy.coverage.familiarity(policy.reading_features(readings))
+        output("familiarity", familiarity * graph.min(graph.where(sound, 1, 0), axis=1))
+    if policy.memory.steps:
+        output(
+            "next_state",
+            next_state(policy.channels, observations, actions),
+            state_size(policy.memory),
+        )
+
     model = helper.make_model(
         helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
-        opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION,
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
         producer_name="lease-rl",
-    )  # fmt: skip
-    facts = {"observation_names": policy.observation_names, "action_names": policy.action_names}
-    facts |= {"action_low": low.tolist(), "action_high": high.tolist()}
+    )
+    facts = {
+        "observation_names": policy.observation_names,
+        "action_names": policy.action_names,
+        "action_low": policy.action_low.tolist(),
+        "action_high": policy.action_high.tolist(),
+        "doubts": policy.doubts,
+    }
     helper.set_model_props(model, {key: json.dumps(value) for key, value in facts.items()})
     checker.check_model(model, full_check=True)
     return model

@@ -9,9 +9,10 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import RescaleAction
 
 from lease_envs.base.errors import LeaseError
+from lease_envs.base.extras import missing_extra
 from lease_envs.builds.refiner import Refiner
-from lease_envs.data.transitions import flatten
-from lease_envs.envs.learned_reward import column_order
+from lease_envs.data.observations import flatten
+from lease_envs.envs.learned_reward import LearnedReward, column_order
 from lease_envs.envs.vector_env import ModelVectorEnv
 
 try:
@@ -28,7 +29,7 @@ try:
         VecEnvStepReturn,
     )
 except ImportError as error:
-    raise LeaseError("This needs stable-baselines3: pip install stable-baselines3") from error
+    raise missing_extra("sb3", error) from error
 
 
 class ModelVecEnv(VecEnv):
@@ -40,7 +41,12 @@ class ModelVecEnv(VecEnv):
 
     def reset(self) -> np.ndarray:
         observations, _ = self.env.reset(seed=self._seeds[0])
+        for index, options in enumerate(self._options):
+            if options:
+                only = {"reset_mask": np.arange(self.num_envs) == index}
+                observations, _ = self.env.reset(options=options | only)
         self._reset_seeds()
+        self._reset_options()
         return observations
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -97,6 +103,11 @@ class RefineCallback(BaseCallback):
                 "The training env does not pay a learned reward. Train in a LEASE env, or wrap "
                 "yours in lease_envs.LearnedReward."
             )
+        if self.training_env.env_is_wrapped(LearnedReward)[0] and self.refiner.channels.memory:
+            raise LeaseError(
+                "This build's rollouts have a memory, which a real env's observations lack. Refine "
+                "in a LEASE env, or build with --memory 0."
+            )
         self._view = _View(self.training_env, self.refiner.settings.selection.horizon)
         self.training_env.env_method("set_reward", self.refiner.reward)
 
@@ -121,10 +132,8 @@ class RefineCallback(BaseCallback):
                     return {key: rows(part) for key, part in stored.items()}
                 return stored.reshape(-1, *stored.shape[2:])[:count]
 
-            observations, actions = (
-                self._view.raw(rows(buffer.observations), count),
-                rows(buffer.actions),
-            )
+            observations = self._view.raw(rows(buffer.observations), count)
+            actions = rows(buffer.actions)
             continuous = isinstance(self.model.action_space, Box)
             actions = self.model.policy.unscale_action(actions) if continuous else actions[:, 0]
             actions = self._view.raw_actions(observations, actions)
@@ -141,8 +150,11 @@ class _View:
             return envs.get_attr(name, 0)[0] if envs.has_attr(name) else default
 
         self.paid_observations, self.paid_actions = attribute("paid_spaces", None)
-        self.order, self.guide = attribute("paid_order", slice(None)), attribute("guide", None)
-        self.wrappers, self.horizon, self.calls = list[VecEnv](), horizon, 0
+        self.order = attribute("paid_order", slice(None))
+        self.guide = attribute("guide", None)
+        self.wrappers: list[VecEnv] = []
+        self.horizon = horizon
+        self.calls = 0
         while isinstance(envs, VecEnvWrapper):
             self.wrappers.insert(0, envs)
             envs = envs.venv
@@ -174,11 +186,9 @@ class _View:
             }
         else:
             seen = seen.reshape(len(seen), *self.space.shape or ())
-        begins, count, self.calls = (
-            self.calls % self.horizon == 0,
-            len(observations),
-            self.calls + 1,
-        )
+        begins = self.calls % self.horizon == 0
+        count = len(observations)
+        self.calls += 1
         for index, wrapper in enumerate(self.wrappers):
             if isinstance(wrapper, VecNormalize):
                 seen = wrapper.normalize_obs(seen)

@@ -3,14 +3,14 @@
 import numpy as np
 import torch
 
-from lease_envs.base.errors import LeaseError
+from lease_envs.base.extras import missing_extra
 from lease_envs.data.loading import DatasetLike, load_with_rewards
 
 try:
     from tensordict import TensorDict
     from torchrl.data import TensorDictReplayBuffer, TensorStorage
 except ImportError as error:
-    raise LeaseError("This needs TorchRL: pip install torchrl") from error
+    raise missing_extra("torchrl", error) from error
 
 
 def to_torchrl(dataset: DatasetLike, batch_size: int = 256) -> TensorDictReplayBuffer:

@@ -1,33 +1,42 @@
-"""Algorithm 1 of the paper, with a cloned policy in the agent's place."""
+"""Algorithm 1 of the paper, with a clone of the logs in the agent's place."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
+from lease_envs.data.features import Features
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import Preferences
-from lease_envs.learning.cloning import clone_behaviour, fit_imitator
 from lease_envs.learning.devices import CPU
-from lease_envs.learning.dynamics import Dynamics, DynamicsRecord, Termination, TerminationRecord
-from lease_envs.learning.dynamics_training import fit_dynamics, fit_termination
-from lease_envs.learning.episodes import calibrate, horizon_of
+from lease_envs.learning.judging.episodes import calibrate, judged_length
+from lease_envs.learning.policies.cloning import fit_imitator
 from lease_envs.learning.refinement import Update, generate_pairs, update_reward
+from lease_envs.learning.rewards.endings import TRANSFORMS, Ending, find_ending
 from lease_envs.learning.rewards.fitting import pretrain
 from lease_envs.learning.rewards.reward import Reward
 from lease_envs.learning.settings import Settings
 from lease_envs.learning.validation import RewardResults, choose_reward
-from lease_envs.learning.world import WorldModel
-from lease_envs.tasks.table import Task, never_ends
+from lease_envs.learning.world.dynamics import Dynamics, DynamicsRecord
+from lease_envs.learning.world.dynamics_training import fit_dynamics
+from lease_envs.learning.world.ends import Ends, TerminationRecord
+from lease_envs.learning.world.ends_training import fit_ends
+from lease_envs.learning.world.model import WorldModel
+from lease_envs.learning.world.stepping import Stepper
+from lease_envs.tasks.table import Task
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Learned:
-    dynamics: tuple[Dynamics, DynamicsRecord]
-    termination: tuple[Termination | None, TerminationRecord]
+    world: WorldModel
+    """With the selected reward."""
+    settings: Settings
+    """With the reward's transform filled in."""
+    ending: Ending
     pretrained: Reward
     update: Update | None
-    selected: Reward
+    dynamics_record: DynamicsRecord
+    termination_record: TerminationRecord
     results: RewardResults
 
 
@@ -35,54 +44,108 @@ def lease(
     data: Transitions,
     preferences: Preferences,
     settings: Settings,
+    *,
+    features: Features,
     task: Task | None = None,
-    dynamics: tuple[Dynamics, DynamicsRecord] | None = None,
+    trained: tuple[Dynamics, DynamicsRecord] | None = None,
     device: torch.device = CPU,
 ) -> Learned:
-    """`dynamics` is a model that has been trained on this data already."""
+    """`data` has its past, and `features` are what the reward sees of it. `trained` is a
+    transition model of this very data, to be used in place of a new one."""
+    longest = settings.max_episode_steps
+    assert longest is not None
+
     # Line 2: train the transition ensemble (Eq. 4).
-    model, record = dynamics or fit_dynamics(data, settings.dynamics, settings.seed, device)
-    ending: tuple[Termination | None, TerminationRecord] = None, {"rule": "task"}
-    if task is None:
-        rng, steps = settings.stream("termination"), settings.dynamics.termination_steps
-        ending = fit_termination(data, model, rng, steps)
-    rule = task.robot.terminated if task else ending[0] or never_ends
+    dynamics, record = trained or fit_dynamics(data, settings.dynamics, settings.seed, device)
 
     # Line 3: pretrain the reward on the labelled pairs (Eq. 3).
-    pretrained = pretrain(data, labelled := preferences.segments(data), settings, str(device))
+    labelled = preferences.segments(data)
+    pretrained = pretrain(data, labelled, settings, features, str(device))
 
-    world = WorldModel(model, pretrained, rule, data.action_low, data.action_high)
-    if dynamics is None and settings.dynamics.dynamics_calibration and data.terminations.any():
-        world, record = _calibrated(world, record, data, settings, device)  # Ours, not the paper's.
+    # Ours: the reason for episodes' ends gives the reward its sign. A rule says when they come.
+    ending = find_ending(data, pretrained, settings.reward.reward_transform)
+    settings = settings.filled(reward_transform=TRANSFORMS[ending.reason])
+    pretrained = pretrained.transformed(data, settings.reward.reward_transform)
+    world = WorldModel(
+        stepper=Stepper.of(data),
+        dynamics=dynamics,
+        reward=pretrained,
+        ends=Ends(Features.of_readings(data.channels), reason=ending.reason, longest=longest),
+        action_low=data.action_low,
+        action_high=data.action_high,
+    )
+    termination: TerminationRecord = {"rule": "task"}
+    if task is None:
+        steps = settings.dynamics.termination_steps
+        ends, termination = fit_ends(data, world, steps, settings.stream("termination"))
+    else:
+        ends = replace(world.ends, rule=task.robot.terminated)
+    world = replace(world, ends=ends)
+
+    # Ours: the model's noise is scaled until a clone of the logs lasts as long as they do.
+    refining = settings.refining
+    calibrates = (
+        settings.dynamics.dynamics_calibration
+        and data.terminations.any()
+        and dynamics.noise_scale is None
+    )
+    rng = settings.stream("calibration")
+    if calibrates or refining.refinement != "fewer":
+        imitator = fit_imitator(data, refining.cloning_steps, rng, device)
+    if calibrates:
+        episodes = np.arange(len(data.episode_ends))
+        length = judged_length(data, ends.longest)
+        scale = calibrate(
+            world, imitator, episodes, length=length, by="lengths", rng=rng, device=device
+        )
+        world = replace(
+            world, dynamics=replace(dynamics, noise_scale=np.array([scale], np.float32))
+        )
+        record = record | {"noise_scale": scale}
 
     generated = update = None
-    if (refining := settings.refining).refinement != "fewer":
+    if refining.refinement != "fewer":
         # Lines 5 to 7: roll out unlabelled pairs in the transition model.
-        rng, horizon = settings.stream("rollouts"), settings.selection.horizon
-        policy = clone_behaviour(data, refining.cloning_steps, rng, device)
-        generated = generate_pairs(world, data, policy, refining.generated_pairs, horizon, rng)
+        rng = settings.stream("rollouts")
+        starts = rng.integers(len(data), size=2 * refining.generated_pairs)
+        styles = data.episode_of_row[starts]
+        generated = generate_pairs(
+            world,
+            data,
+            lambda observations: imitator(observations, styles, rng),
+            starts=starts,
+            horizon=settings.selection.horizon,
+            rng=rng,
+        )
 
         # Lines 8 to 12: pseudo-label them, select (Eq. 8), and refit the reward once (Eq. 9).
-        update = update_reward(pretrained, data, labelled, generated, settings, str(device))
+        update = update_reward(
+            pretrained,
+            data=data,
+            labelled=labelled,
+            generated=generated,
+            settings=settings,
+            device=str(device),
+        )
         update.warn_if_empty()
 
     # Line 13, training the policy, is an agent's. `Refiner` runs lines 5 to 12 inside its loop.
     selected, results = choose_reward(
-        pretrained, update, data, preferences, generated, settings, str(device)
+        pretrained,
+        update,
+        data=data,
+        preferences=preferences,
+        generated=generated,
+        settings=settings,
+        device=str(device),
     )
-    return Learned((world.dynamics, record), ending, pretrained, update, selected, results)
-
-
-def _calibrated(
-    world: WorldModel,
-    record: DynamicsRecord,
-    data: Transitions,
-    settings: Settings,
-    device: torch.device,
-) -> tuple[WorldModel, DynamicsRecord]:
-    rng, episodes = settings.stream("calibration"), np.arange(len(data.episode_ends))
-    imitator = fit_imitator(data, settings.refining.cloning_steps, rng, device)
-    horizon = horizon_of(data, settings.max_episode_steps or int(data.episode_lengths.max()))
-    scale = calibrate(world, imitator, episodes, horizon, "lengths", rng, device)
-    dynamics = replace(world.dynamics, noise_scale=np.array([scale], np.float32))
-    return replace(world, dynamics=dynamics), record | {"noise_scale": scale}
+    return Learned(
+        world=replace(world, reward=selected),
+        settings=settings,
+        ending=ending,
+        pretrained=pretrained,
+        update=update,
+        dynamics_record=record,
+        termination_record=termination,
+        results=results,
+    )

@@ -18,10 +18,15 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         raise LeaseError(f"Cannot use --device {name} ({cause}). Try cpu or cuda.") from error
 
 
+def has_bfloat16() -> bool:
+    """Torch has no public way to ask. docs/results.md has what native bfloat16 gains."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def hidden_type(precision: str, device: torch.device) -> torch.dtype:
     """The type for products between hidden layers. Inputs and outputs stay in float32."""
     check_choice("precision", precision, ("auto", "float32", "bfloat16"))
     if precision == "auto":  # On a CPU that lacks it, bfloat16 is slower than float32.
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        native = device.type == "cpu" and has_bfloat16()
         precision = "bfloat16" if native else "float32"
     return getattr(torch, precision)

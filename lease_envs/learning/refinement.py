@@ -1,19 +1,18 @@
 """Lines 6 to 11 of Algorithm 1: roll out pairs, pseudo-label them, select, and refit once."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Literal, Required
 
 import numpy as np
 from typing_extensions import TypedDict
 
-from lease_envs.base.errors import LeaseWarning
+from lease_envs.base.errors import warn
 from lease_envs.data.transitions import Act, Transitions
 from lease_envs.feedback.pairs import TIE, SegmentPairs
 from lease_envs.learning.rewards.fitting import refit
 from lease_envs.learning.rewards.reward import Reward
 from lease_envs.learning.settings import Settings
-from lease_envs.learning.world import WorldModel
+from lease_envs.learning.world.model import WorldModel
 from lease_envs.tasks.table import Selection
 
 
@@ -21,16 +20,17 @@ def generate_pairs(
     world: WorldModel,
     data: Transitions,
     act: Act,
-    count: int,
+    *,
+    starts: np.ndarray,
     horizon: int,
     rng: np.random.Generator,
 ) -> SegmentPairs:
-    """Roll out `count` pairs from random logged states; return those that ran their full length.
+    """Roll out from the logged rows `starts`, whose two halves are paired with each other.
 
     A pair is dropped if either rollout terminates or leaves the model's bounds.
     """
-    starts = data.observations[rng.integers(len(data), size=2 * count)]
-    found = world.rollout(starts, act, horizon, rng)
+    count = len(starts) // 2
+    found = world.rollout(data.observations[starts], act, horizon, rng, starts)
     kept = (found.in_bounds & ~found.terminations).reshape(2, count, horizon).all(axis=(0, 2))
     inputs = np.concatenate([found.observations[:, :-1], found.actions], axis=-1)
     first, second = inputs.reshape(2, count, horizon, -1)[:, kept]
@@ -95,12 +95,10 @@ class Update:
 
     def warn_if_empty(self) -> None:
         if not self.kept.any():
-            warnings.warn(
+            warn(
                 f"None of the {self.record['pairs_made']} generated pairs was selected "
                 f"({self.record['pairs_dropped']} ended early), so the pretrained reward stays. "
-                "To keep more, lower --min-confidence or raise --max-uncertainty.",
-                LeaseWarning,
-                stacklevel=2,
+                "To keep more, lower --min-confidence or raise --max-uncertainty."
             )
 
 
@@ -113,6 +111,7 @@ def label_and_select(
 
 def update_reward(
     pretrained: Reward,
+    *,
     data: Transitions,
     labelled: SegmentPairs,
     generated: SegmentPairs,
@@ -124,7 +123,14 @@ def update_reward(
     reward = pretrained
     if kept.any():
         selected = replace(generated, labels=pseudo.labels)[kept]
-        reward = refit(pretrained, data, labelled, selected, settings, device)
+        reward = refit(
+            pretrained,
+            data=data,
+            labelled=labelled,
+            selected=selected,
+            settings=settings,
+            device=device,
+        )
     confident, certain = pseudo.tests(settings.selection)
     record: RefinementRecord = {
         "pairs_made": settings.refining.generated_pairs,

@@ -11,10 +11,24 @@ from annotated_types import Interval
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.options import Count, Positive, Seed, Share, Value, check_choice, validated
+from lease_envs.data.channels import Channels
 from lease_envs.tasks.table import Selection, Task
 
 GENERIC_SELECTION = Selection(10, 0.85, 0.08)
 """For data with no task: the most common row of Table II."""
+SMALL_PLANT_CHANNELS = 8
+ROBOT_SIZES = {
+    "dynamics_depth": 4,
+    "dynamics_width": 200,
+    "dynamics_steps": 3000,
+    "dynamics_unroll": 1,
+}
+SMALL_PLANT_SIZES = {
+    "dynamics_depth": 2,
+    "dynamics_width": 96,
+    "dynamics_steps": 1500,
+    "dynamics_unroll": 8,
+}
 
 
 @dataclass(frozen=True)
@@ -40,9 +54,9 @@ class RewardSettings:
 
     model: Literal["bayesian", "paper"] = "bayesian"
     """The reward model: our Bayesian one, or the paper's ensemble of networks."""
-    reward_transform: Literal["positive", "negative", "raw"] | None = None
-    """Maps the data's 1st and 99th percentile rewards to [0.5, 1.5] (positive: staying alive pays)
-    or [-1.5, -0.5] (negative: finishing pays). By default positive; raw for the paper's model."""
+    reward_transform: Literal["positive", "negative", "centred", "raw"] | None = None
+    """The reward's sign. By default it follows from why episodes end, and is raw for the paper's
+    model."""
     folds: Annotated[int, Interval(ge=0, le=100)] = 5
     """How many folds cross-validate the labels. 0 skips cross-validation."""
     reward_members: Annotated[int, Interval(ge=2, le=100)] = 3
@@ -83,27 +97,30 @@ class RefinementSettings:
     max_uncertainty: Share | None = None
     """A generated pair needs an uncertainty below this (kappa_tau). By default Table II's."""
     cloning_steps: Count = 2000
-    """Steps of behaviour cloning for the policy that drives a build's rollouts."""
+    """Steps of cloning for the policy that drives a build's rollouts. The guide takes double."""
 
 
 @dataclass(frozen=True)
 class DynamicsSettings:
-    """The transition model. Its sizes and batch are the paper's."""
+    """The transition model. For a robot, its sizes and batch are the paper's."""
 
     dynamics_members: Count = 7
     """How many networks are trained for the transition ensemble."""
     dynamics_elites: Count = 5
     """How many of them are kept: those with the least error on held-out episodes."""
-    dynamics_depth: Count = 4
-    """How many hidden layers each transition network has."""
-    dynamics_width: Count = 200
-    """How many units each of those layers has."""
+    dynamics_depth: Count | None = None
+    """How many hidden layers each transition network has. By default 4, or 2 for a small plant."""
+    dynamics_width: Count | None = None
+    """How many units each of those layers has. By default 200, or 96 for a small plant."""
+    dynamics_unroll: Annotated[int, Interval(ge=1, le=100)] | None = None
+    """How many of its own steps the model is trained on. By default 1, or 8 for a small plant."""
     dynamics_learning_rate: Positive = 1.2e-2
     """Adam's learning rate for the transition model. The paper's 1e-3 needs a longer run."""
     dynamics_batch_size: Count = 256
     """How many logged steps each network's batch holds."""
-    dynamics_steps: Count = 3000
-    """Training stops after this many steps, or earlier when the held-out error stops falling."""
+    dynamics_steps: Count | None = None
+    """Training stops after this many steps, or earlier when the held-out error stops falling. By
+    default 3,000, or 1,500 for a small plant."""
     dynamics_decay: bool = True
     """Lower the transition model's learning rate to 0 along a cosine."""
     dynamics_loss: Literal["weighted", "paper"] = "weighted"
@@ -126,6 +143,8 @@ class Settings:
     """Seeds scripted labels and all training."""
     bundled_steps: Annotated[int, Interval(ge=1, le=10_000_000)] = 100_000
     """How many steps the bundled source records from each of its policies."""
+    structure: Literal["found", "stated"] = "found"
+    """Whether roles, memory and the reward's relations are looked for, in logs without a task."""
     max_episode_steps: Count | None = None
     """The env's time limit. By default the task's, or the longest logged episode."""
     labels: LabelSettings = LabelSettings()
@@ -139,12 +158,12 @@ class Settings:
 
     def updated(self, **changes: object) -> Self:
         """A checked copy with some settings changed, each by its flat name."""
-        nested, names = asdict(self), self.flat()
+        nested = asdict(self)
+        names = self.flat()
         for name, value in changes.items():
             check_choice("setting", name, names)
-            next((s for s in nested.values() if type(s) is dict and name in s), nested)[name] = (
-                value
-            )
+            stages = (stage for stage in nested.values() if type(stage) is dict and name in stage)
+            next(stages, nested)[name] = value
         new = validated(type(self), nested)
         if new.dynamics.dynamics_elites > new.dynamics.dynamics_members:
             raise LeaseError("--dynamics-elites exceeds --dynamics-members. Lower the first.")
@@ -162,8 +181,14 @@ class Settings:
         return self.filled(
             **asdict(task.iql if task else GENERIC_SELECTION),
             segment_length=task.robot.segment_length if task else 50,
-            reward_transform="raw" if self.reward.model == "paper" else "positive",
-        )
+            reward_transform="raw" if self.reward.model == "paper" else None,
+        ).updated(structure="stated" if task else self.structure)
+
+    def for_channels(self, channels: Channels) -> Self:
+        """Size the transition model. A small plant has set points or memory, and few channels."""
+        is_plant = bool(channels.setpoints or channels.memory)
+        is_small = is_plant and len(channels.measured) <= SMALL_PLANT_CHANNELS
+        return self.filled(**(SMALL_PLANT_SIZES if is_small else ROBOT_SIZES))
 
     @property
     def selection(self) -> Selection:
@@ -178,20 +203,24 @@ class Settings:
 PRESETS = {
     "fast": Settings(),
     "paper": Settings(
+        structure="stated",
         labels=LabelSettings(segment_length=None),
         reward=RewardSettings(model="paper"),
         refining=RefinementSettings(check_refinement=False),
         dynamics=DynamicsSettings(
-            dynamics_learning_rate=1e-3, dynamics_steps=200_000, dynamics_decay=False,
-            dynamics_precision="float32", dynamics_loss="paper", dynamics_calibration=False,
+            dynamics_depth=4,
+            dynamics_width=200,
+            dynamics_unroll=1,
+            dynamics_learning_rate=1e-3,
+            dynamics_steps=200_000,
+            dynamics_decay=False,
+            dynamics_precision="float32",
+            dynamics_loss="paper",
+            dynamics_calibration=False,
             dynamics_training="paper",
         ),
     ),
-}  # fmt: skip
-
-
-FORMER_DEFAULTS = {"dynamics_learning_rate": 4e-3, "dynamics_steps": 4000}
-"""Of the builds that have no `dynamics_training`, which the same command must still reuse."""
+}
 
 
 def preset_settings(preset: str, **changes: object) -> Settings:

@@ -28,9 +28,14 @@ def to_numpy(model: Model) -> Model:
     return map_arrays(model, lambda tensor: tensor.detach().cpu().numpy().copy())
 
 
+def parameters_of(network: Any) -> list[torch.Tensor]:
+    return [*network.weights, *network.biases]
+
+
 def minimise(
     loss: Callable[[], torch.Tensor],
-    network: Any,
+    parameters: list[torch.Tensor],
+    *,
     steps: int,
     learning_rate: float,
     title: str,
@@ -38,12 +43,12 @@ def minimise(
     done: Callable[[int], bool] = lambda step: False,
     warm_up: int = 0,
 ) -> int:
-    """Adam on a network's weights and biases, until `done(steps so far)`. Returns that count.
+    """Adam on `parameters`, until `done(steps so far)`. Returns that count.
 
     With `decay`, the rate falls to 0 along a cosine. With `warm_up`, it first rises for that many
     steps, and Adam forgets old gradients sooner. Both make a high rate safe.
     """
-    parameters = [tensor.requires_grad_() for tensor in (*network.weights, *network.biases)]
+    parameters = [tensor.requires_grad_() for tensor in parameters]
     optimiser = torch.optim.Adam(
         parameters, learning_rate, (0.9, 0.99 if warm_up else 0.999), fused=True
     )

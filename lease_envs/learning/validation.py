@@ -1,13 +1,13 @@
 """Cross-validating a reward on its labels, and measuring it on held-out ones."""
 
-import warnings
 from typing import NamedTuple, Required
 
 import numpy as np
 from typing_extensions import TypedDict
 
 from lease_envs.base.console import progress
-from lease_envs.base.errors import LeaseWarning
+from lease_envs.base.errors import warn
+from lease_envs.data.features import Features
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import Preferences, SegmentPairs
 from lease_envs.learning.refinement import (
@@ -53,29 +53,36 @@ class CrossValidation(NamedTuple):
 def cross_validate(
     data: Transitions,
     preferences: Preferences,
+    *,
+    features: Features,
     generated: SegmentPairs | None,
     settings: Settings,
     device: str = "cpu",
 ) -> CrossValidation:
     """A fold's rewards are fitted to the labels that touch none of its episodes."""
-    labelled, (first, second, labels) = preferences.segments(data), preferences.comparisons()
+    labelled = preferences.segments(data)
+    first, second, labels = preferences.comparisons()
     units = folds.clip_units(preferences, data)
     dealt = folds.deal(preferences, units, settings.reward.folds, settings.stream("folds"))
     sides = np.stack([dealt[0, first], dealt[1, second]])
-    clear, answers = np.full(sides.shape, np.nan), dict[str, np.ndarray]()
+    clear = np.full(sides.shape, np.nan)
+    answers: dict[str, np.ndarray] = {}
     usable = [f for f in np.unique(dealt) if preferences[(dealt != f).all(axis=0)].informative]
     for fold in progress(usable, "Cross-validation", "fold") if usable else ():
         train = labelled[(dealt != fold).all(axis=0)]
-        rewards = {"pretrained": (reward := pretrain(data, train, settings, device))}
+        rewards = {"pretrained": (reward := pretrain(data, train, settings, features, device))}
         if generated is not None:
-            rewards["refined"] = update_reward(reward, data, train, generated, settings).reward
+            rewards["refined"] = update_reward(
+                reward, data=data, labelled=train, generated=generated, settings=settings
+            ).reward
         for which, reward in rewards.items():
             probabilities = reward.probabilities(labelled)
             said = trust.with_mistakes(probabilities, reward.mistake_rate)
             answers[which] = np.where(sides == fold, said, answers.get(which, np.nan))
             if which == "pretrained":
                 clear = np.where(sides == fold, probabilities, clear)
-    ends, apart = np.stack([units[0, first], units[1, second]]), sides[0] == sides[1]
+    ends = np.stack([units[0, first], units[1, second]])
+    apart = sides[0] == sides[1]
     scores = {
         which: trust.cross_validation_record((np.fmin(*p) + np.fmax(*p)) / 2, labels, ends, apart)
         for which, p in answers.items()
@@ -87,6 +94,7 @@ def cross_validate(
 def choose_reward(
     pretrained: Reward,
     update: Update | None,
+    *,
     data: Transitions,
     preferences: Preferences,
     generated: SegmentPairs | None,
@@ -102,7 +110,12 @@ def choose_reward(
         and record["pairs_kept"]
     )
     scores, probabilities = cross_validate(
-        data, preferences, generated if checked else None, settings, device
+        data,
+        preferences,
+        features=pretrained.features or Features.plain(data.channels),
+        generated=generated if checked else None,
+        settings=settings,
+        device=device,
     )
     hurts = "refined" in scores and scores["refined"]["log_loss"] > scores["pretrained"]["log_loss"]
     selected = pretrained if update is None or hurts else update.reward
@@ -115,13 +128,11 @@ def choose_reward(
         if preferences.graded.any():
             results["suspected_grades"] = trust.suspected_grades(probabilities, preferences, data)
         if not score["better_than_chance"]:
-            warnings.warn(
+            warn(
                 "The labels predict each other no better than chance: cross-validated accuracy "
                 f"{score['accuracy']:.2f}, 95% interval {score['interval'][0]:.2f} to "
                 f"{score['interval'][1]:.2f}. Do not trust this reward. Give more labels, or check "
-                "that they follow one rule which the observations can show.",
-                LeaseWarning,
-                stacklevel=2,
+                "that they follow one rule which the observations can show."
             )
     return selected, results
 

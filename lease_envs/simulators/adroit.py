@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lease_envs.base.errors import LeaseError
+from lease_envs.base.extras import missing_extra
 from lease_envs.tasks.table import pen_dropped
 
 try:
@@ -16,10 +16,7 @@ try:
         from gymnasium_robotics.envs.adroit_hand.adroit_hammer import AdroitHandHammerEnv
         from gymnasium_robotics.envs.adroit_hand.adroit_pen import AdroitHandPenEnv
 except ImportError as error:
-    raise LeaseError(
-        "The pen, door and hammer simulators need the adroit extra. In the lease-rl folder, run: "
-        'pip install ".[adroit]"'
-    ) from error
+    raise missing_extra("adroit", error) from error
 
 Step = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
 

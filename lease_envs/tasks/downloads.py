@@ -1,7 +1,6 @@
 """The `d4rl` source: the paper's files and Uni-RLHF's labels, fetched and verified."""
 
 import os
-import time
 from pathlib import Path, PurePosixPath
 
 import pooch
@@ -18,7 +17,6 @@ UNI_RLHF_URL = (
 )
 TIMEOUT_SECONDS = 30
 """The longest silence of a server."""
-RETRY_PAUSES = (0.5, 3.0)
 CHECKSUMS: dict[str, str] = dict(
     line.split()
     for line in Path(__file__).with_name("checksums.txt").read_text().splitlines()
@@ -62,24 +60,18 @@ def _download(url: str, path: Path, checksum: str) -> None:
 
 
 def _fetch(base: str, name: str, remedy: str) -> Path:
-    url, path = f"{base.rstrip('/')}/{name}", home() / "downloads" / name
+    url = f"{base.rstrip('/')}/{name}"
+    path = home() / "downloads" / name
     with locked(home() / "downloads"):
         if path.is_file() and pooch.file_hash(str(path)) == CHECKSUMS[name]:
             return path
         path.parent.mkdir(parents=True, exist_ok=True)
         for killed in path.parent.glob(f".{path.name}.*"):
             killed.unlink()
-        for pause in (*RETRY_PAUSES, None):
-            try:
-                _download(url, path, CHECKSUMS[name])
-                break
-            except LeaseError:
-                raise
-            except (OSError, ValueError) as error:
-                status = getattr(getattr(error, "response", None), "status_code", None)
-                if pause is None or status in (401, 403, 404):
-                    raise LeaseError(
-                        f"Could not download {path.name} from {url} ({error}). {remedy}"
-                    ) from error
-                time.sleep(pause)
+        try:
+            _download(url, path, CHECKSUMS[name])
+        except (OSError, ValueError) as error:
+            raise LeaseError(
+                f"Could not download {path.name} from {url} ({error}). Try again. {remedy}"
+            ) from error
     return path

@@ -7,7 +7,8 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from lease_envs.data.transitions import Act, flatten
+from lease_envs.data.observations import flatten
+from lease_envs.data.transitions import Act
 from lease_envs.tasks.table import Robot, get_task
 
 
@@ -25,12 +26,18 @@ def make_simulator(task: str, **kwargs: Any) -> gymnasium.Env:
 
 
 def episode_returns(act: Act, envs: Sequence[gymnasium.Env], seed: int) -> np.ndarray:
-    """One episode in each env, with one call of `act` ([N, O] to [N, A]) a step for all."""
+    """One episode in each env, with one call of `act` ([N, O] to [N, A]) a step for all.
+
+    A policy with `reset` has it called. Row i stays episode i, also after it has ended.
+    """
+    getattr(act, "reset", lambda: None)()
     observations = np.stack([flatten(env.reset(seed=seed + i)[0]) for i, env in enumerate(envs)])
     returns = np.zeros(len(envs))
     running = list(range(len(envs)))
     while running:
-        for i, action in zip(running.copy(), act(observations[running]), strict=True):
+        for i, action in zip(
+            running.copy(), np.asarray(act(observations.copy()))[running], strict=True
+        ):
             observation, reward, terminated, truncated, _ = envs[i].step(action)
             observations[i] = flatten(observation)
             returns[i] += float(reward)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from lease_envs.apps.labelling.advice import MIN_LABELS, advise, agreement
 from lease_envs.apps.labelling.questions import Questions, Subject, clips_of, subject_of
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.csv_labels import Rating, Row, to_preferences
 from lease_envs.feedback.pairs import Preferences
-from lease_envs.learning.active import ActiveSampler, PoolPosterior
+from lease_envs.learning.rewards.active import ActiveSampler, PoolPosterior
+from lease_envs.learning.rewards.stopping import MIN_LABELS, advise, agreement
 
 
 class LabelCollector:
@@ -29,10 +29,13 @@ class LabelCollector:
         earlier: Preferences | None = None,
     ) -> None:
         """`earlier` holds a build's labels, to which the file adds."""
-        self.questions, self._data, self._sampler = questions, data, sampler
+        self.questions = questions
+        self._data = data
+        self._sampler = sampler
         self._file: Any = questions.file
         self._earlier = earlier
-        self._lock, self._fitter = threading.Lock(), ThreadPoolExecutor(1)
+        self._lock = threading.Lock()
+        self._fitter = ThreadPoolExecutor(1)
         self._shown: dict[Subject, str] = {}
         """What went to a page, each with the reward's guess if it is a check."""
         self._owners: dict[Subject, str | None] = {}
@@ -121,12 +124,12 @@ class LabelCollector:
         # A file that the user made may have no column to keep the guesses in.
         guesses = (row.predicted or self._shown.get(subject_of(row), "") for row in rows)
         guessed = [replace(row, predicted=guess) for row, guess in zip(rows, guesses, strict=True)]
-        checks, more = self.questions.checks(guessed)
+        checks = self.questions.checks(guessed)
         return {
             "labels": labels,
             "earlier": labels - given,
+            "ties": sum(isinstance(row, Row) and row.preferred == "tie" for row in rows),
             "skips": len(rows) - given,
             "last": asdict(subject_of(rows[-1])) if rows else None,
             **advise(labels, self._steadiness, checks)._asdict(),
-            **more,
         }

@@ -50,11 +50,21 @@ class Label:
 
         dataset = self.dataset[0] if len(self.dataset) == 1 else self.dataset or None
         page = prepare(
-            self.name, task=self.task, source=self.source, dataset=dataset, labels=self.labels,
-            segment_length=self.segment_length, chosen_channels=self.channels,
-            draw=import_function(self.draw), host=self.host, seed=self.seed,
-            read=self.read, mode=self.mode, episodes=self.episodes, camera=self.camera,
-        )  # fmt: skip
+            self.name,
+            task=self.task,
+            source=self.source,
+            dataset=dataset,
+            labels=self.labels,
+            segment_length=self.segment_length,
+            chosen_channels=self.channels,
+            draw=import_function(self.draw),
+            host=self.host,
+            seed=self.seed,
+            read=self.read,
+            mode=self.mode,
+            episodes=self.episodes,
+            camera=self.camera,
+        )
         server = page.listen(self.host, self.port)
         host = f"[{self.host}]" if ":" in self.host else self.host
         for note in page.notes:

@@ -14,7 +14,7 @@ _PROBED = 8
 
 def episodes_named(data: Transitions, names: Sequence[str]) -> np.ndarray:
     """By the logs' own numbers or names."""
-    known = data.source_numbers(data.episode_starts)[0].astype(str)
+    known = data.episode_names.astype(str)
     if unknown := [name for name in names if name not in known]:
         raise LeaseError(
             f"The logs have no episode {unknown[0]!r}. Pass --episodes as they number them, from "

@@ -4,7 +4,7 @@ import logging
 import shlex
 import socket
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,10 @@ from lease_envs.builds.inputs import choose_task_and_source, load_data
 from lease_envs.builds.names import build_folder
 from lease_envs.data.loading import DatasetLike
 from lease_envs.data.options import ReadOptions
+from lease_envs.data.roles.finding import find_roles
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import SEGMENT_LENGTH
-from lease_envs.learning.active import ActiveSampler
+from lease_envs.learning.rewards.active import ActiveSampler
 from lease_envs.learning.settings import Settings
 from lease_envs.tasks.clips import Draw
 from lease_envs.tasks.table import TASKS, Task
@@ -70,9 +71,9 @@ class _Logs:
 
 def _read_flags(read: ReadOptions) -> list[str]:
     words = []
-    for name, value in asdict(read).items():
+    for name, value in read.given().items():
         values = [*map(str, value if isinstance(value, tuple) else [value])]
-        words += [flag(name), *values] if value else []
+        words += [flag(name), *values]
     return words
 
 
@@ -80,7 +81,8 @@ def _open(
     name: str, task: str | None, source: str | None, dataset: DatasetLike | None, read: ReadOptions
 ) -> _Logs:
     target = f"my-{name}" if name in TASKS else name
-    taken, words = build_folder(target).exists(), ["lease", "build", target]
+    taken = build_folder(target).exists()
+    words = ["lease", "build", target]
     update = [*words, "--update"]
     if name not in TASKS and task is source is dataset is None and (built := find_build(name)):
         if read != ReadOptions():
@@ -94,7 +96,7 @@ def _open(
     if taken and (built := find_build(target)) and built.task == found:
         same = built.manifest["data"]["fingerprint"] == data.fingerprint
         if same and built.data.input_names == data.input_names:
-            return _Logs(data, found, built, update)
+            return _Logs(replace(data, channels=built.channels), found, built, update)
     words += ["--task", found.name] if found else []
     paths = dataset if isinstance(dataset, list | tuple) else [dataset]
     words += ["--dataset", *map(str, paths)] if source == "own" else ["--source", source]
@@ -127,8 +129,10 @@ def prepare(
             f"Pass a --segment-length from 1 to {MAX_SEGMENT_LENGTH}, and a --seed of 0 or more."
         )
     logs = _open(name, task, source, dataset, read or ReadOptions())
-    data, built, notes = logs.data, logs.built, []
-    main = list(main_inputs(built)) if built else []
+    data = logs.data if logs.built or logs.task else find_roles(logs.data)
+    built = logs.built
+    notes: list[str] = []
+    main = main_inputs(built) if built else []
     viewer = Viewer(data, logs.task, chosen_channels, main=main, camera=camera, draw=draw)
     notes += [viewer.note] if viewer.note else []
     if "--replace" in logs.command:

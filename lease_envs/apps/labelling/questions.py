@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from lease_envs.apps.labelling.advice import Checks
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.csv_labels import Clip, Pair, Rating, Row, parse_rating, parse_row
 from lease_envs.feedback.csv_table import COLUMNS
 from lease_envs.feedback.label_file import LabelFile, RatingFile
-from lease_envs.learning.active import ActiveSampler, PoolPosterior
-from lease_envs.learning.rewards.trust import wilson_interval
+from lease_envs.learning.rewards.active import ActiveSampler, PoolPosterior
+from lease_envs.learning.rewards.stopping import Checks
 
 Subject = Pair | Clip
 Taken = set[frozenset[int]]
@@ -65,8 +64,8 @@ class Questions(ABC):
         """The question of this `number`, and the reward's guess if it is a fair check."""
 
     @abstractmethod
-    def checks(self, rows: Sequence[Any]) -> tuple[Checks, dict[str, object]]:
-        """Also whatever else a reply's status says of them."""
+    def checks(self, rows: Sequence[Any]) -> Checks:
+        """How the reward's guesses have fared."""
 
 
 class PairQuestions(Questions):
@@ -88,7 +87,7 @@ class PairQuestions(Questions):
             return pair, ""
         return pair, "second" if self._sampler.probability(posterior, starts) > 0.5 else "first"
 
-    def checks(self, rows: Sequence[Row]) -> tuple[Checks, dict[str, object]]:
+    def checks(self, rows: Sequence[Row]) -> Checks:
         sides = {"first", "second"}
         hits = [r.predicted == r.preferred for r in rows if {r.predicted, r.preferred} <= sides]
         count, right = len(hits[-RECENT_CHECKS:]), sum(hits[-RECENT_CHECKS:])
@@ -96,12 +95,7 @@ class PairQuestions(Questions):
         if hits:
             text = f"Recent checks that it predicted: {right} of {count}."
         above_chance = (2 * sum(hits) - len(hits)) / max(len(hits), 1) ** 0.5
-        return Checks(len(hits), above_chance, text), {
-            "ties": sum(row.preferred == "tie" for row in rows),
-            "checks": count,
-            "hits": right,
-            "interval": wilson_interval(right / count, count) if hits else None,
-        }
+        return Checks(len(hits), above_chance, text)
 
 
 class RatingQuestions(Questions):
@@ -141,16 +135,16 @@ class RatingQuestions(Questions):
         against = np.stack([self._rivals, np.full_like(self._rivals, start)])
         return clip, f"{self._sampler.probability(posterior, against):.2f}"
 
-    def checks(self, rows: Sequence[Rating]) -> tuple[Checks, dict[str, object]]:
+    def checks(self, rows: Sequence[Rating]) -> Checks:
         points = []
         for row in rows:
             with suppress(ValueError):  # There was no guess, or a spreadsheet has rewritten it.
                 points += [] if row.rating is None else [(float(row.predicted), row.rating)]
         if len(points) < 5 or not np.ptp(points, axis=0).min() > 0:
-            return Checks(len(points), 0, "The reward guesses each rating before you give it."), {}
+            return Checks(len(points), 0, "The reward guesses each rating before you give it.")
         correlation = float(np.corrcoef(np.transpose(points))[0, 1])
         text = f"Its guesses and your ratings have a correlation of {correlation:.2f}."
-        return Checks(len(points), correlation * (len(points) - 1) ** 0.5, text), {}
+        return Checks(len(points), correlation * (len(points) - 1) ** 0.5, text)
 
 
 MODES: dict[str, type[Questions]] = {"pairs": PairQuestions, "ratings": RatingQuestions}

@@ -11,15 +11,14 @@ from lease_envs.apps.labelling.lookahead import Lookahead
 from lease_envs.apps.labelling.questions import Subject, subject_of
 from lease_envs.apps.player.viewer import STATIC, Viewer
 from lease_envs.base.errors import LeaseError
+from lease_envs.base.extras import missing_extra
 from lease_envs.feedback.csv_labels import Rating, Row
 
 try:
     import flask
     from werkzeug.exceptions import HTTPException
 except ImportError as error:
-    raise LeaseError(
-        'The labelling page needs the label extra. In the lease-rl folder: pip install ".[label]"'
-    ) from error
+    raise missing_extra("label", error) from error
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",

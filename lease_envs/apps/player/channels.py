@@ -10,6 +10,7 @@ import numpy as np
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.builds.build import Build
+from lease_envs.data.features import KINDS
 from lease_envs.data.transitions import Transitions
 
 MIN_SHARE, MAX_MAIN_INPUTS = 0.01, 6
@@ -74,13 +75,25 @@ def channels(data: Transitions, chosen: Sequence[str] = ()) -> list[Channel]:
     ]
 
 
-def main_inputs(build: Build) -> dict[int, float]:
-    """Each main input's share. Discrete actions count as one input, under their first column."""
-    data, shares = build.data, dict[int, float]()
+def main_features(build: Build) -> dict[int, float]:
+    """The share of each of the reward's main inputs. Discrete actions count as one, the first."""
+    kinds = [feature.kind for feature in build.reward_features.listed]
+    shares: dict[int, float] = {}
     for row in build.manifest["results"]["main_inputs"]:
         # The first release kept only a name such as observation[5].
-        column = row["column"] if "column" in row else columns_named(data, row["input"])[0]
-        column = min(column, data.observations.shape[1]) if data.discrete else column
+        column = row["column"] if "column" in row else columns_named(build.data, row["input"])[0]
+        if build.discrete and kinds[column] == "action":
+            column = kinds.index("action")
         shares[column] = shares.get(column, 0) + row["share"]
     ranked = sorted(shares.items(), key=lambda item: -item[1])[:MAX_MAIN_INPUTS]
     return {column: share for column, share in ranked if share >= MIN_SHARE}
+
+
+def main_inputs(build: Build) -> list[int]:
+    """The channels that the reward's main inputs are made of."""
+    columns = []
+    for place in main_features(build):
+        kind, column, other = build.reward_features.listed[place]
+        columns.append(column + len(build.channels.readings) * KINDS[kind].of_action)
+        columns += [other] if kind == "distance" else []
+    return [*dict.fromkeys(columns)]

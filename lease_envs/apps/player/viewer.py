@@ -41,10 +41,8 @@ class Clip(TypedDict):
 
 
 def place(data: Transitions, row: int) -> str:
-    """As a label file counts, and as the logs do if that differs."""
-    (episode, step), (own, _) = data.locate(row), data.source_numbers(row)
-    also = f" ({own} in the logs)" * (str(own) != str(episode))
-    return f"episode {episode}{also}, from step {step}"
+    episode, step = data.place(row)
+    return f"episode {episode}, from step {step}"
 
 
 class Viewer:
@@ -62,16 +60,20 @@ class Viewer:
         width: int = 640,
     ) -> None:
         """`main` holds the inputs to plot if none are chosen. Images are cut down to `width`."""
-        self.data, self.channels = data, channels(data, chosen_channels)
+        self.data = data
+        self.channels = channels(data, chosen_channels)
         count = MAIN_CHANNELS // 2 if data.cameras and not draw else MAIN_CHANNELS
-        self.main = list(main)[:count] or self._widest(count)
+        loops = [column for pair in data.channels.setpoints.items() for column in pair]
+        self.main = list(main)[:count] or [*dict.fromkeys(loops + self._widest(count))][:count]
         if camera is not None:
             if draw is not None or not data.cameras:
                 raise LeaseError("--camera needs logs with a camera, and no --draw. Leave it out.")
             check_choice("camera", camera, data.cameras)
         self.cameras = () if draw else data.cameras
         self.camera = camera or next(iter(self.cameras), None)
-        self._draw, self._width, self._lock = draw, width, threading.Lock()
+        self._draw = draw
+        self._width = width
+        self._lock = threading.Lock()
         self._robot: Frames | None = None
         self.note = NOT_THE_PICTURE if self.camera else ""
         if draw is not None:

@@ -20,7 +20,7 @@ class Reel:
     """Makes a report's clips, with only the plotted channels, and pictures while there is room."""
 
     def __init__(self, build: Build, chosen_channels: Sequence[str], camera: str | None) -> None:
-        main = list(main_inputs(build))
+        main = main_inputs(build)
         self.viewer = Viewer(
             build.data, build.task, chosen_channels, main=main, camera=camera, width=400
         )
@@ -50,7 +50,7 @@ class Reel:
 
 def extreme_clips(build: Build) -> dict[str, list[slice]]:
     """The best and the worst of a thousand random segments, each from an episode of its own."""
-    data = build.data
+    data = build.states
     length = min(int(build.preferences.lengths.max()), 100, max(data.episode_lengths.max() - 1, 1))
     starts = random_starts(data, 1000, length, np.random.default_rng(0))
     rows = starts[:, None] + np.arange(length)
@@ -65,7 +65,7 @@ def extreme_clips(build: Build) -> dict[str, list[slice]]:
 
 def extremes(build: Build, reel: Reel) -> list[list[Clip]]:
     def shown(word: str, rows: slice) -> Clip:
-        title = f"{word}: {build.reward.of(build.data.inputs(rows)).mean():.2f} a step"
+        title = f"{word}: {build.reward.of(build.states.inputs(rows)).mean():.2f} a step"
         return reel.clip(title, rows.start, rows.stop - rows.start)
 
     return [[shown(word, rows) for rows in found] for word, found in extreme_clips(build).items()]

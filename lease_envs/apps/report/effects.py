@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lease_envs.data.features import Features
 from lease_envs.data.transitions import Transitions
 from lease_envs.learning.rewards.reward import Reward
 
@@ -24,17 +25,20 @@ class Curve:
 
 def curve(reward: Reward, data: Transitions, column: int) -> Curve:
     """All other inputs keep their logged values, so one that is merely correlated stays flat."""
-    inputs, width = data.inputs(data.spread_rows(ROWS)), data.observations.shape[1]
-    choices = data.discrete and column >= width
-    logged = data.inputs(data.spread_rows(10_000))[:, column]
+    features = reward.features or Features.plain(data.channels)
+    inputs = features(data.inputs(data.spread_rows(ROWS)))
+    actions = [place for place, feature in enumerate(features.listed) if feature.kind == "action"]
+    choices = data.discrete and column in actions
+    logged = features(data.inputs(data.spread_rows(10_000)))[:, column]
     if choices:
         values = np.arange(data.actions.shape[1])
     elif len(values := np.unique(logged)) > POINTS:
         values = np.linspace(np.quantile(logged, 0.01), np.quantile(logged, 0.99), POINTS)
-    usual, changes = reward.model.members(inputs).mean(axis=1), []
+    usual = reward.model.members(inputs).mean(axis=1)
+    changes = []
     for value in values:
         if choices:
-            inputs[:, width:] = values == value
+            inputs[:, actions] = values == value
         else:
             inputs[:, column] = value
         changes.append(reward.scale * (reward.model.members(inputs).mean(axis=1) - usual))

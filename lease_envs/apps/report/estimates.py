@@ -10,10 +10,11 @@ from lease_envs.apps.report.clips import Reel
 from lease_envs.apps.report.runs import Run
 from lease_envs.base.errors import LeaseError
 from lease_envs.builds.build import Build
+from lease_envs.builds.contestants import as_contestant
 from lease_envs.builds.evaluation import evaluate
-from lease_envs.learning.episodes import MAX_HORIZON
-from lease_envs.learning.evaluation import Estimate, Estimates, Imagined
-from lease_envs.learning.policy import Policy, load_policy
+from lease_envs.learning.judging.episodes import MAX_EPISODE_STEPS
+from lease_envs.learning.judging.estimates import Estimate, Estimates, Imagined
+from lease_envs.learning.policies.policy import Policy, load_policy
 
 EPISODES = 2
 
@@ -28,44 +29,60 @@ class Judged:
 
 
 def _policy(run: Run, build: Build) -> Policy:
-    policy, data = load_policy(run.folder), build.data
-    sizes = len(policy.observation_mean), len(policy.action_low)
-    if sizes != (data.observations.shape[1], data.actions.shape[1]):
-        raise LeaseError("Its observations or actions are not those of this build.")
+    policy = load_policy(run.folder)
+    as_contestant(run.title, policy, build)  # It refuses a policy of other channels.
     return policy
 
 
 def side_by_side(build: Build, reel: Reel, episode: Imagined) -> list[Clip]:
     """An imagined episode, and the logged one that began in the same state."""
-    data, steps = build.data, len(episode.actions)
+    data = build.states
+    steps = len(episode.actions)
     last = np.arange(steps) == steps - 1
     imagined = replace(
-        data, observations=episode.observations, actions=episode.actions,
-        next_observations=episode.observations, terminations=np.zeros(steps, bool),
-        truncations=last, has_next=~last, file=None, numbering=None, videos={},
-    )  # fmt: skip
+        data,
+        observations=episode.observations,
+        actions=episode.actions,
+        next_observations=episode.observations,
+        terminations=np.zeros(steps, bool),
+        truncations=last,
+        has_next=~last,
+        outcomes=None,
+        file=None,
+        numbering=None,
+        videos={},
+    )
     viewer = Viewer(imagined, build.task)
-    clip = viewer.clip(f"Imagined: {build.reward(*episode).mean():.2f} a step", 0, steps)
+    clip = viewer.clip(
+        f"Imagined: {build.reward(episode.observations, episode.actions).mean():.2f} a step",
+        0,
+        steps,
+    )
     clip["place"] = f"{steps} steps in the model"
     if reel.viewer.has_pictures and not viewer.has_pictures:
         clip["missing"] = "The model imagines channels, not pictures."
-    nearest = abs(data.observations[data.episode_starts] - episode.observations[0]).sum(1).argmin()
-    start = int(data.episode_starts[nearest])
-    length = min(int(data.episode_lengths[nearest]), build.max_episode_steps, MAX_HORIZON)
+    start = int(data.episode_starts[episode.logged_episode])
+    length = min(
+        int(data.episode_lengths[episode.logged_episode]),
+        build.max_episode_steps,
+        MAX_EPISODE_STEPS,
+    )
     reward = build.reward.of(data.inputs(slice(start, start + length))).mean()
     return [reel.trimmed(clip), reel.clip(f"Logged: {reward:.2f} a step", start, length)]
 
 
 def judge(build: Build, runs: Sequence[Run], reel: Reel) -> tuple[list[Judged], Estimates | None]:
     """Each run under this build's reward, whatever it was trained on. Also the baselines."""
-    policies, problems, found = {}, {}, None
+    policies = {}
+    problems = {}
+    found = None
     for run in runs:
         try:
             policies[str(run.folder)] = _policy(run, build)
         except LeaseError as error:
             problems[str(run.folder)] = str(error)
     try:
-        found = evaluate(build.name, policies) if policies else None
+        found = evaluate(build, policies) if policies else None
     except (LeaseError, OSError) as error:
         problems |= dict.fromkeys(policies, str(error))
     judged = []

@@ -5,17 +5,18 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from lease_envs.apps.player.channels import main_inputs
+from lease_envs.apps.player.channels import main_features
 from lease_envs.apps.player.viewer import STATIC
-from lease_envs.apps.report import verdict
 from lease_envs.apps.report.clips import Reel, extremes, suspects
-from lease_envs.apps.report.comparison import compare
 from lease_envs.apps.report.effects import curve
 from lease_envs.apps.report.runs import common_unit, read_run
 from lease_envs.base.errors import LeaseError
+from lease_envs.base.extras import missing_extra
 from lease_envs.base.files import write_atomically
 from lease_envs.builds.build import Build, load_build
+from lease_envs.builds.comparison import compare
 from lease_envs.builds.summary import facts
+from lease_envs.builds.verdicts import Verdict, next_step, on_model, on_reward
 
 try:
     import jinja2
@@ -23,9 +24,7 @@ try:
 
     from lease_envs.apps.report import plots
 except ImportError as error:
-    raise LeaseError(
-        'The report needs the report extra. In the lease-rl folder, run: pip install ".[report]"'
-    ) from error
+    raise missing_extra("report", error) from error
 
 _HERE = Path(__file__).parent
 _SIGN = b": what LEASE learned</title>"
@@ -51,13 +50,19 @@ def _static(suffix: str) -> str:
     return "\n".join(file.read_text(encoding="utf-8") for file in files)
 
 
+def _title(build: Build, reel: Reel, column: int) -> str:
+    """A plain channel has the title that the user gave it."""
+    name = build.reward_features.names[column]
+    return next((channel.title for channel in reel.viewer.channels if channel.key == name), name)
+
+
 def _effects(build: Build, reel: Reel) -> list[tuple[str, float, str]]:
     """Each main input's title, share and plot."""
-    shares = main_inputs(build)
-    curves = [curve(build.reward, build.data, column) for column in shares]
+    shares = main_features(build)
+    curves = [curve(build.reward, build.states, column) for column in shares]
     choices = ", ".join(f"{i} is {name}" for i, name in enumerate(build.data.action_names))
     titles = [
-        f"The action ({choices})" if found.choices else reel.viewer.channels[column].title
+        f"The action ({choices})" if found.choices else _title(build, reel, column)
         for column, found in zip(shares, curves, strict=True)
     ]
     figures = map(plots.address, plots.effects(curves))
@@ -85,16 +90,18 @@ def write_report(
     chosen_channels: Sequence[str] = (),
     against: str | None = None,
     camera: str | None = None,
-) -> list[verdict.Verdict]:
+) -> list[Verdict]:
     """Returns the verdicts with which the report opens."""
     _check_output(path)
     build = load_build(name)
     runs = [read_run(folder, build) for folder in dict.fromkeys(run_folders)]
-    reel, unit = Reel(build, chosen_channels, camera), common_unit(runs)
+    reel = Reel(build, chosen_channels, camera)
+    unit = common_unit(runs)
     comparison = compare(build, load_build(against)) if against else None
-    errors = build.world.errors_by_horizon(build.data, build.held_out_rows)
-    reward, model = verdict.on_reward(build), verdict.on_model(build, *errors)
-    verdicts = [reward, model, verdict.next_step(build, reward, model, bool(runs))]
+    errors = build.world.errors_by_horizon(build.states, build.held_out_rows)
+    reward = on_reward(build)
+    model = on_model(build, *errors)
+    verdicts = [reward, model, next_step(build, reward, model, bool(runs))]
     with matplotlib.rc_context(plots.STYLE):
         drawn = {
             "selection": plots.selection(build),
@@ -102,9 +109,11 @@ def write_report(
             "curves": plots.learning_curves(runs, unit),
         }
         figures = {key: figure and plots.address(figure) for key, figure in drawn.items()}
-        effects, against_true = _effects(build, reel), _against_true(build)
+        effects = _effects(build, reel)
+        against_true = _against_true(build)
 
-    best_and_worst, judged = extremes(build, reel), None
+    best_and_worst = extremes(build, reel)
+    judged = None
     if runs:
         from lease_envs.apps.report.estimates import judge  # Only this part needs torch.
 
@@ -115,12 +124,24 @@ def write_report(
     )
     script = _static("js")
     page = pages.get_template("template.html").render(
-        name=name, verdicts=verdicts, comparison=comparison, facts=list(facts(build)),
-        effects=effects, extremes=best_and_worst, suspects=suspects(build, reel),
-        listed=build.manifest["results"].get("suspected_mistakes"), against_true=against_true,
-        figures=figures, runs=runs, judged=judged, unit=unit, colours=plots.COLOURS,
-        setup=reel.setup(), style=_static("css"), script=script,
+        name=name,
+        verdicts=verdicts,
+        comparison=comparison,
+        facts=list(facts(build)),
+        effects=effects,
+        extremes=best_and_worst,
+        suspects=suspects(build, reel),
+        listed=build.manifest["results"].get("suspected_mistakes"),
+        against_true=against_true,
+        figures=figures,
+        runs=runs,
+        judged=judged,
+        unit=unit,
+        colours=plots.COLOURS,
+        setup=reel.setup(),
+        style=_static("css"),
+        script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    )  # fmt: skip
+    )
     write_atomically(path, page.encode(errors="replace"))
     return verdicts

@@ -66,9 +66,10 @@ def _unit(values: np.ndarray) -> np.ndarray:
 
 def learned_against_true(build: Build, reward: Reward, true: np.ndarray) -> Figure:
     """The paper's Fig. 4."""
-    rows, (figure, axes) = build.data.spread_rows(500), _figure()
+    rows = build.data.spread_rows(500)
+    figure, axes = _figure()
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=1)
-    learned = reward.of(build.data.inputs(rows))
+    learned = reward.of(build.states.inputs(rows))
     axes.scatter(_unit(true[rows]), _unit(learned), 8, BLUE, alpha=0.5, rasterized=True)
     axes.set(xlabel="True reward", ylabel="Learned reward")
     return figure

@@ -78,7 +78,7 @@ def _other_data(record: _Record, build: Build) -> str | None:
             own = load_training_set(env_id(build.name))
         except LeaseError:
             return f"Not known to be of this build: run `lease export {build.name}` to check"
-        same = getattr(record, "data", None) == own.fingerprint
+        same = own.has_fingerprint(getattr(record, "data", None))
         return None if same else "Not of this build: it was trained on other data or rewards"
     if record.build is None:
         return f"Not of this build: it was trained on {record.dataset}"

@@ -7,13 +7,21 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from lease_envs.base.arrays import chunks, column_range, moments
+from lease_envs.data.features import Features
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import SegmentPairs
 from lease_envs.learning.rewards.likelihoods import length_feature, likelihoods
 from lease_envs.learning.rewards.models import BayesianModel
 from lease_envs.learning.rewards.posterior import Density, Groups, sample
 
-KNOTS, WAVES, MEMBERS = 5, 128, 64
+KNOTS = 5
+WAVES = 128
+MEMBERS = 64
+SETPOINT_LEVEL = 2.0
+ALL_SETPOINTS_LEVEL = 6.0
+"""The log of how much more than any other input, before any label, these are expected to matter:
+the distance from one set point, and the sum of those from all."""
+_FORECAST_KINDS = ("value", "sine", "cosine")
 MAX_PSEUDO_PAIRS = 256
 """Selected pairs that a refit looks at. Together they weigh the same whatever their number."""
 LENGTH_LEVEL = 0.0
@@ -34,56 +42,87 @@ class Basis:
     """A model's features, and what it takes to give each group of them unit variance."""
 
     model: BayesianModel
+    inputs: Features
+    """What the model sees of a step."""
     mean: np.ndarray
     scale: np.ndarray
     groups: Groups
 
     @classmethod
-    def draw(cls, data: Transitions, rng: np.random.Generator) -> Self:
-        inputs = data.inputs(rows := data.spread_rows(_STATISTICS_ROWS))
-        low, high = np.hstack([column_range(data.observations), column_range(data.actions)])
-        mean, std = moments(inputs)
+    def draw(cls, data: Transitions, inputs: Features, rng: np.random.Generator) -> Self:
+        rows = data.spread_rows(_STATISTICS_ROWS)
+        seen = inputs(data.inputs(rows))
+        ranges = [column_range(inputs(data.inputs(part))) for part in chunks(len(data), 1 << 16)]
+        low, high = column_range(np.vstack(ranges))
+        mean, std = moments(seen)
         # An input that only varies in rows outside the sample is measured by its range.
-        std = np.where((np.ptp(inputs, axis=0) == 0) & (high > low), high - low, std)
-        z, width = (inputs - mean) / std, data.observations.shape[1]
-        following = (data.next_observations[rows] - mean[:width]) / std[:width]
-        ridge = 1e-3 * len(z) * np.eye(len(mean))
-        drawn = (
-            np.linalg.solve(z.T @ z + ridge, z.T @ following),
-            np.quantile(z, np.arange(1, KNOTS + 1) / (KNOTS + 1), axis=0).T,
-            rng.standard_normal((len(mean), WAVES)) / len(mean) ** 0.5,
-            rng.uniform(0, 2 * np.pi, WAVES),
+        std = np.where((np.ptp(seen, axis=0) == 0) & (high > low), high - low, std)
+        z = (seen - mean) / std
+        following = inputs(np.hstack([data.next_observations[rows], data.actions[rows]]))
+        kinds = np.array([feature.kind for feature in inputs.listed])
+        ahead = ((following - mean) / std)[:, np.isin(kinds, _FORECAST_KINDS)]
+        penalty = 1e-3 * len(z) * np.eye(len(mean))
+        forecast = np.linalg.solve(z.T @ z + penalty, z.T @ ahead)
+        if _to_setpoints(inputs).sum() > 1:
+            # Who cares about one set point likely cares about all. With only a term for each, a
+            # hundred labels often give one of them all the weight, and a policy neglects the rest.
+            forecast = np.column_stack([forecast, _to_setpoints(inputs)])
+        knots = np.quantile(z, np.arange(1, KNOTS + 1) / (KNOTS + 1), axis=0).T
+        unfitted = np.zeros(0)
+        model = BayesianModel(
+            input_mean=mean,
+            input_std=std,
+            low=low,
+            high=high,
+            forecast=forecast.astype(np.float32),
+            knots=knots.astype(np.float32),
+            frequencies=(rng.standard_normal((len(mean), WAVES)) / len(mean) ** 0.5).astype(
+                np.float32
+            ),
+            phases=rng.uniform(0, 2 * np.pi, WAVES).astype(np.float32),
+            weights=unfitted,
+            biases=unfitted,
+            mean_weights=unfitted,
+            mean_bias=unfitted,
+            mistake_rate=unfitted,
         )
-        fixed, unfitted = [array.astype(np.float32) for array in drawn], [np.zeros(0)] * 5
-        return cls.of(BayesianModel(mean, std, low, high, *fixed, *unfitted), data)
+        return cls.of(model, data, inputs)
 
     @classmethod
-    def of(cls, model: BayesianModel, data: Transitions) -> Self:
+    def of(cls, model: BayesianModel, data: Transitions, inputs: Features) -> Self:
         """Three kinds of group: one input or forecast, one input's bends, and all the waves."""
         width, knots = model.knots.shape
         counts = [sum(model.forecast.shape), width, 1]
+        favoured = _to_setpoints(inputs)
+        forecasts = np.zeros(model.forecast.shape[1])
+        forecasts[-1] += ALL_SETPOINTS_LEVEL * (favoured.sum() > 1)
         groups = Groups(
             sizes=np.repeat([1, knots, len(model.phases)], counts),
             kinds=np.repeat([0, 1, 2], counts),
-            levels=np.repeat([0, -1, np.log(width)], counts),
+            levels=np.r_[SETPOINT_LEVEL * favoured, forecasts, np.full(width, -1), np.log(width)],
         )
-        features = model.features(data.inputs(data.spread_rows(_STATISTICS_ROWS)))
+        features = model.features(inputs(data.inputs(data.spread_rows(_STATISTICS_ROWS))))
         spread = np.sqrt(np.add.reduceat(features.var(axis=0), groups.starts))
         scale = np.repeat(np.where(spread > 1e-3, spread, 1), groups.sizes)
-        return cls(model, features.mean(axis=0), scale, groups)
+        return cls(
+            model=model, inputs=inputs, mean=features.mean(axis=0), scale=scale, groups=groups
+        )
 
     def sums(self, segments: np.ndarray, mask: np.ndarray) -> np.ndarray:
         """Segments [P, L, D] to scaled features, summed with the weights `mask` [P, L]."""
         sums = np.empty((len(segments), len(self.scale)), np.float32)
         for part in chunks(len(segments), max(1, 512 // mask.shape[1])):
-            features = self.model.features(segments[part].reshape(-1, segments.shape[-1]))
+            features = self.model.features(
+                self.inputs(segments[part].reshape(-1, segments.shape[-1]))
+            )
             steps = mask[part, None].astype(np.float32)
             sums[part] = (steps @ features.reshape(len(steps), mask.shape[1], -1))[:, 0]
         return sums / self.scale
 
     def contrasts(self, labelled: SegmentPairs) -> np.ndarray:
         """[P, F]: a pair's second clip less its first, or a graded clip less its scale's mean."""
-        weights, pairs = labelled.step_weights, ~labelled.graded
+        weights = labelled.step_weights
+        pairs = ~labelled.graded
         contrasts = self.sums(labelled.second, weights[1])
         contrasts[pairs] -= self.sums(labelled.first[pairs], weights[0, pairs])
         for members in labelled.by_scale().values():
@@ -100,8 +139,11 @@ class Basis:
 
         The prior is stated for a clip of the labels' typical length.
         """
-        contrasts, length, groups = self.contrasts(labelled), labelled.typical_length, self.groups
-        features, pairs = contrasts / length, ~labelled.graded
+        contrasts = self.contrasts(labelled)
+        length = labelled.typical_length
+        groups = self.groups
+        features = contrasts / length
+        pairs = ~labelled.graded
         if (lengths := length_feature(labelled)) is not None:
             features = np.column_stack([features, lengths])
             groups = groups.with_one_more(LENGTH_LEVEL + np.log(len(groups.sizes)))
@@ -139,20 +181,32 @@ class Basis:
         )
 
 
-def pretrain(data: Transitions, pairs: SegmentPairs, rng: np.random.Generator) -> BayesianModel:
-    basis = Basis.draw(data, rng)
+def _to_setpoints(inputs: Features) -> np.ndarray:
+    """[D]: which inputs are a channel's distance from its set point."""
+    setpoints = inputs.channels.setpoints
+    return np.array(
+        [f.kind == "distance" and setpoints.get(f.column) == f.other for f in inputs.listed]
+    )
+
+
+def pretrain(
+    data: Transitions, inputs: Features, pairs: SegmentPairs, rng: np.random.Generator
+) -> BayesianModel:
+    basis = Basis.draw(data, inputs, rng)
     return basis.fitted(basis.posterior(pairs, rng))
 
 
 def refit(
     pretrained: BayesianModel,
+    *,
     data: Transitions,
+    inputs: Features,
     labelled: SegmentPairs,
     selected: SegmentPairs,
     rng: np.random.Generator,
 ) -> BayesianModel:
     """Eq. 9 as a likelihood: the selected pairs together weigh as much as the labelled ones."""
-    basis = Basis.of(pretrained, data)
+    basis = Basis.of(pretrained, data, inputs)
     selected = selected[rng.permutation(len(selected))[:MAX_PSEUDO_PAIRS]]
     # The selected pairs agree with the reward by construction, so they must not lower its rate.
     mistakes = pretrained.mistake_rate.item()

@@ -4,13 +4,25 @@ from dataclasses import replace
 
 import numpy as np
 
+from lease_envs.base.arrays import moments
 from lease_envs.base.errors import LeaseError
+from lease_envs.data.features import Features
+from lease_envs.data.roles.finding import find_roles
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import Preferences, SegmentPairs
 from lease_envs.learning.rewards import bayesian_training
+from lease_envs.learning.rewards.endings import TRANSFORMS, find_ending
 from lease_envs.learning.rewards.models import NetworkModel
+from lease_envs.learning.rewards.relations import stated_features, with_changes, with_relations
 from lease_envs.learning.rewards.reward import Reward, RewardModel
+from lease_envs.learning.rewards.trust import feature_shares, log_loss, with_mistakes
 from lease_envs.learning.settings import Settings
+
+MIN_RELATION_SHARE = 0.05
+"""A relation stays among the reward's inputs only if it moves this share of the reward."""
+MIN_RELATION_GAIN = 0.025
+"""And only if relations lower the held-out loss by this many nats a label."""
+RELATION_FOLDS = 5
 
 
 def fit_reward(
@@ -26,7 +38,61 @@ def fit_reward(
     gives the paper's ensemble of networks. `settings` are those of `build`.
     """
     resolved = Settings().updated(seed=seed, model=model, **settings).for_task(None)
-    return pretrain(data, preferences.on(data).segments(data), resolved)
+    labels = preferences.on(data)
+    if resolved.structure == "found":
+        data = find_roles(data)
+    features = choose_features(data, labels, resolved)
+    states = data.with_past(features.channels.memory)
+    reward = pretrain(states, labels.segments(states), resolved, features)
+    if resolved.reward.reward_transform is None:
+        reason = find_ending(states, reward).reason
+        reward = reward.transformed(states, TRANSFORMS[reason])
+    return reward
+
+
+def choose_features(data: Transitions, labels: Preferences, settings: Settings) -> Features:
+    """What the reward is to see. Among so many relations some fit by chance, so they are kept only
+    if they predict labels that they were not fitted to. With a change among them, the features'
+    channels have a memory of at least one step."""
+    stated = stated_features(data.channels)
+    if settings.structure == "stated" or settings.reward.model == "paper":
+        return stated
+    states = data.with_past(0 if data.channels.memory == 0 or data.discrete else 1)
+    every = with_relations(states)
+    every = with_changes(states, every) if states.has_past else every
+    pairs = labels.segments(states)
+    shares = feature_shares(
+        pretrain(states, pairs, settings, every), states, settings.stream("inputs")
+    )
+    asked = [
+        feature
+        for feature, share in zip(every.listed, shares, strict=True)
+        if feature not in stated.listed and share > MIN_RELATION_SHARE
+    ]
+    if not asked:
+        return stated
+    rivals = every, replace(stated, channels=states.channels)
+    with_them, without = (_held_out_loss(states, pairs, settings, features) for features in rivals)
+    if not with_them < without - MIN_RELATION_GAIN:
+        return stated
+    chosen = Features(data.channels, (*stated.listed, *asked))
+    if chosen.needs_past and not data.channels.memory:
+        return replace(chosen, channels=states.channels)
+    return chosen
+
+
+def _held_out_loss(
+    states: Transitions, pairs: SegmentPairs, settings: Settings, features: Features
+) -> float:
+    folds = settings.stream("relations").permutation(len(pairs)) % RELATION_FOLDS
+    losses = []
+    for fold in range(RELATION_FOLDS):
+        train, test = pairs[folds != fold], pairs[folds == fold]
+        if train.informative and test.informative:
+            reward = pretrain(states, train, settings, features)
+            answers = with_mistakes(reward.probabilities(test), reward.mistake_rate)
+            losses.append(log_loss(answers, test.comparisons().labels))
+    return float(np.mean(losses)) if losses else np.inf
 
 
 def check_labels(labelled: Preferences | SegmentPairs) -> None:
@@ -46,7 +112,11 @@ def check_labels(labelled: Preferences | SegmentPairs) -> None:
 
 
 def pretrain(
-    data: Transitions, pairs: SegmentPairs, settings: Settings, device: str = "cpu"
+    data: Transitions,
+    pairs: SegmentPairs,
+    settings: Settings,
+    features: Features,
+    device: str = "cpu",
 ) -> Reward:
     """Line 3 of Algorithm 1. Only the paper's networks train on `device`."""
     check_labels(pairs)
@@ -55,16 +125,20 @@ def pretrain(
     if settings.reward.model == "paper":
         from lease_envs.learning.rewards import network_training  # Only this model needs torch.
 
-        model = network_training.pretrain(data, pairs, settings.reward, rng, device)
+        scalers = moments(features(data.inputs(data.spread_rows(200_000))))
+        model = network_training.pretrain(
+            _seen(pairs, features), scalers, settings.reward, rng, device
+        )
     else:
-        model = bayesian_training.pretrain(data, pairs, rng)
+        model = bayesian_training.pretrain(data, features, pairs, rng)
     if data.discrete:
         model = replace(model, action_count=np.array(data.actions.shape[1:], np.int64))
-    return Reward(model).transformed(data, settings.reward.reward_transform)
+    return Reward(model, features=features).transformed(data, settings.reward.reward_transform)
 
 
 def refit(
     pretrained: Reward,
+    *,
     data: Transitions,
     labelled: SegmentPairs,
     selected: SegmentPairs,
@@ -72,11 +146,26 @@ def refit(
     device: str = "cpu",
 ) -> Reward:
     """Line 11 of Algorithm 1."""
-    rng, model = settings.stream("refit"), pretrained.model
+    rng = settings.stream("refit")
+    model = pretrained.model
+    features = pretrained.features or Features.plain(data.channels)
     if isinstance(model, NetworkModel):
         from lease_envs.learning.rewards import network_training
 
-        model = network_training.refit(model, labelled, selected, settings.reward, rng, device)
+        model = network_training.refit(
+            model,
+            labelled=_seen(labelled, features),
+            selected=_seen(selected, features),
+            settings=settings.reward,
+            rng=rng,
+            device=device,
+        )
     else:
-        model = bayesian_training.refit(model, data, labelled, selected, rng)
-    return Reward(model).transformed(data, settings.reward.reward_transform)
+        model = bayesian_training.refit(
+            model, data=data, inputs=features, labelled=labelled, selected=selected, rng=rng
+        )
+    return replace(pretrained, model=model).transformed(data, settings.reward.reward_transform)
+
+
+def _seen(pairs: SegmentPairs, features: Features) -> SegmentPairs:
+    return replace(pairs, first=features(pairs.first), second=features(pairs.second))

@@ -4,13 +4,12 @@ import numpy as np
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from lease_envs.base.arrays import moments, new_layers
-from lease_envs.data.transitions import Transitions
+from lease_envs.base.arrays import new_layers
 from lease_envs.feedback.pairs import TIE, SegmentPairs
 from lease_envs.learning.rewards.mixed_loss import MixedLoss, is_mixed, step_rewards
 from lease_envs.learning.rewards.models import NetworkModel
 from lease_envs.learning.settings import RewardSettings
-from lease_envs.learning.training import minimise, to_numpy, to_tensors
+from lease_envs.learning.training import minimise, parameters_of, to_numpy, to_tensors
 
 
 def preference_logits(model: NetworkModel, pairs: SegmentPairs) -> torch.Tensor:
@@ -36,24 +35,27 @@ def refit_loss(model: NetworkModel, labelled: SegmentPairs, selected: SegmentPai
 
 
 def pretrain(
-    data: Transitions,
     pairs: SegmentPairs,
+    scalers: tuple[np.ndarray, np.ndarray],
     settings: RewardSettings,
     rng: np.random.Generator,
     device: str,
 ) -> NetworkModel:
     """Train in shuffled passes, until the members get `reward_accuracy` of a pass right."""
     sizes = [pairs.first.shape[-1], *[settings.reward_width] * settings.reward_depth, 1]
-    scalers = moments(data.inputs(data.spread_rows(200_000)))
     model = to_tensors(
         NetworkModel(*new_layers(settings.reward_members, sizes, rng), *scalers), device
     )
     if is_mixed(pairs):
         mixed = MixedLoss(model, pairs, settings.reward_batch_size, rng)
         minimise(
-            mixed, model, settings.reward_steps, settings.reward_learning_rate, "Reward",
+            mixed,
+            parameters_of(model),
+            steps=settings.reward_steps,
+            learning_rate=settings.reward_learning_rate,
+            title="Reward",
             done=lambda step: mixed.accuracy >= settings.reward_accuracy,
-        )  # fmt: skip
+        )
         return to_numpy(model)
     waiting: list[np.ndarray] = []
     right: list[np.ndarray] = []
@@ -72,13 +74,19 @@ def pretrain(
         return not waiting and bool(np.hstack(right).mean() >= settings.reward_accuracy)
 
     minimise(
-        loss, model, settings.reward_steps, settings.reward_learning_rate, "Reward", done=accurate
+        loss,
+        parameters_of(model),
+        steps=settings.reward_steps,
+        learning_rate=settings.reward_learning_rate,
+        title="Reward",
+        done=accurate,
     )
     return to_numpy(model)
 
 
 def refit(
     pretrained: NetworkModel,
+    *,
     labelled: SegmentPairs,
     selected: SegmentPairs,
     settings: RewardSettings,
@@ -100,5 +108,11 @@ def refit(
         pseudo = batch(selected)
         return mixed() + preference_loss(preference_logits(model, pseudo), pseudo.labels)
 
-    minimise(loss, model, settings.refit_steps, settings.reward_learning_rate, "Reward refit")
+    minimise(
+        loss,
+        parameters_of(model),
+        steps=settings.refit_steps,
+        learning_rate=settings.reward_learning_rate,
+        title="Reward refit",
+    )
     return to_numpy(model)

@@ -6,14 +6,18 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lease_envs.base.arrays import Array, chunks, sigmoid
+from lease_envs.base.arrays import Array, chunks, moments, namespace, relu, sigmoid
 from lease_envs.base.errors import LeaseError
+from lease_envs.data.features import Features
+from lease_envs.data.limits import excesses
 from lease_envs.data.transitions import Transitions, one_hot
 from lease_envs.feedback.pairs import SegmentPairs
 from lease_envs.learning.rewards.models import BayesianModel, NetworkModel
 
 RewardModel = NetworkModel | BayesianModel
 MODELS: dict[str, type[RewardModel]] = {"paper": NetworkModel, "bayesian": BayesianModel}
+KEEP_WIDTH = 0.1
+"""In a reading's standard deviations."""
 
 
 @dataclass(frozen=True)
@@ -25,37 +29,66 @@ class Reward:
     offset: float = 0.0
     caution: float = 0.0
     """How many of the members' standard deviations are taken off."""
+    features: Features | None = None
+    """What the model sees of a step. None is the step itself."""
+    keep_widths: tuple[float, ...] = ()
+    """For each reading that is to be kept within limits: how far inside them its cost begins."""
 
     def __call__(self, observations: ArrayLike, actions: ArrayLike) -> np.ndarray:
         """Raw observations [..., O] and actions [..., A] to rewards [...].
 
-        Discrete actions may be whole numbers [...] or [..., 1], or one-hot.
+        Discrete actions may be whole numbers [...] or [..., 1], or one-hot. A reward that depends
+        on changes takes readings without their past as consecutive steps, in rows.
         """
-        if self.model.action_count is not None:
-            steps = np.shape(observations)[:-1]
-            if np.shape(actions) in (steps, (*steps, 1)):
-                actions = one_hot(
-                    np.asarray(actions).reshape(steps), int(self.model.action_count[0])
-                )
-        parts = [np.atleast_1d(np.asarray(x, np.float32)) for x in (observations, actions)]
-        (*leading, width), (*others, action_width) = (part.shape for part in parts)
-        if leading != others or width + action_width != len(self.model.input_mean):
+        observed = np.atleast_1d(np.asarray(observations, np.float32))
+        leading = observed.shape[:-1]
+        if self.model.action_count is not None and np.shape(actions) in (leading, (*leading, 1)):
+            actions = one_hot(np.reshape(actions, leading), int(self.model.action_count[0]))
+        acted = np.atleast_1d(np.asarray(actions, np.float32))
+        if acted.shape[:-1] != leading or observed.shape[-1] + acted.shape[-1] not in self._widths:
             raise LeaseError(
-                f"The reward got observations {parts[0].shape} and actions {parts[1].shape}. Pass "
-                f"one row of each for every step, {len(self.model.input_mean)} values in all."
+                f"The reward got observations {observed.shape} and actions {acted.shape}. Pass "
+                f"one row of each for every step, {self._widths[0]} values in all."
             )
-        parts = [part.reshape(-1, part.shape[-1]) for part in parts]
-        rewards = np.empty(len(parts[0]), np.float32)
+        observed = observed.reshape(-1, observed.shape[-1])
+        acted = acted.reshape(-1, acted.shape[-1])
+        if self.features is not None and observed.shape[1] < self.features.memory.width:
+            ages = np.arange(len(observed)) % (leading[-1] if leading else 1)
+            observed = self.features.memory.of_runs(observed, acted, ages)
+        rewards = np.empty(len(observed), np.float32)
         for rows in chunks(len(rewards), 1024):
-            rewards[rows] = self.of(np.concatenate([part[rows] for part in parts], axis=1))
+            rewards[rows] = self.of(np.hstack([observed[rows], acted[rows]]))
         return rewards.reshape(leading)
 
-    def of(self, inputs: Array) -> Array:
+    @property
+    def _widths(self) -> list[int]:
+        """Of a step, without its past and with it."""
+        if self.features is None:
+            return [len(self.model.input_mean)]
+        channels = self.features.channels
+        observed = len(channels.readings), self.features.memory.width
+        return [width + len(channels.actions) for width in observed]
+
+    def seen(self, steps: Array) -> Array:
+        """Observations and actions side by side [..., O + A], as the model's inputs."""
+        return steps if self.features is None else self.features(steps)
+
+    def of(self, steps: Array) -> Array:
         """Observations and actions side by side [N, O + A], as arrays or tensors, to [N]."""
-        if not self.caution:
-            return self.model.mean(inputs) * self.scale + self.offset
-        members = self.model.members(inputs)
-        return (members.mean(0) - self.caution * _deviation(members)) * self.scale + self.offset
+        if self.caution:
+            members = self.model.members(self.seen(steps))
+            learned = members.mean(0) - self.caution * _deviation(members)
+        else:
+            learned = self.model.mean(self.seen(steps))
+        rewards = learned * self.scale + self.offset
+        return rewards - self._cost_of_limits(steps) if self.keep_widths else rewards
+
+    def _cost_of_limits(self, steps: Array) -> Array:
+        """It is 0 a width inside a limit, and at the limit as large as all that the labels tell."""
+        assert self.features is not None
+        beyond = excesses(self.features.channels, steps)
+        near = [relu(beyond[:, i] / width + 1) for i, width in enumerate(self.keep_widths)]
+        return sum(namespace(steps).log2(1 + part) for part in near)
 
     def lowered(self, deviations: float) -> Self:
         """This reward less `deviations` times its uncertainty, so that steps which the labels
@@ -64,16 +97,17 @@ class Reward:
             raise LeaseError(f"Cannot lower a reward by {deviations} deviations. Pass 0 or more.")
         return replace(self, caution=self.caution + deviations)
 
-    def uncertainty(self, inputs: Array) -> Array:
+    def uncertainty(self, steps: Array) -> Array:
         """[N]: the members' standard deviation (n - 1), on the reward's scale."""
-        return _deviation(self.model.members(inputs)) * self.scale
+        return _deviation(self.model.members(self.seen(steps))) * self.scale
 
     def member_scores(self, labelled: SegmentPairs) -> np.ndarray:
         """[2, M, P]: each member's score for the first and the second clip of each label."""
-        scores, weights = [], labelled.step_weights
+        scores = []
+        weights = labelled.step_weights
         for part in chunks(len(labelled), max(1, 1024 // labelled.first.shape[1])):
             steps = np.stack([labelled.first[part], labelled.second[part]])
-            rewards = self.model.members(steps.reshape(-1, steps.shape[-1]))
+            rewards = self.model.members(self.seen(steps.reshape(-1, steps.shape[-1])))
             rewards = rewards.reshape(-1, *steps.shape[:-1])
             scores.append((rewards * weights[:, part]).sum(-1, dtype=float))
         return np.concatenate(scores, axis=-1).swapaxes(0, 1)
@@ -81,7 +115,8 @@ class Reward:
     def member_probabilities(self, labelled: SegmentPairs) -> np.ndarray:
         """Eq. 2: each member's probability [M, Q] that the second segment is the better one, for
         each of `labelled.comparisons()`. Those of pairs are the pairs themselves."""
-        (first, second), compared = self.member_scores(labelled), labelled.comparisons()
+        first, second = self.member_scores(labelled)
+        compared = labelled.comparisons()
         return sigmoid(second[:, compared.second] - first[:, compared.first])
 
     def probabilities(self, labelled: SegmentPairs) -> np.ndarray:
@@ -96,9 +131,13 @@ class Reward:
     def transformed(self, data: Transitions, transform: str | None) -> Self:
         """Comparisons of equally long segments fix neither scale nor offset, so this does."""
         rows = data.spread_rows(10_000)
-        raw = Reward(self.model)(data.observations[rows], data.actions[rows])
-        scale, offset = scale_and_offset(raw, transform)
-        return replace(self, scale=scale, offset=offset)
+        bare = Reward(self.model, features=self.features)
+        scale, offset = scale_and_offset(
+            bare(data.observations[rows], data.actions[rows]), transform
+        )
+        deviations = moments(data.readings[rows])[1][data.channels.kept]
+        widths = tuple((KEEP_WIDTH * deviations).tolist())
+        return replace(self, scale=scale, offset=offset, keep_widths=widths)
 
 
 def _deviation(members: Array) -> Array:
@@ -112,5 +151,7 @@ def scale_and_offset(raw: np.ndarray, transform: str | None) -> tuple[float, flo
     low, high = np.quantile(raw, [0.01, 0.99]).tolist()
     low, high = (low, high) if high > low else (float(raw.min()), float(raw.max()))
     scale = 1 / (high - low) if high > low else 1.0
-    # The margin keeps the sign on rare steps too, such as a robot's first ones from standing.
+    if transform == "centred":
+        return scale, -scale * float(raw.mean())
+    # The half keeps the sign on rare steps too, such as a robot's first ones from standing.
     return scale, -0.5 - scale * high if transform == "negative" else 0.5 - scale * low

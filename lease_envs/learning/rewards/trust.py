@@ -5,6 +5,7 @@ from typing import Any, NotRequired
 import numpy as np
 from typing_extensions import TypedDict
 
+from lease_envs.data.features import Features
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import RANKING, SUCCESS, TIE, Preferences
 from lease_envs.learning.rewards.folds import FOLD_DEPENDENCE, independent_count
@@ -61,9 +62,9 @@ class Score(TypedDict):
 
 class Suspect(TypedDict):
     index: int
-    first_episode: int
+    first_episode: int | float | str
     first_start: int
-    second_episode: int
+    second_episode: int | float | str
     second_start: int
     preferred: str
     probability: float
@@ -78,7 +79,7 @@ class SuspectGrade(TypedDict):
     """A rating, success flag or rank that the other labels contradict."""
 
     index: int
-    episode: int
+    episode: int | float | str
     start: int
     length: int
     kind: str
@@ -94,7 +95,7 @@ class SuspectGrade(TypedDict):
 class InputShare(TypedDict):
     input: str
     column: NotRequired[int]
-    """Among the observations and actions side by side."""
+    """Among the reward's features."""
     share: float
 
 
@@ -158,7 +159,7 @@ def suspected_mistakes(
     for position in _worst_first(support, SUSPECT_BELOW):
         row: Any = _where(preferences, index := int(pairs[position]))
         for side, rows in (("first", preferences.first), ("second", preferences.second)):
-            row[f"{side}_episode"], row[f"{side}_start"] = data.locate(rows[index, 0])
+            row[f"{side}_episode"], row[f"{side}_start"] = data.place(rows[index, 0])
         row["preferred"] = "second" if preferences.labels[index] > TIE else "first"
         row["length"], row["second_length"] = preferences.side_lengths[:, index].tolist()
         suspects.append(row | {"probability": float(support[position])})
@@ -187,7 +188,7 @@ def suspected_grades(
     for index in _worst_first(means, GRADE_SUSPECT_BELOW):
         row: Any = _where(preferences, index)
         scale, grade = preferences.label_scales[index], float(grades[index])
-        row["episode"], row["start"] = data.locate(preferences.first[index, 0])
+        row["episode"], row["start"] = data.place(preferences.first[index, 0])
         row["kind"] = "rank" if scale >= RANKING else "success" if scale == SUCCESS else "rating"
         row["length"], row["given"] = (
             int(preferences.lengths[index]),
@@ -198,19 +199,21 @@ def suspected_grades(
     return suspects
 
 
-def main_inputs(reward: Reward, data: Transitions, rng: np.random.Generator) -> list[InputShare]:
-    """The inputs that move the reward most when shuffled, each with its share of all movement."""
-    inputs = data.inputs(data.spread_rows(2000))
-    rewards, order, effects = reward.of(inputs), rng.permutation(len(inputs)), []
+def feature_shares(reward: Reward, data: Transitions, rng: np.random.Generator) -> np.ndarray:
+    """How much each of the model's inputs moves the reward when shuffled, as a share of all."""
+    inputs = reward.seen(data.inputs(data.spread_rows(2000)))
+    rewards = reward.model.mean(inputs)
+    order = rng.permutation(len(inputs))
+    effects = np.zeros(inputs.shape[1])
     for column in range(inputs.shape[1]):
         shuffled = inputs.copy()
         shuffled[:, column] = inputs[order, column]
-        effects.append(float(np.mean((reward.of(shuffled) - rewards) ** 2)))
-    return [
-        {
-            "input": data.input_names[i],
-            "column": i,
-            "share": effects[i] / (sum(effects) or 1),
-        }
-        for i in np.argsort(effects)[::-1][:LISTED].tolist()
-    ]
+        effects[column] = np.mean((reward.model.mean(shuffled) - rewards) ** 2)
+    return effects / (effects.sum() or 1)
+
+
+def main_inputs(reward: Reward, data: Transitions, rng: np.random.Generator) -> list[InputShare]:
+    shares = feature_shares(reward, data, rng)
+    names = (reward.features or Features.plain(data.channels)).names
+    ranked = np.argsort(shares)[::-1][:LISTED].tolist()
+    return [{"input": names[i], "column": i, "share": float(shares[i])} for i in ranked]

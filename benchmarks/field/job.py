@@ -1,0 +1,108 @@
+"""One run of the user's whole job: labels, a build and `improve`. Then the real scores."""
+
+import csv
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import lease_envs
+from benchmarks.field.sets import Arrays, FieldSet, episode_ends
+from lease_agents import improve
+
+LABELS = 100
+MISTAKES = 15
+TEST_PAIRS = 1000
+HEADER = ("first_episode", "first_start", "second_episode", "second_start", "length", "preferred")
+
+
+@dataclass(frozen=True)
+class Clips:
+    """Pairs of clips, each array [pairs, 2]."""
+
+    episodes: np.ndarray
+    starts: np.ndarray
+    rows: np.ndarray
+    """[pairs, 2, steps]"""
+
+    def leads(self, rewards: np.ndarray) -> np.ndarray:
+        """The second clip's return less the first's."""
+        return np.diff(rewards[self.rows].sum(axis=2, dtype=float), axis=1)[:, 0]
+
+
+def draw_clips(logs: Arrays, count: int, length: int, rng: np.random.Generator) -> Clips:
+    ends = episode_ends(logs)
+    episodes = np.searchsorted(ends, np.arange(ends[-1]), side="right")
+    fitting = np.flatnonzero(np.arange(ends[-1]) + length <= ends[episodes])
+    firsts = rng.choice(fitting, (count, 2))
+    return Clips(
+        episodes=episodes[firsts],
+        starts=firsts - np.append(0, ends)[episodes[firsts]],
+        rows=firsts[..., None] + np.arange(length),
+    )
+
+
+def write_labels(path: Path, logs: Arrays, length: int, rng: np.random.Generator) -> None:
+    """A scripted teacher's answers, in the file that a person's would be in."""
+    clips = draw_clips(logs, LABELS, length, rng)
+    wrong = rng.permutation(LABELS) < MISTAKES
+    signs = np.sign(clips.leads(logs["rewards"])) * np.where(wrong, -1, 1)
+    words = np.array(["first", "tie", "second"])[signs.astype(int) + 1]
+    with path.open("w", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(HEADER)
+        for episodes, starts, word in zip(clips.episodes, clips.starts, words, strict=True):
+            table.writerow([episodes[0], starts[0], episodes[1], starts[1], length, word])
+
+
+def pair_accuracy(build: lease_envs.Build, logs: Arrays, length: int) -> float:
+    """On fresh pairs with exact labels."""
+    clips = draw_clips(logs, TEST_PAIRS, length, np.random.default_rng(2**32))
+    true = clips.leads(logs["rewards"])
+    learned = clips.leads(build.reward(build.states.observations, build.states.actions))
+    return float(np.mean((learned > 0) == (true > 0), where=true != 0))
+
+
+def make_build(
+    name: str, chosen: FieldSet, logs: Arrays, seed: int, folder: Path
+) -> lease_envs.Build:
+    """The library gets no task, no reward and no hint."""
+    folder.mkdir(parents=True, exist_ok=True)
+    labels = folder / "labels.csv"
+    write_labels(labels, logs, chosen.segment_length, np.random.default_rng(seed))
+    unrewarded = {key: values for key, values in logs.items() if key != "rewards"}
+    names: dict[str, Any] = dict(chosen.names)
+    return lease_envs.build(f"field-{name}-{seed}", unrewarded, labels, seed=seed, **names)
+
+
+def run(name: str, chosen: FieldSet, args: improve.Args, folder: Path) -> dict[str, Any]:
+    """`args` hold the seed and the budget. A run in `folder` that was stopped goes on."""
+    logs = chosen.logs()
+    started = time.monotonic()
+    build = make_build(name, chosen, logs, args.seed, folder)
+    build_seconds = time.monotonic() - started
+    run_folder = folder / "run"
+    place: dict[str, Any] = {"resume" if run_folder.exists() else "run_folder": run_folder}
+    result = improve.train(improve.Args(**vars(args) | place | {"env_id": f"LEASE-{build.name}"}))
+
+    candidates = {}
+    for title, estimate in result["candidates"].items():
+        own = run_folder / "candidates" / title
+        policy = build.guide if title == improve.CLONE else lease_envs.load_policy(own)
+        candidates[title] = {
+            "score": chosen.real_score(policy, seed=1_000_000 + 1000 * args.seed),
+            "estimate": estimate["value"],
+            "verdict": estimate["verdict"],
+        }
+    return {
+        "logs": {
+            "score": chosen.logged_score(logs),
+            "estimate": result["candidates"][improve.CLONE]["logs"],
+        },
+        "accuracy": pair_accuracy(build, logs, chosen.segment_length),
+        "build_seconds": build_seconds,
+        "chosen": result["chosen"],
+        "candidates": candidates,
+    }

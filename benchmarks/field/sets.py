@@ -1,0 +1,90 @@
+"""What a set of the field benchmark is, and how one is recorded from a simulator."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+import lease_envs
+
+Arrays = dict[str, np.ndarray]
+Controller = Callable[[np.ndarray], np.ndarray]
+"""One observation to one action. It may keep state, and serves one episode."""
+
+
+@dataclass(frozen=True)
+class FieldSet:
+    logs: Callable[[], Arrays]
+    """With D4RL's keys. Only the scripted teacher and the logs' own score see `rewards`."""
+    simulator: Callable[[], gymnasium.Env]
+    score: Callable[[float], float] = float
+    """From a mean return."""
+    names: Mapping[str, list[str]] = field(default_factory=dict)
+    """`observation_names` and `action_names`, as a table's header would give them."""
+    episode_return: Callable[[np.ndarray], float] = np.sum
+    """From a logged episode's rewards, as the simulator would count them."""
+    episodes: int = 50
+    """How many real episodes score a policy."""
+    segment_length: int = 50
+
+    def real_score(self, policy: Any, seed: int) -> float:
+        envs = [self.simulator() for _ in range(self.episodes)]
+        return self.score(float(lease_envs.episode_returns(policy, envs, seed).mean()))
+
+    def logged_score(self, logs: Arrays) -> float:
+        episodes = np.split(logs["rewards"], episode_ends(logs)[:-1])
+        return self.score(float(np.mean([self.episode_return(rewards) for rewards in episodes])))
+
+
+def episode_ends(logs: Arrays) -> np.ndarray:
+    return np.flatnonzero(logs["terminals"] | logs["timeouts"]) + 1
+
+
+def between(least: float, greatest: float) -> Callable[[float], float]:
+    """The score that is 0 at the return `least`, and 100 at `greatest`."""
+    return lambda value: 100 * (value - least) / (greatest - least)
+
+
+def record(
+    env: gymnasium.Env, new_controller: Callable[[np.random.Generator], Controller], episodes: int
+) -> Arrays:
+    rng = np.random.default_rng(0)
+    steps = []
+    for episode in range(episodes):
+        observation, _ = env.reset(seed=episode)
+        controller = new_controller(rng)
+        ended = False
+        while not ended:
+            action = controller(observation).astype(np.float32)
+            successor, reward, terminated, truncated, _ = env.step(action)
+            steps.append(
+                {
+                    "observations": observation,
+                    "actions": action,
+                    "next_observations": successor,
+                    "rewards": float(reward),
+                    "terminals": bool(terminated),
+                    "timeouts": bool(truncated),
+                }
+            )
+            observation = successor
+            ended = terminated or truncated
+    return {key: np.array([step[key] for step in steps]) for key in steps[0]}
+
+
+@dataclass
+class NoisyPI:
+    """A PI loop with anti-windup, whose output someone jiggles by `noise`."""
+
+    gain: Any
+    reset_steps: Any
+    limits: tuple[float, float]
+    noise: float
+    rng: np.random.Generator
+    integral: Any = 0.0
+
+    def __call__(self, error: np.ndarray) -> np.ndarray:
+        self.integral = np.clip(self.integral + self.gain * error / self.reset_steps, *self.limits)
+        return np.clip(self.rng.normal(self.gain * error + self.integral, self.noise), *self.limits)

@@ -1,0 +1,37 @@
+"""Names and tables, as messages show them and as users type them."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+
+def listing(names: Iterable[str], most: int = 60) -> str:
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return (", ".join(map(repr, names[:most])) or "nothing") + more
+
+
+def suggestion(name: str, names: Iterable[str]) -> str:
+    near = get_close_matches(name, list(names), n=1)
+    return f"Did you mean {near[0]!r}? " if near else ""
+
+
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    """The name itself, or else what the wildcards match. Case counts only where it must."""
+    names = list(names)
+    if pattern in names:
+        return [pattern]
+    pattern = pattern.replace("[", "[[]")  # Brackets are part of many names.
+    exact = [name for name in names if fnmatchcase(name, pattern)]
+    return exact or [name for name in names if fnmatchcase(name.lower(), pattern.lower())]
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A line for each row, with its cells in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def inert(cell: str) -> str:
+    """Text for a CSV file. A spreadsheet would run a name such as =A1 as a formula."""
+    return "'" + cell if cell.startswith(tuple("=+-@\t\r")) else cell

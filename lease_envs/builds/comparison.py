@@ -1,0 +1,107 @@
+"""Two builds' rewards, scored on the same labels, none of which the scored reward has seen."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lease_envs.base.console import progress
+from lease_envs.base.errors import LeaseError
+from lease_envs.builds.build import Build
+from lease_envs.data.transitions import Transitions
+from lease_envs.feedback.pairs import TIE, Preferences
+from lease_envs.learning.rewards.fitting import pretrain
+from lease_envs.learning.rewards.folds import clip_units, deal
+from lease_envs.learning.rewards.reward import Reward
+
+FOLDS, MIN_HELD_OUT, RESAMPLES = 5, 20, 1000
+Trials = Iterator[tuple[np.ndarray, list[Reward]]]
+"""The indices of some test labels, and the two rewards to score on them."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    builds: tuple[Build, Build]
+    labels: int
+    held_out: bool
+    """Whether these are the first build's held-out labels, or both builds' own, cross-validated."""
+    accuracies: list[float]
+    low: float
+    """With `high`, the 95% interval of the first accuracy less the second."""
+    high: float
+
+    @property
+    def verdict(self) -> str:
+        mine, other = (build.name for build in self.builds)
+        if self.low > 0 or self.high < 0:
+            return (
+                f"{mine} predicts the labels {'better' if self.low > 0 else 'worse'} than {other}"
+            )
+        return f"These labels cannot tell {mine} from {other}"
+
+
+def _starts(labels: Preferences) -> np.ndarray:
+    """[2, P]: each clip's first row."""
+    return np.stack([labels.first[:, 0], labels.second[:, 0]])
+
+
+def _without(labels: Preferences, starts: np.ndarray) -> Preferences:
+    return labels[np.isin(_starts(labels), starts).sum(axis=0) == 0] if len(labels) else labels
+
+
+def _refitted(
+    builds: tuple[Build, Build], seen: list[Transitions], own: list[Preferences], test: Preferences
+) -> Trials:
+    """Each build's reward, learned again from its own labels without one fold of episodes."""
+    data = builds[0].states
+    dealt = deal(test, clip_units(test, data), FOLDS, np.random.default_rng(0))
+    for fold in progress(np.unique(dealt), "Comparing", "fold"):
+        left = [_without(labels, _starts(test)[dealt == fold]) for labels in own]
+        if all(len(labels) and labels.informative for labels in left):
+            fits = zip(left, builds, seen, strict=True)
+            rewards = [
+                pretrain(states, labels.segments(states), b.settings, b.reward_features)
+                for labels, b, states in fits
+            ]
+            yield np.flatnonzero((dealt == fold).any(axis=0)), rewards
+
+
+def compare(build: Build, other: Build) -> Comparison:
+    data = build.data
+    builds = build, other
+    try:
+        own = [build.preferences, other.preferences.given_on(other.data).on(data)]
+    except LeaseError:
+        raise LeaseError(
+            f"{other.name} was labelled on other logs than {build.name}, so the two share no "
+            "labels to be compared on. Pass --against a build of the same logs."
+        ) from None
+    # Each reward takes these logs with its own build's past.
+    seen = [replace(data, channels=b.channels).with_past() for b in builds]
+    both = own[1].merged(own[0])
+    test = _without(build.test_preferences, _starts(both))
+    trials: Trials = iter([(np.arange(len(test)), [build.reward, other.reward])])
+    if not (held_out := len(test) >= MIN_HELD_OUT):
+        test, trials = both, _refitted(builds, seen, own, both)
+
+    rows = []
+    for fold, rewards in trials:
+        first, second, said = test[fold].comparisons()
+        right = [
+            (reward.probabilities(test[fold].segments(states)) > 0.5) == (said > TIE)
+            for reward, states in zip(rewards, seen, strict=True)
+        ]
+        rows += np.column_stack([fold[first], fold[second], *right])[said != TIE].tolist()
+    if len(rows) < FOLDS:
+        raise LeaseError(f"{build.name} and {other.name} have too few labels to be compared.")
+    first, second, *right = np.transpose(rows)
+    # Labels are resampled, and not comparisons, since a rated clip is in many of those.
+    rng = np.random.default_rng(0)
+    gains = []
+    for _ in range(RESAMPLES):
+        drawn = rng.exponential(size=len(test) + 2)
+        weights = np.r_[drawn[first] * np.where(first == second, 1, drawn[second]), drawn[-2:]]
+        # One made-up win for each keeps a handful of wins from looking certain.
+        gains.append(np.average(np.r_[right[0] - right[1], 1, -1], weights=weights))
+    low, high = np.quantile(gains, [0.025, 0.975]).tolist()
+    return Comparison(builds, len(test), held_out, np.mean(right, axis=1).tolist(), low, high)

@@ -1,0 +1,202 @@
+"""What is derived from an observation: computed here, once, and never predicted.
+
+The reward, the transition model, the policy and the ONNX file all take their inputs from
+`Features`. A new kind of feature is a function and a row of `KINDS`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple, Self
+
+from lease_envs.base.arrays import Array, namespace, take
+from lease_envs.data.channels import Channels
+from lease_envs.data.memory import Memory, shortest
+
+Turn = tuple[float, float] | None
+
+
+class Feature(NamedTuple):
+    kind: str
+    column: int
+    """Among the observation's values, or among the actions for the kinds that are about one."""
+    other: int = 0
+    """The second reading of a gap or a distance."""
+
+
+class _Group(NamedTuple):
+    """Neighbouring features of one kind, which are computed in one go."""
+
+    memory: Memory
+    columns: list[int]
+    others: list[int]
+    turn: Turn
+
+
+def _value(steps: Array, group: _Group) -> Array:
+    return take(steps, group.columns)
+
+
+def _radians(steps: Array, group: _Group) -> Array:
+    assert group.turn is not None
+    low, high = group.turn
+    return take(steps, group.columns) * (2 * math.pi / (high - low))
+
+
+def _sine(steps: Array, group: _Group) -> Array:
+    return namespace(steps).sin(_radians(steps, group))
+
+
+def _cosine(steps: Array, group: _Group) -> Array:
+    return namespace(steps).cos(_radians(steps, group))
+
+
+def _gap(steps: Array, group: _Group) -> Array:
+    return shortest(take(steps, group.columns) - take(steps, group.others), group.turn)
+
+
+def _distance(steps: Array, group: _Group) -> Array:
+    return abs(_gap(steps, group))
+
+
+def _change(steps: Array, group: _Group) -> Array:
+    memory = group.memory
+    places = map(memory.channels.measured.index, group.columns)
+    return steps[:, [memory.first_difference + place for place in places]]
+
+
+def _action(steps: Array, group: _Group) -> Array:
+    return take(steps, [group.memory.width + column for column in group.columns])
+
+
+def _travel(steps: Array, group: _Group) -> Array:
+    moves = _action(steps, group) - group.memory.last_actions(steps)[:, group.columns]
+    return abs(moves) * group.memory.has_begun(steps)
+
+
+class Kind(NamedTuple):
+    compute: Callable[[Array, _Group], Array]
+    title: str
+    of_action: bool = False
+    needs_past: bool = False
+
+
+KINDS = {
+    "value": Kind(_value, "{name}"),
+    "sine": Kind(_sine, "sine of {name}"),
+    "cosine": Kind(_cosine, "cosine of {name}"),
+    "gap": Kind(_gap, "{name} less {other}"),
+    "distance": Kind(_distance, "distance of {name} from {other}"),
+    "change": Kind(_change, "change of {name}", needs_past=True),
+    "action": Kind(_action, "{name}", of_action=True),
+    "travel": Kind(_travel, "travel of {name}", of_action=True, needs_past=True),
+}
+
+
+@dataclass(frozen=True)
+class Features:
+    channels: Channels
+    listed: tuple[Feature, ...]
+
+    @classmethod
+    def plain(cls, channels: Channels) -> Self:
+        """The readings and the actions as they are."""
+        values = [Feature("value", column) for column in range(len(channels.readings))]
+        return cls(channels, (*values, *action_features(channels)))
+
+    @classmethod
+    def for_policy(cls, channels: Channels) -> Self:
+        """Of an observation: its values, with angles as angles, and the gap to each set point."""
+        columns = [i for i in range(Memory(channels).width) if i not in channels.computed]
+        gaps = [Feature("gap", column, other) for column, other in channels.setpoints.items()]
+        return cls(channels, (*value_features(channels, columns), *gaps))
+
+    @classmethod
+    def of_readings(cls, channels: Channels) -> Self:
+        """A policy's features without the past."""
+        return cls.for_policy(replace(channels, memory=0))
+
+    @classmethod
+    def for_dynamics(cls, channels: Channels) -> Self:
+        """A set point moves a plant only through the actions. A model that saw it would learn
+        that the plant goes there by itself, as it seems to in the logs of a closed loop."""
+        hidden = {*channels.computed} | ({*channels.setpoints.values()} & {*channels.exogenous})
+        columns = [i for i in range(Memory(channels).width) if i not in hidden]
+        return cls(channels, (*value_features(channels, columns), *action_features(channels)))
+
+    def __len__(self) -> int:
+        return len(self.listed)
+
+    @cached_property
+    def memory(self) -> Memory:
+        return Memory(self.channels)
+
+    @cached_property
+    def needs_past(self) -> bool:
+        return any(KINDS[feature.kind].needs_past for feature in self.listed)
+
+    @cached_property
+    def changes_nothing(self) -> bool:
+        """Whether the features are just the observation, or that and the action."""
+        values = tuple(Feature("value", column) for column in range(self.memory.width))
+        return self.listed in (values, (*values, *action_features(self.channels)))
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        def title(feature: Feature) -> str:
+            kind = KINDS[feature.kind]
+            names = self.channels.action_names if kind.of_action else self.memory.names
+            return kind.title.format(name=names[feature.column], other=names[feature.other])
+
+        return tuple(map(title, self.listed))
+
+    @cached_property
+    def _groups(self) -> list[tuple[Kind, _Group]]:
+        def likeness(numbered: tuple[int, Feature]) -> tuple[str, Turn, int]:
+            place, (kind, column, _) = numbered
+            # Values are split into runs of neighbours, which are quick to take.
+            return kind, self.channels.turns.get(column), (column - place) * (kind == "value")
+
+        groups = []
+        for (kind, turn, _run), alike in groupby(enumerate(self.listed), likeness):
+            _, columns, others = zip(*(feature for _, feature in alike), strict=True)
+            groups.append((KINDS[kind], _Group(self.memory, [*columns], [*others], turn)))
+        return groups
+
+    def __call__(self, steps: Array) -> Array:
+        """Observations, with their actions beside them if any feature needs those, to [..., F]."""
+        if self.changes_nothing:
+            return steps
+        if steps.ndim != 2:
+            return self(steps.reshape(-1, steps.shape[-1])).reshape(*steps.shape[:-1], len(self))
+        parts = [kind.compute(steps, group) for kind, group in self._groups]
+        return namespace(steps).concatenate(parts, axis=1)
+
+
+def value_features(channels: Channels, columns: Sequence[int]) -> list[Feature]:
+    """These columns of an observation, with an angle's sine and cosine in its place."""
+    angles = [column for column in columns if column in channels.turns]
+    return [
+        *(Feature("value", column) for column in columns if column not in angles),
+        *(Feature("sine", column) for column in angles),
+        *(Feature("cosine", column) for column in angles),
+    ]
+
+
+def action_features(channels: Channels) -> list[Feature]:
+    return [Feature("action", column) for column in range(len(channels.actions))]
+
+
+def completed(channels: Channels, measured: Array, exogenous: Array) -> Array:
+    """All readings [N, O], from the measured ones and the exogenous ones."""
+    xp = namespace(measured)
+    known = xp.concatenate([measured, exogenous], axis=1)
+    order = [*channels.measured, *channels.exogenous, *channels.computed]
+    sums = [
+        channel.offset + sum(take(known, [order.index(i)]) * weight for i, weight in channel.terms)
+        for channel in (channels.readings[column] for column in channels.computed)
+    ]
+    every = xp.concatenate([known, *sums], axis=1) if sums else known
+    return take(every, [*map(order.index, range(len(order)))])

@@ -1,0 +1,44 @@
+"""The limits that a user sets: how fast an action may move, and where a reading must stay."""
+
+import numpy as np
+
+from lease_envs.base.arrays import Array, namespace
+from lease_envs.data.channels import Channel, Channels
+from lease_envs.data.memory import Memory
+
+
+def within_max_change(memory: Memory, observations: Array, actions: Array) -> Array:
+    """`actions` [N, A], no further from the last ones than allowed. A first action is free."""
+    if not memory.channels.limits_changes:
+        return actions
+    xp = namespace(actions)
+    last = memory.last_actions(observations)
+    columns = []
+    for column, channel in enumerate(memory.channels.actions):
+        wanted = actions[:, column : column + 1]
+        if channel.max_change is not None:
+            # Adding in float32 can round outwards, by up to one step of the largest action.
+            largest = max(abs(channel.low or 0), abs(channel.high or 0), channel.max_change)
+            allowed = max(channel.max_change - 2 * float(np.spacing(np.float32(largest))), 0)
+            before = last[:, column : column + 1]
+            wanted = xp.minimum(xp.maximum(wanted, before - allowed), before + allowed)
+        columns.append(wanted)
+    return xp.where(memory.has_begun(observations), xp.concatenate(columns, axis=1), actions)
+
+
+def excesses(channels: Channels, observations: Array) -> Array:
+    """[N, kept]: how far each kept reading lies beyond its limits. Inside them it is negative."""
+    xp = namespace(observations)
+    columns = []
+    for column in channels.kept:
+        channel = channels.readings[column]
+        below = (-np.inf if channel.low is None else channel.low) - observations[:, column]
+        above = observations[:, column] - (np.inf if channel.high is None else channel.high)
+        columns.append(xp.maximum(below, above))
+    return xp.stack(columns, axis=1)
+
+
+def describe_kept(channel: Channel) -> str:
+    low = "" if channel.low is None else f"{channel.low:g}<"
+    high = "" if channel.high is None else f"<{channel.high:g}"
+    return f"{low}{channel.name}{high}" if high else f"{channel.name}>{channel.low:g}"

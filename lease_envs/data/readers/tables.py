@@ -1,0 +1,195 @@
+"""Typed tables with one row a step: Parquet files and data frames."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from lease_envs.base.errors import LeaseError
+from lease_envs.data.readers.log import Cells, Column, Log, conventional
+
+LONG_COLUMNS = {
+    "tag": ("tag", "tagname", "tag name", "tag_name", "point", "variable", "signal", "name"),
+    "value": ("value", "val"),
+}
+"""The usual names in a long table, whose rows are a time, a tag and its value."""
+HEAD_ROWS = 100
+_AGAIN = " (again)"
+_DATE_OR_CLOCK = re.compile(r"(\d\d?|\d{4})[-/. ]\w+[-/. ]\d\d|\d\d?:\d\d")
+
+
+def column_names(header: Sequence[object]) -> list[str]:
+    """A name of its own for each column."""
+    seen: Counter[str] = Counter()
+    names = []
+    for place, cell in enumerate(header):
+        name = str(cell).strip() or f"column {place + 1}"
+        names.append(name + _AGAIN * seen[name])
+        seen[name] += 1
+    return names
+
+
+def require_one(keys: Collection[str], names: Collection[str]) -> None:
+    """Two columns may share a name, as long as neither is used."""
+    for key in keys:
+        if key + _AGAIN in names or key.endswith(_AGAIN):
+            raise LeaseError(f"Two columns are named {key.replace(_AGAIN, '')!r}. Rename one.")
+
+
+def unit_in(name: str) -> str:
+    """The `degC` of `Temperature (degC)` or `Temperature [degC]`."""
+    match = re.search(r"[(\[]\s*([^\d()\[\]][^()\[\]]*)[)\]]$", name)
+    return match[1] if match else ""
+
+
+def text_type(cells: Sequence[str | None]) -> np.dtype:
+    """From a column's first cells: whether it holds dates."""
+    filled = [cell.strip() for cell in cells if cell]
+    dates = sum(_DATE_OR_CLOCK.match(cell) is not None for cell in filled)
+    return np.dtype("datetime64[us]" if dates > len(filled) / 2 else object)
+
+
+def _plain(column: Any) -> Any:
+    """Without Arrow's wrappings, and with text of one type."""
+    if isinstance(column.type, pa.BaseExtensionType):
+        column = column.cast(column.type.storage_type)
+    if pa.types.is_dictionary(column.type):
+        column = pa.chunked_array(
+            [
+                chunk.dictionary.cast(_storage(chunk.dictionary.type)).take(chunk.indices)
+                for chunk in column.chunks
+            ],
+            _storage(column.type.value_type),
+        )
+    return column.cast(_storage(column.type))
+
+
+def _storage(kind: Any) -> Any:
+    is_text = pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
+    if pa.types.is_decimal(kind):
+        return pa.float64()
+    return pa.string() if is_text or pa.types.is_time(kind) or pa.types.is_null(kind) else kind
+
+
+def _is_list(kind: Any) -> bool:
+    types = pa.types
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+
+
+def describe(name: str, head: Any) -> Column:
+    """From a column's first rows."""
+    column = _plain(head).drop_null()
+    if pa.types.is_string(column.type):
+        return Column((), text_type(column.to_pylist()), unit=unit_in(name))
+    shape = []
+    while _is_list(column.type):
+        column = pc.list_flatten(column[:1])
+        shape.append(len(column))
+    is_simple = pa.types.is_primitive(column.type)
+    dtype = column[:0].to_numpy().dtype if is_simple else np.dtype(object)
+    return Column(tuple(shape), dtype, unit=unit_in(name))
+
+
+def cells(key: str, column: Any, shape: tuple[int, ...]) -> Cells:
+    column = _plain(column)
+    if not shape:
+        return column if pa.types.is_string(column.type) else column.to_numpy()
+    rows = len(column)
+    present = column.is_valid().to_numpy() if column.null_count else None
+    for size in shape:
+        if getattr(column.type, "list_size", None) != size:
+            sizes = pc.min_max(pc.list_value_length(column)).as_py()
+            if {*sizes.values()} != {size}:
+                raise LeaseError(
+                    f"The rows of {key!r} hold from {sizes['min']} to {sizes['max']} values. "
+                    "Give all the same number, or leave it out."
+                )
+        column = pc.list_flatten(column)
+    values = column.to_numpy().reshape(-1, *shape)
+    if present is None:
+        return np.require(values, requirements="W")
+    whole = np.full((rows, *shape), np.nan)
+    whole[present] = values
+    return whole
+
+
+def _from_pandas(series: Any) -> Any:
+    """A column that mixes numbers with words such as `Bad` is read as a text file's would be."""
+    if series.dtype == object and any(isinstance(cell, str) for cell in series):
+        series = series.astype("string")
+    return pa.chunked_array([pa.array(series, from_pandas=True)])
+
+
+def read_frame(frame: Any) -> Log:
+    """A pandas, Polars or Arrow table. Of pandas' columns, only those in use are converted."""
+    if hasattr(frame, "iloc"):
+        unnamed_dates = frame.index.dtype.kind == "M"
+        frame = (
+            frame.reset_index(allow_duplicates=True)
+            if unnamed_dates or any(frame.index.names)
+            else frame
+        )
+        names = column_names(frame.columns)
+        sources = {name: frame.iloc[:, place] for place, name in enumerate(names)}
+        convert: Callable[[Any], Any] = _from_pandas
+    else:
+        table = pa.table(frame)
+        sources = dict(zip(column_names(table.column_names), table.columns, strict=True))
+        convert = _plain
+
+    def described(name: str) -> Column:
+        try:
+            return describe(name, convert(sources[name][:HEAD_ROWS]))
+        except pa.ArrowException:
+            return Column((), np.dtype(object))
+
+    def read(keys: Collection[str]) -> dict[str, Cells]:
+        require_one(keys, sources)
+        try:
+            return {key: cells(key, convert(sources[key]), columns[key].shape) for key in keys}
+        except pa.ArrowException as error:
+            raise LeaseError(
+                f"Cannot read the data frame ({error}). Give each column in use one type."
+            ) from error
+
+    columns = {name: described(name) for name in sources}
+    return Log(
+        format="data frame",
+        steps=len(frame),
+        columns=columns,
+        read=read,
+        is_table=True,
+        **conventional(columns),
+    )
+
+
+def read_parquet(path: Path) -> Log:
+    file = pq.ParquetFile(path)
+    schema = file.schema_arrow
+    stored = dict(zip(column_names(schema.names), schema.names, strict=True))
+    heads = dict(zip(schema.names, schema.empty_table().columns, strict=True))
+    varied = [field.name for field in schema if not pa.types.is_primitive(field.type)]
+    for batch in islice(file.iter_batches(HEAD_ROWS, columns=varied), 1 if varied else 0):
+        heads |= dict(zip(batch.schema.names, pa.table(batch).columns, strict=True))
+    columns = {name: describe(name, heads[key]) for name, key in stored.items()}
+
+    def read(keys: Collection[str]) -> dict[str, Cells]:
+        require_one(keys, stored)
+        table = pq.ParquetFile(path).read(columns=[stored[key] for key in keys])
+        return {key: cells(key, table[stored[key]], columns[key].shape) for key in keys}
+
+    return Log(
+        format="Parquet",
+        steps=file.metadata.num_rows,
+        columns=columns,
+        read=read,
+        is_table=True,
+        **conventional(columns),
+    )

@@ -1,0 +1,214 @@
+"""Tables in text files. Arrow reads the rows, and gives each cell as it was written."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv
+
+from lease_envs.base.errors import LeaseError, warn
+from lease_envs.base.text import matching
+from lease_envs.data.options import ReadOptions, conditions
+from lease_envs.data.readers.header import (
+    Header,
+    cells_of,
+    decoded,
+    find_header,
+    is_figure,
+    row_width,
+)
+from lease_envs.data.readers.log import CONVENTIONS, Cells, Column, Log, conventional
+from lease_envs.data.readers.tables import (
+    LONG_COLUMNS,
+    column_names,
+    require_one,
+    text_type,
+    unit_in,
+)
+
+HEAD_LINES = 300
+HEAD_BYTES = 1 << 20
+_RUN = "\0run"
+_TOTAL = re.compile(rb'(?i)"?(grand )?(totals?|sum|mean|average):?"?\s*[,;\t|]')
+_USUAL = [name for names in (*CONVENTIONS.values(), *LONG_COLUMNS.values()) for name in names]
+
+
+def _header(path: Path, lines: list[str], options: ReadOptions) -> Header:
+    """Its `line` is -1 for a table without one."""
+    asked = [*options.observations, *options.actions, *(c.name for c in conditions(options))]
+    asked += filter(None, [options.episode, options.time, options.tag, options.value])
+
+    def count_wanted(names: list[str]) -> int:
+        words = [name for name in names if name and not is_figure(name)]
+        usual = {word.lower() for word in words}.intersection(_USUAL)
+        found = sum(bool(matching(words, name.strip())) for name in asked)
+        # Each row of a long table holds one of the names, so its header must count for more.
+        is_long = all(usual.intersection(known) for known in LONG_COLUMNS.values())
+        return 2 * (found + is_long) + (len(usual) > 1)
+
+    header = find_header(lines, count_wanted)
+    if len(header.names) < 2 or "\0" in "".join(lines):
+        raise LeaseError(
+            f"Found no rows of numbers in {path}. It needs a header, and then one row a step with "
+            "at least an observation and an action. Save it as CSV in UTF-8."
+        )
+    if all(map(is_figure, filter(None, header.names))):
+        return Header(header.line - 1, header.delimiter, [""] * len(header.names))
+    return header
+
+
+def _names(path: Path, header: Header, rows: list[str]) -> list[str]:
+    """One for each cell of a row."""
+    names = header.names
+    extra = row_width(rows, header.delimiter) - len(names)
+    cells = [cells_of(row, header.delimiter) for row in rows if row.strip()]
+    if extra < 0 and not any(names[extra:]):
+        return names[:extra]
+    if extra <= 0 or not any(any(row[len(names) :]) for row in cells):
+        return names + [""] * extra
+    if extra == 1 and all(row.startswith('"') for row in rows if row.strip()):
+        return ["", *names]  # R writes row names, and gives their column no name.
+    raise LeaseError(
+        f"The header of {path} has {len(names)} names, and its rows {len(names) + extra} cells. "
+        "Name every column, with no delimiter within a name or a number."
+    )
+
+
+def _units(header: Header, rows: list[str]) -> list[str]:
+    """The row of units under the header, if there is one."""
+    first, *others = [cells_of(row, header.delimiter) for row in rows[:5]] or [[]]
+    has_figures = any(re.match(r"[-+.]?\d", cell) and cell[:2] != "1/" for cell in first)
+    above_figures = any(is_figure(cell) for row in others for cell in row)
+    return first if any(first) and not has_figures and above_figures else []
+
+
+@dataclass(frozen=True)
+class _Body:
+    path: Path
+    runs: list[bytes]
+    """The rows after each time that the header comes."""
+    delimiter: str
+    names: list[str]
+
+    def read(self, keys: Collection[str]) -> dict[str, Cells]:
+        wanted = [key for key in keys if key != _RUN]
+        require_one(wanted, self.names)
+        tables = [self._table(run, wanted) for run in self.runs]
+        table = _without_cut_number(pa.concat_tables(tables), self.runs[-1], self.names)
+        runs = np.repeat(np.arange(len(tables)), [*map(len, tables)])[: len(table)]
+        return {_RUN: runs, **{key: table[key] for key in wanted}}
+
+    def _table(self, run: bytes, keys: list[str]) -> pa.Table:
+        """A quotation mark that is never closed would swallow the rows after it."""
+        table, odd_rows = self._parse(run, keys)
+        lines = run.count(b"\n") + run.count(b"\r") - run.count(b"\r\n") if b'"' in run else 0
+        if len(table) + len(odd_rows) < lines:
+            table, odd_rows = self._parse(self._closing_strays(run), keys)
+        last_line = decoded(run[-HEAD_BYTES:]).rstrip().splitlines()[-1:]
+        for row in odd_rows:
+            if row.text.startswith("#") or not row.text.strip(self.delimiter + " "):
+                continue
+            if [row.text.rstrip()] != last_line or row.actual_columns > row.expected_columns:
+                raise LeaseError(
+                    f"A row of {self.path} has {row.actual_columns} cells, where the others have "
+                    f"{row.expected_columns}: {row.text[:80]!r}. Give it one cell for each column."
+                )
+            warn(f"Left out the table's last line, which is incomplete: {row.text[:80]!r}.")
+        return table
+
+    def _closing_strays(self, run: bytes) -> bytes:
+        """Without the marks of each whole row that leaves one open. A row that goes on in the
+        next line is short of cells, or else the next line is."""
+        lines = run.splitlines(keepends=True)
+        separator = self.delimiter.encode()
+        is_open = False
+        for number, line in enumerate(lines):
+            if line.count(b'"') % 2:
+                whole = (
+                    x.count(separator) >= len(self.names) - 1 for x in lines[number : number + 2]
+                )
+                if not is_open and all(whole):
+                    lines[number] = b"".join(line.rsplit(b'"', 1))
+                else:
+                    is_open = not is_open
+        return b"".join(lines)
+
+    def _parse(self, run: bytes, keys: list[str]) -> tuple[pa.Table, list]:
+        odd_rows: list = []
+        table = csv.read_csv(
+            pa.py_buffer(run or b"\n"),
+            csv.ReadOptions(column_names=self.names),
+            csv.ParseOptions(
+                delimiter=self.delimiter,
+                newlines_in_values=b'"' in run,
+                invalid_row_handler=lambda row: odd_rows.append(row) or "skip",  # type: ignore[func-returns-value]
+            ),
+            csv.ConvertOptions(
+                include_columns=keys,
+                column_types=dict.fromkeys(keys, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+            ),
+        )
+        return table, odd_rows
+
+
+def _without_cut_number(table: pa.Table, run: bytes, names: list[str]) -> pa.Table:
+    """A file that stops within its last number shows it by a last value that is shorter than
+    those before it, and far from them."""
+    if run.endswith((b"\n", b"\r")) or names[-1] not in table.column_names or len(table) < 4:
+        return table
+    *earlier, last = [(cell or "").strip() for cell in table[names[-1]][-50:].to_pylist()]
+    try:
+        values = np.array([cell.replace(",", ".") for cell in (*earlier, last)], float)
+    except ValueError:
+        return table
+    moves = abs(np.diff(values))
+    digits = [len(re.split("[.,]", cell)[0]) for cell in (*earlier, last)]
+    if digits[-1] >= min(digits[:-1]) or moves[-1] <= 3 * moves[:-1].max():
+        return table
+    warn(f"Left out the table's last line, which seems to be cut short at {last!r}.")
+    return table[:-1]
+
+
+def read_csv(path: Path, options: ReadOptions) -> Log:
+    content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+    head = content[:HEAD_BYTES].splitlines(keepends=True)[:HEAD_LINES]
+    lines = [*map(decoded, head)]
+    header = _header(path, lines, options)
+    units = _units(header, lines[header.line + 1 :])
+    first_row = header.line + 1 + bool(units)
+    names = _names(path, header, lines[first_row:])
+    units = [""] * (len(names) - len(header.names)) * (names[:1] != header.names[:1]) + units
+    rows = [cells_of(line, header.delimiter) for line in lines[first_row:]]
+    rows = [row for row in rows if len(row) == len(names)]
+    columns = {}
+    for place, name in enumerate(column_names(names)):
+        unit = units[place].strip("[]()") if place < len(units) else ""
+        dtype = text_type([row[place] for row in rows])
+        columns[name] = Column((), dtype, unit=unit or unit_in(name))
+
+    body = content[sum(map(len, head[:first_row])) :]
+    end = len(body.rstrip(b" \r\n" + header.delimiter.encode()))
+    if ending := re.compile(rb"[\r\n]").search(body, end):  # Spreadsheets add rows of empty cells.
+        body = body[: ending.end()]
+    last_line = max(body.rfind(b"\n", 0, end), body.rfind(b"\r", 0, end)) + 1
+    if _TOTAL.match(body, last_line):
+        warn(f"Left out the table's last row, {decoded(body[last_line:end])[:80]!r}.")
+        body = body[:last_line]
+    runs = [body]
+    if any(header.names):  # Files that were joined repeat their header, with or without a title.
+        for top in (head[:first_row], head[header.line : first_row]):
+            runs = [part for run in runs for part in run.split(b"".join(top))]
+        runs = [run.removesuffix(b"\xef\xbb\xbf") for run in runs if run.strip()] or [b""]
+    if header.delimiter == " ":
+        runs = [re.sub(rb"(?m)^ +| +(?=\r?$)|(?<= ) +", b"", run) for run in runs]
+
+    known = conventional(columns)
+    if len(runs) > 1:
+        known["parts"].setdefault("episode", _RUN)
+    read = _Body(path, runs, header.delimiter, column_names(names)).read
+    return Log(format="CSV", steps=None, columns=columns, read=read, is_table=True, **known)

@@ -1,0 +1,88 @@
+"""From the episode and step that a label file names to a clip of the data, and back."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from lease_envs.base.text import inert
+from lease_envs.data.transitions import Transitions
+
+
+@dataclass(frozen=True)
+class Clip:
+    """Episodes count from 0 in the order of loading, and steps from the episode's first."""
+
+    episode: int
+    start: int
+    length: int
+
+    def rows(self, data: Transitions) -> np.ndarray:
+        return data.episode_starts[self.episode] + self.start + np.arange(self.length)
+
+
+def cells_of_clip(clip: Clip, data: Transitions) -> tuple[str, int]:
+    """Its episode and start, as the source has them."""
+    name, step = data.place(int(clip.rows(data)[0]))
+    return inert(name) if isinstance(name, str) else str(name), step
+
+
+class Numbering:
+    """A source's episode is one piece of the data, or several where it was cut."""
+
+    def __init__(self, names: np.ndarray, first_steps: np.ndarray, lengths: np.ndarray) -> None:
+        self._first_steps: list[int] = first_steps.tolist()
+        self._lengths: list[int] = lengths.tolist()
+        self._pieces: dict[str, list[int]] = defaultdict(list)
+        for episode, name in enumerate(names.tolist()):
+            self._pieces[str(name).strip()].append(episode)
+        self.is_text = names.dtype.kind == "U"
+
+    @classmethod
+    def of_source(cls, data: Transitions) -> Self:
+        return cls(
+            data.episode_names, data.source_numbers(data.episode_starts)[1], data.episode_lengths
+        )
+
+    @classmethod
+    def by_order(cls, data: Transitions) -> Self:
+        """As files of format 1 count, and as the page and its server do between themselves."""
+        count = len(data.episode_lengths)
+        return cls(np.arange(count), np.zeros(count, int), data.episode_lengths)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._pieces
+
+    def spelled(self, text: str) -> str | None:
+        """The name that `text` stands for, if it needs no reading as a number."""
+        unguarded = re.sub(r"^'(?=[=+\-@])", "", text)
+        return next((name for name in (text, unguarded) if name in self), None)
+
+    def clip(self, name: str, start: int | None, length: int | None) -> Clip:
+        """Without a start and a length, the whole episode. A ValueError says why there is none."""
+        if name not in self:
+            names = [*self._pieces]
+            raise ValueError(
+                f"there is no episode {name}; the data has episodes {names[0]} to {names[-1]}. "
+                "Name them as `lease inspect` does, and check that the labels are of this dataset."
+            )
+        pieces = self._pieces[name]
+        if start is None or length is None:
+            if len(pieces) > 1:
+                raise ValueError(
+                    f"episode {name} is cut into {len(pieces)} pieces, at gaps or by "
+                    "--episode-length. Give a start and a length within one."
+                )
+            return Clip(pieces[0], 0, self._lengths[pieces[0]])
+        piece = max((p for p in pieces if self._first_steps[p] <= start), default=pieces[0])
+        first = self._first_steps[piece]
+        last = first + self._lengths[piece] - 1
+        if start < first or start + length - 1 > last:
+            whose = "whose steps" if len(pieces) == 1 else "which is cut: its nearest steps"
+            raise ValueError(
+                f"steps {start} to {start + length - 1} lie outside episode {name}, {whose} are "
+                f"{first} to {last}. Move or shorten the segment."
+            )
+        return Clip(piece, start - first, length)

@@ -1,0 +1,1 @@
+"""Estimating what a policy would earn, without a simulator."""

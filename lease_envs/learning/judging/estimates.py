@@ -1,0 +1,120 @@
+"""What the judge says of policies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from lease_envs.base.text import aligned
+from lease_envs.learning.judging.measures import Measure, standard_error
+
+BETTER = "better than the logs"
+WORSE = "worse than the logs"
+UNKNOWN = "cannot tell"
+NINE_IN_TEN = 1.28
+"""Standard errors."""
+MAX_SHOWN_TRAVELS = 4
+
+
+class Imagined(NamedTuple):
+    """One episode in the judge's model."""
+
+    observations: np.ndarray
+    actions: np.ndarray
+    logged_episode: int
+    """The one whose start it has."""
+
+
+def chance(returns: np.ndarray) -> float:
+    """The standard error over episodes [members, episodes], or over members if that is more."""
+    return max(standard_error(returns.ravel()), standard_error(returns.mean(axis=1)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """Of an episode's mean return under the learned reward. It is never a real score."""
+
+    value: float
+    low: float
+    high: float
+    """`low` to `high` covers chance, the spread of the judge's members and its miss on the logs."""
+    length: float
+    unfamiliar: float
+    """The share of steps outside the data, where the logs' own is 0.01."""
+    verdict: str = ""
+    reason: str = ""
+    """Why it is not to be trusted."""
+    error: float = 0.0
+    """The standard error of `value` within the model."""
+    measures: dict[str, Measure] = field(default_factory=dict)
+    imagined: list[Imagined] = field(default_factory=list, repr=False, compare=False)
+    returns: np.ndarray = field(
+        default_factory=lambda: np.zeros((1, 1, 1)), repr=False, compare=False
+    )
+    """[valuations, members, episodes]. Where nobody knows why episodes end, there are two
+    valuations: with an end as the best that can happen, and as the worst."""
+
+    @property
+    def trusted(self) -> bool:
+        return not self.reason
+
+    def lead(self, other: "Estimate") -> float:
+        """By how much this policy is above another of the same seed, with a chance of 9 in 10,
+        and whatever an end of unknown reason is worth.
+
+        Episodes are compared in pairs, so what a start or a member gives to both cancels.
+        """
+        gains = self.returns - other.returns
+        return min(float(gain.mean()) - NINE_IN_TEN * chance(gain) for gain in gains)
+
+    def beats(self, other: "Estimate") -> bool:
+        """Whether the judge supports this policy over another."""
+        return self.trusted and self.lead(other) > 0
+
+    def effort(self, other: "Estimate") -> float:
+        """How many times as far as the other's its actuators travel, on their average."""
+        ratios = [
+            measure.value / other.measures[title].value
+            for title, measure in self.measures.items()
+            if measure.kind == "travel" and other.measures[title].value > 0
+        ]
+        return float(np.mean(ratios)) if ratios else 1.0
+
+    def __str__(self) -> str:
+        span = f"{self.value:,.1f} ({self.low:,.1f} to {self.high:,.1f})"
+        return f"estimated learned return {span}: {self.verdict}. {self.reason}".strip()
+
+
+class Estimates(dict[str, Estimate]):
+    """By policy. `logs` is the logged episodes under the same reward, `clone` is their behaviour
+    without its noise, and `check` says how the judge did on what is known."""
+
+    logs: Estimate
+    clone: Estimate
+    check: str
+    notes: Sequence[str] = ()
+    """What is known against the runs themselves."""
+
+    def __str__(self) -> str:
+        everyone = [("(the logs)", self.logs), ("(their clone)", self.clone), *self.items()]
+        rows = [("POLICY", "ESTIMATED RETURN", "INTERVAL", "STEPS", "OFF THE DATA", "VERDICT")]
+        for name, found in everyone:
+            interval = f"{found.low:,.1f} to {found.high:,.1f}"
+            off = f"{found.unfamiliar:.0%}"
+            rows.append(
+                (name, f"{found.value:,.1f}", interval, f"{found.length:.0f}", off, found.verdict)
+            )
+        lines = [*aligned(rows), ""]
+        if titles := self._shown_measures():
+            table = [(name, *(str(e.measures[title]) for title in titles)) for name, e in everyone]
+            lines += [*aligned([("POLICY", *titles), *table]), ""]
+        doubts = [f"{k}: {e.reason}" for k, e in self.items() if e.reason not in ("", self.check)]
+        note = "These are estimates of the learned reward from a learned model, not real scores."
+        return "\n".join([*lines, note, self.check, *doubts, *self.notes])
+
+    def _shown_measures(self) -> list[str]:
+        """A robot's many joints would make the table too wide."""
+        kinds = {title: measure.kind for title, measure in self.logs.measures.items()}
+        few = [*kinds.values()].count("travel") <= MAX_SHOWN_TRAVELS
+        return [title for title, kind in kinds.items() if few or kind != "travel"]

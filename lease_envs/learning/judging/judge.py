@@ -1,0 +1,257 @@
+"""Estimating a policy's learned return without a simulator, and how far to trust the estimate."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from lease_envs.base.errors import LeaseError
+from lease_envs.data.features import Features
+from lease_envs.data.transitions import Act, Transitions
+from lease_envs.learning.devices import CPU
+from lease_envs.learning.judging.episodes import Episodes, imagine, logged_episodes
+from lease_envs.learning.judging.estimates import (
+    BETTER,
+    UNKNOWN,
+    WORSE,
+    Estimate,
+    Estimates,
+    Imagined,
+    chance,
+)
+from lease_envs.learning.judging.measures import Measure, measures, standard_error
+from lease_envs.learning.policies.cloning import Imitator
+from lease_envs.learning.policies.coverage import Coverage
+from lease_envs.learning.world.model import WorldModel
+
+EPISODES = 32
+"""For each policy, in each of the judge's members."""
+MAX_UNFAMILIAR = 0.3
+"""The share of a policy's imagined steps that may lie outside the data."""
+TOLERANCE = 0.15
+"""By how much of a logged episode's return or length the judge may miss, beyond chance."""
+MIN_HELD_OUT = 2
+CHECK_EVERY = 10
+"""Of a policy's steps, one in this many is tested for lying outside the data."""
+
+
+@dataclass(frozen=True)
+class _Baseline:
+    """What every policy of one call is held against."""
+
+    episodes: np.ndarray
+    """[members x EPISODES]: the logged episodes whose starts are taken."""
+    logs: Episodes
+    miss: float
+    """How far the judge is off on the logs' own behaviour."""
+    doubt: str
+    """Why no estimate is to be trusted."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judge:
+    """A world model that no policy trains in, and the episodes that it was not trained on.
+
+    Each policy runs alone, from the same starts and with the same noise. So neither the order nor
+    the company of policies changes an estimate.
+    """
+
+    world: WorldModel
+    imitator: Imitator
+    held_out: np.ndarray
+    length: int
+    """Of its episodes, at most."""
+    reward_doubt: str = ""
+
+    @property
+    def _data(self) -> Transitions:
+        return self.imitator.data
+
+    @property
+    def _count(self) -> int:
+        return self.world.dynamics.size * EPISODES
+
+    def __call__(
+        self, policies: Mapping[str, Act], seed: int = 0, device: torch.device = CPU
+    ) -> Estimates:
+        """A policy maps the env's observations to actions. One with `reset` has it called."""
+        everyone = np.random.default_rng(seed).permutation(len(self._data.episode_ends))[:500]
+        starts = np.resize(everyone, self._count)
+
+        def run(act: Act, episodes: np.ndarray = starts) -> Episodes:
+            world = replace(self.world, fixed_elites=True)
+            return imagine(
+                world, self._data, episodes, act, length=self.length, seed=seed, device=device
+            )
+
+        def imitate(episodes: np.ndarray, noisy: bool) -> Episodes:
+            rng = np.random.default_rng(seed) if noisy else None
+            return run(lambda observations: self.imitator(observations, episodes, rng), episodes)
+
+        logs = logged_episodes(self._data, self.world, everyone, self.length)
+        sound = False
+        check = (
+            f"The judge cannot check itself on {len(self._data.episode_ends)} logged episodes of "
+            f"{len(self._data):,} steps in all. Log more."
+        )
+        if len(self.held_out) >= MIN_HELD_OUT:
+            sound, check = self._check(imitate(np.resize(self.held_out, self._count), True), logs)
+        check = f"{self.reward_doubt} {check}".strip()
+        own_logs = logged_episodes(self._data, self.world, starts, self.length)
+        baseline = _Baseline(
+            episodes=starts,
+            logs=logs,
+            miss=abs(float(imitate(starts, True).returns.mean() - own_logs.returns.mean())),
+            doubt="" if sound and not self.reward_doubt else check,
+        )
+        estimates = Estimates()
+        for name, policy in policies.items():
+            getattr(policy, "reset", lambda: None)()
+            estimates[name] = self._estimate(run(self._checked(name, policy)), baseline)
+        estimates.clone = self._estimate(imitate(starts, False), baseline)
+        estimates.logs = self._of_logs(logs)
+        estimates.check = check
+        return estimates
+
+    def _valuations(self, episodes: Episodes) -> np.ndarray:
+        """[valuations, N]. An end of unknown reason may be worth any usual reward, for each step
+        that it leaves out."""
+        if self.world.ends.reason != "unknown":
+            return episodes.returns[None]
+        usual = self.world.logged_rewards(self._data, self._data.spread_rows(10_000))
+        return episodes.returns + np.outer(
+            np.quantile(usual, [0.01, 0.99]), self.length - episodes.lengths
+        )
+
+    def _measures(self, episodes: Episodes) -> dict[str, Measure]:
+        return measures(
+            self._data.channels, episodes, self.world.ends.reason in ("success", "both")
+        )
+
+    def _of_logs(self, logs: Episodes) -> Estimate:
+        value = float(logs.returns.mean())
+        half_width = 2 * standard_error(logs.returns)
+        return Estimate(
+            value=value,
+            low=value - half_width,
+            high=value + half_width,
+            length=float(logs.lengths.mean()),
+            unfamiliar=0.01,
+            measures=self._measures(logs),
+        )
+
+    def _estimate(self, episodes: Episodes, baseline: _Baseline) -> Estimate:
+        by_member = (self.world.dynamics.size, EPISODES)
+        valuations = self._valuations(episodes).reshape(-1, *by_member)
+        verdicts = {
+            _verdict(returns, logged, baseline.miss)
+            for returns, logged in zip(valuations, self._valuations(baseline.logs), strict=True)
+        }
+        unfamiliar = self._unfamiliar(episodes)
+        reason = baseline.doubt
+        if not reason and unfamiliar > MAX_UNFAMILIAR:
+            reason = f"{unfamiliar:.0%} of its steps lie outside the data."
+        value = float(episodes.returns.mean())
+        error = chance(episodes.returns.reshape(by_member))
+        half_width = 2 * error + baseline.miss
+        return Estimate(
+            value=value,
+            low=value - half_width,
+            high=value + half_width,
+            length=float(episodes.lengths.mean()),
+            unfamiliar=unfamiliar,
+            verdict=verdicts.pop() if len(verdicts) == 1 and not reason else UNKNOWN,
+            reason=reason,
+            error=error,
+            measures=self._measures(episodes),
+            imagined=[
+                Imagined(
+                    observations=episodes.observations[row, episodes.steps[row]],
+                    actions=episodes.actions[row, episodes.steps[row]],
+                    logged_episode=int(baseline.episodes[row]),
+                )
+                for row in range(0, self._count, EPISODES)
+            ],
+            returns=valuations,
+        )
+
+    def _unfamiliar(self, episodes: Episodes) -> float:
+        tested = slice(CHECK_EVERY // 2, None, CHECK_EVERY)
+        readings = episodes.observations[:, tested][episodes.steps[:, tested]]
+        if not len(readings):
+            return 0.0
+        features = Features.of_readings(self._data.channels)(readings)
+        return float((Coverage.of(self._data).familiarity(features) < 0.5).mean())
+
+    def _checked(self, name: str, policy: Act) -> Act:
+        data = self._data
+        size = len(data.action_low)
+        takes = f"whole numbers [N] below {size}" if data.discrete else f"actions [N, {size}]"
+        remedy = f"It must map observations [N, {len(data.channels.readings)}] to {takes}."
+
+        def act(observations: np.ndarray) -> np.ndarray:
+            try:
+                given = policy(observations)
+                actions = (
+                    self.world.as_vectors(given) if data.discrete else np.asarray(given, np.float32)
+                )
+            except Exception as error:  # The user's policy can raise anything.
+                raise LeaseError(f"The policy {name!r} failed: {error} {remedy}") from error
+            if actions.shape != (len(observations), size) or (
+                data.discrete and np.ndim(given) != 1
+            ):
+                raise LeaseError(
+                    f"The policy {name!r} returned shape {np.shape(given)} for {len(observations)} "
+                    f"observations. {remedy}"
+                )
+            if not np.isfinite(actions).all():
+                raise LeaseError(
+                    f"The policy {name!r} returned NaN or infinity. Check its weights."
+                )
+            return actions
+
+        return act
+
+    def _check(self, imitated: Episodes, logs: Episodes) -> tuple[bool, str]:
+        """Whether imitating the held-out episodes in the model gives their returns and lengths."""
+        if not self._beats_no_change():
+            return False, "The judge failed its check: its model predicts no better than no change."
+        count = len(self.held_out)
+        known = logged_episodes(self._data, self.world, self.held_out, self.length)
+        sound = True
+        figures = []
+        for what in ("returns", "lengths"):
+            found, real, everyone = (getattr(e, what) for e in (imitated, known, logs))
+            misses = real - [found[index::count].mean() for index in range(count)]
+            # A centred reward's returns are near 0, so its scale is that of a reward of 1 a step.
+            centred = logs.lengths.mean() * (self.world.ends.reason == "unknown")
+            scale = max(abs(everyone).mean(), everyone.std(), centred)
+            sound &= abs(misses.mean()) <= TOLERANCE * scale + 2 * standard_error(misses)
+            figures.append(f"{what} of {real.mean() - misses.mean():,.0f} for {real.mean():,.0f}")
+        return sound, (
+            f"The judge {'passed' if sound else 'failed'} its check: on {count} held-out episodes, "
+            f"its model gave {' and '.join(figures)}."
+        )
+
+    def _beats_no_change(self) -> bool:
+        data = self._data
+        dynamics = self.world.dynamics
+        rows = np.flatnonzero(np.isin(data.episode_of_row, self.held_out) & data.has_next)
+        rows = rows[:: len(rows) // 4096 + 1]
+        change = self.world.stepper.memory.changes(
+            data.observations[rows], data.next_observations[rows]
+        )
+        predicted = dynamics.raw(
+            self.world.gaussian(data.observations[rows], data.actions[rows])[0]
+        )
+        model, still = (
+            np.square(x / dynamics.change_std).mean() for x in (predicted - change, change)
+        )
+        return bool(model < still)
+
+
+def _verdict(returns: np.ndarray, logged: np.ndarray, miss: float) -> str:
+    gain = returns.mean() - logged.mean()
+    needed = 2 * np.hypot(chance(returns), standard_error(logged)) + miss
+    return BETTER if gain > needed else WORSE if gain < -needed else UNKNOWN

@@ -1,0 +1,1 @@
+"""The stored policy, and the clones of the logs."""

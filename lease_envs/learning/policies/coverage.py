@@ -1,0 +1,77 @@
+"""Which readings the logs cover, told without any logged row."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lease_envs.base.arrays import Array, chunks, moments, namespace
+from lease_envs.data.features import Features
+from lease_envs.data.transitions import Transitions
+
+POINTS = 1024
+NEIGHBOURS = 8
+BLUR = 0.25
+"""Each point is moved at random by this share of the radius."""
+_KNOWN: WeakKeyDictionary[Transitions, "Coverage"] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Coverage:
+    points: np.ndarray
+    """[K, F]: standardised. Each is the mean of some logged readings, moved at random."""
+    radius: np.ndarray
+    """[1]: 99% of logged readings lie this close to a point from another episode."""
+    mean: np.ndarray
+    std: np.ndarray
+
+    @classmethod
+    def of(cls, data: Transitions) -> "Coverage":
+        if data not in _KNOWN:  # A run asks at every checkpoint.
+            _KNOWN[data] = _cover(data)
+        return _KNOWN[data]
+
+    def blurred(self) -> Self:
+        offsets = np.random.default_rng(_seed(self.points)).standard_normal(self.points.shape)
+        offsets *= BLUR * self.radius / np.linalg.norm(offsets, axis=1, keepdims=True)
+        return replace(self, points=self.points + offsets.astype(np.float32))
+
+    def familiarity(self, features: Array) -> Array:
+        """[N, F] to [N]: near 1 amid the logs, 0.5 at the radius, and near 0 far beyond."""
+        xp = namespace(features)
+        if xp is np and len(features) > 4096:
+            return np.concatenate(
+                [self.familiarity(features[r]) for r in chunks(len(features), 4096)]
+            )
+        standardised = ((features - self.mean) / self.std).clip(-1e4, 1e4)
+        nearest = xp.min(_squared_distances(standardised, self.points), axis=1)
+        return xp.exp(nearest * (-np.log(2, dtype=np.float32) / self.radius**2))
+
+
+def _cover(data: Transitions) -> Coverage:
+    features = Features.of_readings(data.channels)
+    mean, std = moments(features(data.readings[data.spread_rows(1_000_000)]))
+    seed_rows, probe_rows, pool_rows = map(data.spread_rows, (POINTS, 4 * POINTS, 16 * POINTS))
+    seeds, probes, pool = (
+        (features(data.readings[rows]) - mean) / std for rows in (seed_rows, probe_rows, pool_rows)
+    )
+    count = min(NEIGHBOURS, len(pool))
+    points = pool[_squared_distances(seeds, pool).argpartition(count - 1)[:, :count]].mean(axis=1)
+    own, others = data.episode_of_row[seed_rows], data.episode_of_row[probe_rows]
+    if len(np.unique(own)) < 3:  # Too few episodes to tell from, so each tenth counts as one.
+        own, others = 10 * seed_rows // len(data), 10 * probe_rows // len(data)
+    squares = np.where(others[:, None] == own, np.inf, _squared_distances(probes, points))
+    radius = np.quantile(np.nan_to_num(squares.min(axis=1), posinf=1), 0.99) ** 0.5
+    return Coverage(points, np.array([max(radius, 0.01)], np.float32), mean, std).blurred()
+
+
+def _seed(points: np.ndarray) -> list[int]:
+    """From what no file holds, so that the moves cannot be drawn again and undone."""
+    return points.view(np.uint32).ravel()[:: points.size // 64 + 1].tolist()
+
+
+def _squared_distances(x: Array, points: np.ndarray) -> Array:
+    xp = namespace(x)
+    own = xp.sum(x * x, axis=1, keepdims=True)
+    return xp.maximum(own + x @ (-2 * points.T) + (points * points).sum(1), 0)

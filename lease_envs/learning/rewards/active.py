@@ -1,0 +1,105 @@
+"""Active queries: ask about the pair whose answer would teach the Bayesian reward most."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lease_envs.base.arrays import sigmoid
+from lease_envs.base.console import progress
+from lease_envs.data.transitions import Transitions
+from lease_envs.feedback.pairs import Preferences, check_label_count
+from lease_envs.feedback.teacher import Teacher, answer, draw_mistakes, random_starts
+from lease_envs.learning.rewards.bayesian_training import Basis
+from lease_envs.learning.rewards.relations import with_relations
+from lease_envs.learning.rewards.trust import with_mistakes
+
+POOL_SEGMENTS = 1000
+CANDIDATE_PAIRS = 4000
+SAMPLES = 128
+RANDOM_FIRST = 4
+"""Until there are this many labels, the posterior is too vague to choose by."""
+
+
+def _entropy(p: np.ndarray) -> np.ndarray:
+    p = np.clip(p, 1e-6, 1 - 1e-6)
+    return -p * np.log(p) - (1 - p) * np.log1p(-p)
+
+
+def information_gain(probabilities: np.ndarray) -> np.ndarray:
+    """The mutual information [P] between an answer and the reward, from each posterior sample's
+    probability [S, P] of that answer. High where samples are each sure, and disagree."""
+    return _entropy(probabilities.mean(axis=0)) - _entropy(probabilities).mean(axis=0)
+
+
+@dataclass(frozen=True)
+class PoolPosterior:
+    """What the answers so far say of the segments in a sampler's pool."""
+
+    returns: np.ndarray
+    """[S, pool]: under each posterior sample."""
+    mistake_rate: float
+
+    def answers(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Each sample's probability [S, P] of the answer "second", for indices into the pool."""
+        clear = sigmoid(self.returns[:, second] - self.returns[:, first])
+        return with_mistakes(clear, self.mistake_rate)
+
+
+class ActiveSampler:
+    """Proposes pairs of segments of `length` steps. A proposal's cost does not grow with the data,
+    because the segments come from a pool that is drawn once."""
+
+    def __init__(self, data: Transitions, length: int, rng: np.random.Generator) -> None:
+        self._data = data = data.with_past(0)
+        self._starts = np.unique(random_starts(data, POOL_SEGMENTS, length, rng))
+        self._basis = Basis.draw(data, with_relations(data), rng)
+        pool = data.inputs(self._starts[:, None] + np.arange(length))
+        self._sums = self._basis.sums(pool, np.ones(pool.shape[:2], bool))
+
+    def learn(self, preferences: Preferences, rng: np.random.Generator) -> PoolPosterior | None:
+        """From labels of any kind. None while there are too few to choose by."""
+        if len(preferences) < RANDOM_FIRST:
+            return None
+        weights, mistakes, _ = self._basis.posterior(preferences.segments(self._data), rng)
+        return PoolPosterior(rng.choice(weights, SAMPLES, replace=False) @ self._sums.T, mistakes)
+
+    def propose(
+        self, posterior: PoolPosterior | None, asked: set[frozenset[int]], rng: np.random.Generator
+    ) -> np.ndarray | None:
+        """The first rows [2], in random order, of the most informative pair that is not in `asked`;
+        of a random one without a `posterior`. None if there seems to be none left."""
+        pairs = rng.integers(len(self._starts), size=(CANDIDATE_PAIRS, 2))
+        pairs = pairs[pairs[:, 0] != pairs[:, 1]]
+        if posterior is not None:
+            pairs = pairs[np.argsort(-information_gain(posterior.answers(*pairs.T)))]
+        fresh = (pair for pair in self._starts[pairs] if frozenset(pair.tolist()) not in asked)
+        return next(fresh, None)
+
+    def probability(self, posterior: PoolPosterior, starts: np.ndarray) -> float:
+        """That the answer to a proposed pair will be "second"."""
+        return float(posterior.answers(*np.searchsorted(self._starts, starts)).mean())
+
+
+def active_preferences(
+    data: Transitions,
+    count: int,
+    length: int,
+    rng: np.random.Generator,
+    teacher: Teacher | None = None,
+    mistake_rate: float = 0.0,
+) -> Preferences:
+    """As `scripted_preferences`, but each pair is chosen in the light of the answers so far."""
+    check_label_count(count, length)
+    sampler, wrong = ActiveSampler(data, length, rng), draw_mistakes(count, mistake_rate, rng)
+    starts, labels = np.zeros((2, count), np.int64), np.zeros(count)
+    asked: set[frozenset[int]] = set()
+    known, posterior = 0, None
+    for index in progress(range(count), "Active queries", "pair"):
+        if index > 1.04 * known:  # Past 25 labels, one more changes little: refit ever more rarely.
+            given = Preferences.from_starts(starts[0], starts[1], length, labels)[:index]
+            known, posterior = index, sampler.learn(given, rng)
+        pair = sampler.propose(posterior, asked, rng)
+        starts[:, index] = random_starts(data, 2, length, rng) if pair is None else pair
+        asked.add(frozenset(starts[:, index].tolist()))
+        labels[index] = answer(data, starts[:, [index]], length, teacher, wrong[[index]]).item()
+    return Preferences.from_starts(starts[0], starts[1], length, labels).given_on(data)

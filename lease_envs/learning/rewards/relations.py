@@ -1,0 +1,63 @@
+"""What a reward may depend on beside the channels themselves: distances and changes."""
+
+from itertools import combinations
+
+import numpy as np
+
+from lease_envs.base.arrays import moments, ridge
+from lease_envs.data.channels import Channels
+from lease_envs.data.features import Feature, Features, action_features, value_features
+from lease_envs.data.transitions import Transitions
+
+MAX_DISTANCES = 24
+FEW_CHANNELS = 6
+"""Among more, or beside set points, two measured channels are not compared with each other."""
+MAX_CHANGES = 16
+
+
+def stated_features(channels: Channels) -> Features:
+    """The channels that do more than jitter, and the distance from each set point."""
+    readings = [column for column, channel in enumerate(channels.readings) if not channel.idle]
+    actions = [a for a in action_features(channels) if not channels.actions[a.column].idle]
+    distances = [Feature("distance", *pair) for pair in channels.setpoints.items()]
+    return Features(channels, (*value_features(channels, readings), *actions, *distances))
+
+
+def with_relations(data: Transitions) -> Features:
+    """Also the distances between channels that could be meant to be near each other. The prior
+    picks among them as among any inputs."""
+    channels = data.channels
+    stated = stated_features(channels)
+    low, high = np.quantile(data.readings[data.spread_rows(10_000)], [0.05, 0.95], axis=0)
+    unpaired = {*range(len(low))} - {*channels.setpoints, *channels.setpoints.values()}
+    free = [c for c in sorted(unpaired - {*channels.computed}) if not channels.readings[c].idle]
+    few = len(low) <= FEW_CHANNELS and not channels.setpoints
+    overlaps = {}
+    for pair in map(list, combinations(free, 2)):
+        first, second = (channels.readings[column] for column in pair)
+        roles = {first.role, second.role}
+        comparable = first.turn == second.turn and len({first.unit, second.unit} - {""}) < 2
+        if comparable and "measured" in roles and (few or "exogenous" in roles):
+            shared = high[pair].min() - low[pair].max()
+            overlaps[Feature("distance", *pair)] = shared / (np.ptp([*low[pair], *high[pair]]) or 1)
+    ranked = sorted(overlaps, key=overlaps.__getitem__, reverse=True)[:MAX_DISTANCES]
+    distances = sorted(feature for feature in ranked if overlaps[feature] > 0.2)
+    return Features(channels, (*stated.listed, *distances))
+
+
+def with_changes(states: Transitions, features: Features) -> Features:
+    """Also how far each action moved, and each measured channel's change unless the present step
+    shows it anyway, as a speed shows a position's. `states` have a past."""
+    channels = states.channels
+    travels = [Feature("travel", a.column) for a in features.listed if a.kind == "action"]
+    changes = [Feature("change", c) for c in channels.measured if not channels.readings[c].idle]
+    steps = states.inputs(states.spread_rows(10_000))
+    present, moves = (
+        Features(channels, tuple(part))(steps) for part in (features.listed, changes or travels)
+    )
+    present, moves = (
+        (values - moments(values)[0]) / moments(values)[1] for values in (present, moves)
+    )
+    unexplained = (moves - present @ ridge(present, moves, 1e-4)).var(axis=0)
+    hidden = [change for change, share in zip(changes, unexplained, strict=False) if share > 0.5]
+    return Features(channels, (*features.listed, *[*travels, *hidden][:MAX_CHANGES]))
