@@ -2,7 +2,7 @@
 
 import csv
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -84,8 +84,8 @@ def run(name: str, chosen: FieldSet, args: improve.Args, folder: Path) -> dict[s
     build = make_build(name, chosen, logs, args.seed, folder)
     build_seconds = time.monotonic() - started
     run_folder = folder / "run"
-    place: dict[str, Any] = {"resume" if run_folder.exists() else "run_folder": run_folder}
-    result = improve.train(improve.Args(**vars(args) | place | {"env_id": f"LEASE-{build.name}"}))
+    args = replace(args, env_id=f"LEASE-{build.name}", run_folder=run_folder)
+    result = improve.train(replace(args, resume=run_folder) if run_folder.exists() else args)
 
     candidates = {}
     for title, estimate in result["candidates"].items():

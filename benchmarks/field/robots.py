@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium.spaces import Box
 
 import lease_envs
-from benchmarks.field.neorl2 import InDoubles
 from benchmarks.field.plants import Step
 from benchmarks.field.sets import Arrays, Controller, FieldSet, record
 from benchmarks.records import SHARED
@@ -56,7 +55,7 @@ def pusht() -> Arrays:
 
 
 def lander() -> gymnasium.Env:
-    return InDoubles(gymnasium.make("LunarLander-v3", continuous=True, disable_env_checker=True))
+    return gymnasium.make("LunarLander-v3", continuous=True, disable_env_checker=True)
 
 
 def lander_pilot(rng: np.random.Generator) -> Controller:

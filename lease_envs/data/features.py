@@ -11,7 +11,9 @@ from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple, Self
 
-from lease_envs.base.arrays import Array, namespace, take
+import numpy as np
+
+from lease_envs.base.arrays import Array, moments, namespace, take
 from lease_envs.data.channels import Channels
 from lease_envs.data.memory import Memory, shortest
 
@@ -164,6 +166,15 @@ class Features:
             _, columns, others = zip(*(feature for _, feature in alike), strict=True)
             groups.append((KINDS[kind], _Group(self.memory, [*columns], [*others], turn)))
         return groups
+
+    def moments(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What standardises the features. The share of the past that is known keeps its scale: in
+        long runs it is nearly always 1, so an episode's first steps would be far outliers."""
+        mean, std = moments(self(steps))
+        known = Feature("value", self.memory.width - 1)
+        if self.memory.steps and known in self.listed:
+            std[self.listed.index(known)] = 1
+        return mean, std
 
     def __call__(self, steps: Array) -> Array:
         """Observations, with their actions beside them if any feature needs those, to [..., F]."""

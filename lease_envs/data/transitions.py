@@ -290,7 +290,10 @@ class Transitions:
     @cached_property
     def observation_moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and deviation of each value of an observation."""
-        return moments(self.observations[self.spread_rows(1_000_000)])
+        mean, std = moments(self.observations[self.spread_rows(1_000_000)])
+        if self.has_past:
+            std[-1] = 1  # As in `Features.moments`.
+        return mean, std
 
     @cached_property
     def features(self) -> Features:
@@ -299,7 +302,7 @@ class Transitions:
 
     @cached_property
     def feature_moments(self) -> tuple[np.ndarray, np.ndarray]:
-        return moments(self.features(self.with_past().observations[self.spread_rows(1_000_000)]))
+        return self.features.moments(self.with_past().observations[self.spread_rows(1_000_000)])
 
     def standardised(self, observations: np.ndarray) -> np.ndarray:
         """The input of our policies' networks, from observations with their past."""

@@ -49,12 +49,13 @@ def _squared_error(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor
 
 
 def _gaussian_loss(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    centre, log_std = outputs.chunk(2, dim=1)
-    log_std = log_std + (log_std.clamp(-5, 0) - log_std).detach()
+    centre, unbounded = outputs.chunk(2, dim=1)
+    log_std = unbounded.clamp(-5, 0)
     # A logged action at a bound may have been clipped, so any centre beyond it explains it.
     error = centre - targets
     error = error * ((targets.abs() < 1) | (error * targets < 0))
-    return ((0.5 * (error / log_std.exp()).square() + log_std) * log_std.detach().exp()).mean()
+    likelihood = 0.5 * (error / log_std.exp()).square() + log_std
+    return (likelihood * log_std.detach().exp() + 0.1 * (unbounded - log_std).square()).mean()
 
 
 GUIDE = Design(

@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from lease_envs.data.memory import Memory
 from lease_envs.data.transitions import Transitions
 from lease_envs.learning.policies.policy import Policy
 from lease_envs.learning.policies.weighting import episode_weights
@@ -16,7 +17,8 @@ REACH = 2.0
 """A correction of 1 moves an action by this many deviations of the logged ones from the clone."""
 STARTS = 15_000
 FIRST_STARTS = 5_000
-"""A real episode begins at a first state and must get going, so many imagined do."""
+"""A real episode begins at a first state and must get going, so many imagined do. Like a
+deployed policy, they begin without a past."""
 
 Arrays = dict[str, np.ndarray]
 
@@ -76,7 +78,10 @@ class Guidance:
         return cls(
             policy=replace(Policy.from_layers(layers, data, derived=True), reach=arrays["reach"]),
             starts=np.vstack(
-                [arrays.get("starts", data.observations[rows]), data.observations[firsts]]
+                [
+                    arrays.get("starts", data.observations[rows]),
+                    Memory(data.channels).begin(data.readings[firsts]),
+                ]
             ),
             start_rows=np.concatenate([rows, firsts]),
             usual_disagreement=arrays["disagreement"].item(),

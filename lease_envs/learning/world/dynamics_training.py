@@ -82,7 +82,7 @@ def _untrained(steps: _Steps, settings: DynamicsSettings, rng: np.random.Generat
     inputs = steps.inputs(rows)
     changes = steps.changes(rows)
     hidden = [settings.dynamics_width] * settings.dynamics_depth
-    input_mean, input_std = moments(inputs)
+    input_mean, input_std = steps.stepper.features.moments(steps.data.inputs(rows))
     change_mean, change_std = moments(changes)
     # A value that never changes must not drift by the noise of a unit deviation.
     widths = steps.stepper.high - steps.stepper.low
