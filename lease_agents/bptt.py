@@ -55,7 +55,7 @@ class Args:
     """The settings that other flags override. Careful keeps nearer to the logs' behaviour."""
     seed: Seed = 0
     """Seeds the actor, the rollouts and the evaluation episodes."""
-    steps: Count = 300
+    steps: Count = 250
     """How many updates to make."""
 
     num_envs: Count = 100

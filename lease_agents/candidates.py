@@ -31,8 +31,8 @@ IQL = Candidate(
     6000,
     "--no-episode-weighting --inverse-temperature 10 --target-rate 0.02",
 )
-BPTT = Candidate("bptt", "bptt", 300)
-CAREFUL_BPTT = Candidate("bptt-careful", "bptt", 300, "--preset careful")
+BPTT = Candidate("bptt", "bptt", 250)
+CAREFUL_BPTT = Candidate("bptt-careful", "bptt", 120, "--preset careful")
 # Given time, PPO finds ways not to fall that work only in a model, and the judge's model often
 # agrees. So where episodes terminate, every PPO pays dearly for steps that the model is unsure of.
 WITH_ENDS = (

@@ -25,9 +25,8 @@ class Verdict:
 
 def on_reward(build: Build) -> Verdict:
     """From the user's labels alone. True rewards and scripted test labels have no say."""
-    scores = build.manifest["results"]["cross_validation"]
-    score = scores.get(build.manifest["results"]["refinement"].get("selected", "pretrained"))
-    if (score := score or scores.get("pretrained")) is None:
+    score = build.manifest["results"]["cross_validation"].get("pretrained")
+    if score is None:
         return Verdict(
             "doubt",
             "This reward is unchecked",
@@ -38,7 +37,7 @@ def on_reward(build: Build) -> Verdict:
         f"It predicts {score['accuracy']:.0%} of the labels that it was not fitted to (95% "
         f"interval {low:.0%} to {high:.0%})"
     )
-    if not (score["better_than_chance"] and scores["pretrained"]["better_than_chance"]):
+    if not score["better_than_chance"]:
         return Verdict("bad", "Do not trust this reward", f"{record}, which could be chance.")
     if low < GOOD_ACCURACY:
         why = "That beats chance, but the labels are few, often mistaken or hard to follow."

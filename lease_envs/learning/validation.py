@@ -88,6 +88,20 @@ def cross_validate(
         for which, p in answers.items()
         if not np.isnan(p).all()
     }
+    if scores and apart.sum() < folds.ENOUGH_TESTS:
+        said = (np.fmin(*answers["pretrained"]) + np.fmax(*answers["pretrained"])) / 2
+        for held in folds.further_folds(units, dealt[0] != dealt[1]):
+            train = labelled[~held[units].any(axis=0)]
+            if train.informative:
+                reward = pretrain(data, train, settings, features, device)
+                fresh = held[ends].all(axis=0) & ~apart
+                said[fresh] = trust.with_mistakes(
+                    reward.probabilities(labelled), reward.mistake_rate
+                )[fresh]
+                apart |= fresh
+        wider = trust.cross_validation_record(said, labels, ends, apart)
+        # The loss stays that of the first folds, on which the refined reward is scored too.
+        scores["pretrained"] = wider | {"log_loss": scores["pretrained"]["log_loss"]}
     return CrossValidation(scores, clear)
 
 

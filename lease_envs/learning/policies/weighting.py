@@ -17,6 +17,11 @@ def effective_episodes(weights: np.ndarray, lengths: np.ndarray) -> float:
     return float(shares.sum() ** 2 / np.square(shares).sum())
 
 
+def _beyond_length(means: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    sizes = np.log(lengths) - np.log(lengths).mean()
+    return means - sizes * (sizes @ means) / max(sizes @ sizes, 1e-9)
+
+
 def episode_weights(
     rewards: np.ndarray, data: Transitions, temperature: float = 0.1, transform: str | None = None
 ) -> np.ndarray:
@@ -26,7 +31,7 @@ def episode_weights(
     with the data's mean reward for the steps that it lacks; one that terminated gets nothing for
     them. `transform` is that of the reward's build: a `raw` reward has an arbitrary offset, and is
     first made positive. Under a `centred` one an end has no known reason, so length must not
-    count, and episodes go by their mean reward.
+    count, and episodes go by their mean reward, less its trend with length.
     The temperature is raised as far as the floor on effective episodes needs.
     """
     rewards = rewards.astype(np.float64)
@@ -39,7 +44,7 @@ def episode_weights(
     ended = data.terminations[data.episode_ends - 1]
     returns = np.add.reduceat(rewards, data.episode_starts)
     if transform == "centred":
-        returns /= lengths
+        returns = _beyond_length(returns / lengths, lengths)
     else:
         returns += ~ended * (lengths.max() - lengths) * rewards.mean()
     if np.quantile(rewards, 0.01) > 0 and not ended.all():

@@ -4,6 +4,8 @@ Labels on one episode are not independent: a person who likes it says so in each
 units that are dealt into folds are episodes, and not labels.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from lease_envs.data.transitions import Transitions
@@ -13,6 +15,10 @@ MIN_UNITS = 10
 FOLD_DEPENDENCE = 2
 """Each fold is tested on what trains the others, so a chance pattern that two folds share counts
 in both. That can double the variance of the accuracy."""
+
+FURTHER_FOLDS = 10
+ENOUGH_TESTS = 100
+TRAINING_SHARE = 0.6
 
 
 def clip_units(preferences: Preferences, data: Transitions) -> np.ndarray:
@@ -60,6 +66,24 @@ def deal(
             dealt += loads[unit]
             np.add.at(pull, neighbours[unit], 1 / degrees[neighbours[unit]])
     return folds[units]
+
+
+def further_folds(units: np.ndarray, waiting: np.ndarray) -> Iterator[np.ndarray]:
+    """Sets of units to hold out, so that the `waiting` labels [P] are tested too: most pairs of
+    many episodes lie across two folds. Each set leaves most labels to train on."""
+    waiting = waiting.copy()
+    for _ in range(FURTHER_FOLDS):
+        held = np.zeros(units.max() + 1, bool)
+        while (candidates := np.flatnonzero(waiting & ~held[units].all(axis=0))).size:
+            wider = held.copy()
+            wider[units[:, candidates[held[units[:, candidates]].sum(axis=0).argmax()]]] = True
+            if (~wider[units].any(axis=0)).mean() < TRAINING_SHARE:
+                break
+            held = wider
+        if not held.any():
+            return
+        waiting &= ~held[units].all(axis=0)
+        yield held
 
 
 def independent_count(ends: np.ndarray, labels: np.ndarray, probabilities: np.ndarray) -> float:
