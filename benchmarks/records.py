@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from lease_agents import candidates, cql, iql, ppo, rebrac
+from lease_agents import bptt, candidates, cql, iql, ppo, rebrac
 from lease_envs import PRESETS, locked, write_atomically
 
 ROOT = Path(__file__).parents[1]
@@ -55,7 +55,7 @@ def context() -> dict[str, Any]:
         "commit": commit.stdout.strip(),
         "defaults": digest(
             PRESETS,
-            *(agent.PRESETS for agent in (iql, cql, ppo, rebrac)),
+            *(agent.PRESETS for agent in (iql, cql, ppo, rebrac, bptt)),
             candidates.WITH_ENDS,
             candidates.WITHOUT_ENDS,
         ),

@@ -67,6 +67,8 @@ class Args:
     disagreement_penalty: Weight = 0.1
     """In reward deviations: the cost of a step on which the elites disagree as much as they do on
     one logged step in a hundred."""
+    reward_caution: Weight = 1.0
+    """Lower the reward by this many of its posterior deviations."""
     cloning_weight: Weight = 0.0
     """In reward deviations: the cost of the squared distance from the clone's action."""
     max_effort: Positive = 1.2
@@ -104,7 +106,13 @@ class Args:
 
 PRESETS = {
     "fast": Args(),
-    "careful": Args(preset="careful", disagreement_penalty=0.3, cloning_weight=1.0, noise=1.0),
+    "careful": Args(
+        preset="careful",
+        disagreement_penalty=0.3,
+        reward_caution=2.0,
+        cloning_weight=1.0,
+        noise=1.0,
+    ),
 }
 
 
@@ -150,7 +158,10 @@ class Model:
         self.reward_deviation = (
             float(build.reward.of(logs.inputs(logs.spread_rows(10_000))).std()) or 1.0
         )
-        moves = abs(np.diff(logs.actions, axis=0))[logs.ages[1:] > 0]
+        # The logs' own travel after the same starts, which come more often from calm episodes.
+        firsts = guidance.start_rows[guidance.start_rows >= 0][::10]
+        rows = (firsts[:, None] + np.arange(1, self.steps + 1)).clip(max=len(logs) - 1).ravel()
+        moves = abs(logs.actions[rows] - logs.actions[rows - 1])[logs.ages[rows] > 0]
         self.usual_travel = tensor(moves.mean(axis=0)) + 1e-6 * self.width
         self.limits_effort = not build.reward_sees_travel
 
@@ -205,7 +216,7 @@ def total_loss(
         return (values.view_as(found.running) * found.running).mean()
 
     steps = torch.cat([found.observations, found.actions], -1).flatten(0, 1)
-    rewards = model.world.reward.of(steps)
+    rewards = model.world.reward.lowered(args.reward_caution).of(steps)
     moves = found.actions.diff(dim=0).abs() * found.running[1:, :, None]
     efforts = moves.sum((0, 1)) / found.running[1:].sum().clamp(min=1) / model.usual_travel
     applied = model.scaled(found.actions)
@@ -252,7 +263,7 @@ def make_update(
             optimiser.step()
         if model.limits_effort:
             excess = (efforts / args.max_effort - 1).clamp(max=1)
-            agent.prices.add_((0.001 + 0.05 * agent.prices) * excess).clamp_(0, 10)
+            agent.prices.add_((0.005 + 0.2 * agent.prices) * excess).clamp_(0, 10)
         return metrics
 
     return update, optimiser

@@ -65,8 +65,8 @@ def candidates(data: Transitions) -> Iterator[Candidate]:
     listed: Sequence[Candidate] = WITH_ENDS if ends else WITHOUT_ENDS
     if data.channels.setpoints:
         listed = (CAREFUL_BPTT, BPTT, *listed)
-    elif len(data.channels.measured) <= SMALL_PLANT:
-        listed = (*listed[:2], CAREFUL_BPTT, BPTT, *listed[2:])
+    elif len(data.channels.measured) <= SMALL_PLANT:  # Its reward is harder to learn.
+        listed = (*listed[:2], CAREFUL_BPTT, *listed[2:])
     if data.discrete:
         listed = [candidate for candidate in listed if candidate.agent in ("ppo", "iql")]
     for lap in itertools.count():

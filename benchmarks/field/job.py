@@ -77,6 +77,10 @@ def make_build(
     return lease_envs.build(f"field-{name}-{seed}", unrewarded, labels, seed=seed, **names)
 
 
+def scoring_seed(seed: int) -> int:
+    return 1_000_000 + 1000 * seed
+
+
 def run(name: str, chosen: FieldSet, args: improve.Args, folder: Path) -> dict[str, Any]:
     """`args` hold the seed and the budget. A run in `folder` that was stopped goes on."""
     logs = chosen.logs()
@@ -92,7 +96,7 @@ def run(name: str, chosen: FieldSet, args: improve.Args, folder: Path) -> dict[s
         own = run_folder / "candidates" / title
         policy = build.guide if title == improve.CLONE else lease_envs.load_policy(own)
         candidates[title] = {
-            "score": chosen.real_score(policy, seed=1_000_000 + 1000 * args.seed),
+            "score": chosen.real_score(policy, scoring_seed(args.seed)),
             "estimate": estimate["value"],
             "verdict": estimate["verdict"],
         }

@@ -7,7 +7,15 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from benchmarks.field.sets import Arrays, Controller, FieldSet, between, episode_ends, record
+from benchmarks.field.sets import (
+    Arrays,
+    Controller,
+    FieldSet,
+    between,
+    episode_ends,
+    record,
+    seed_globals,
+)
 from benchmarks.records import SHARED
 
 ROCKET_EPISODES = 100
@@ -50,13 +58,19 @@ def published(file: str, episodes: int | None = None) -> Arrays:
 
 def pipe() -> gymnasium.Env:
     """Flow and set point alone. The valve's moves reach the flow 20 steps later."""
-    return simulator("Pipeline", history_obs_fps=0, history_action_fps=0)
+    seed = np.random.randint(2**31)  # Its first set point is drawn when it is made.
+    return simulator("Pipeline", history_obs_fps=0, history_action_fps=0, seed=seed)
 
 
 def pipe_controller(rng: np.random.Generator) -> Controller:
     """An action moves the valve, so a P controller integrates the error."""
     gain = rng.uniform(0.004, 0.015)
     return lambda seen: rng.normal(gain * (seen[1:] - seen[:1]), 0.3).clip(-1, 1)
+
+
+def pipe_logs() -> Arrays:
+    seed_globals(0)
+    return record(pipe(), pipe_controller, 100)
 
 
 DMSD = FieldSet(
@@ -78,7 +92,7 @@ SAFETY_CHEETAH = FieldSet(
     episodes=20,
 )
 PIPE = FieldSet(
-    logs=lambda: record(pipe(), pipe_controller, 100),
+    logs=pipe_logs,
     simulator=pipe,
     score=partial(score, "Pipeline"),
     names={"observation_names": ["Flow", "Wanted flow"], "action_names": ["Valve move"]},

@@ -1,5 +1,6 @@
 """What a set of the field benchmark is, and how one is recorded from a simulator."""
 
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,12 +31,19 @@ class FieldSet:
     segment_length: int = 50
 
     def real_score(self, policy: Any, seed: int) -> float:
+        seed_globals(seed)
         envs = [self.simulator() for _ in range(self.episodes)]
         return self.score(float(lease_envs.episode_returns(policy, envs, seed).mean()))
 
     def logged_score(self, logs: Arrays) -> float:
         episodes = np.split(logs["rewards"], episode_ends(logs)[:-1])
         return self.score(float(np.mean([self.episode_return(rewards) for rewards in episodes])))
+
+
+def seed_globals(seed: int) -> None:
+    """Some simulators ignore the seed that `reset` is given."""
+    random.seed(seed)
+    np.random.seed(seed)
 
 
 def episode_ends(logs: Arrays) -> np.ndarray:
@@ -50,6 +58,7 @@ def between(least: float, greatest: float) -> Callable[[float], float]:
 def record(
     env: gymnasium.Env, new_controller: Callable[[np.random.Generator], Controller], episodes: int
 ) -> Arrays:
+    seed_globals(0)
     rng = np.random.default_rng(0)
     steps = []
     for episode in range(episodes):

@@ -252,12 +252,12 @@ def test_without_evidence_the_clone_is_kept():
 
 def test_where_episodes_end_no_candidate_trusts_the_model_or_grows_longer():
     ends, endless = (
-        [*islice(improve.candidates(load_build(name).data), 21)] for name in ("toy", "toy-paper")
+        [*islice(improve.candidates(load_build(name).data), 18)] for name in ("toy", "toy-paper")
     )
-    assert [(c.steps, c.seed) for c in ends[:18:6]] == [(200, 0), (200, 1000), (200, 2000)]
-    assert [c.steps for c in endless[::7]] == [200, 400, 800]
-    assert len({c.name for c in ends}) == 21
-    for c in ends[:6] + endless[:7]:
+    assert [(c.steps, c.seed) for c in ends[:15:5]] == [(200, 0), (200, 1000), (200, 2000)]
+    assert [c.steps for c in endless[::6]] == [200, 400, 800]
+    assert len({c.name for c in ends}) == 18
+    for c in ends[:5] + endless[:6]:
         presets = import_module(f"lease_agents.{c.agent}").PRESETS
         args = flags.parse(c.agent, presets, c.flags.split())
         if c in ends and c.agent == "ppo":

@@ -53,7 +53,7 @@ class Estimate:
         default_factory=lambda: np.zeros((1, 1, 1)), repr=False, compare=False
     )
     """[valuations, members, episodes]. Where nobody knows why episodes end, there are two
-    valuations: with an end as the best that can happen, and as the worst."""
+    valuations: with an end as a failure, and as a success."""
 
     @property
     def trusted(self) -> bool:

@@ -23,6 +23,7 @@ from lease_envs.learning.judging.estimates import (
 from lease_envs.learning.judging.measures import Measure, measures, standard_error
 from lease_envs.learning.policies.cloning import Imitator
 from lease_envs.learning.policies.coverage import Coverage
+from lease_envs.learning.rewards.reward import scale_and_offset
 from lease_envs.learning.world.model import WorldModel
 
 EPISODES = 32
@@ -115,14 +116,14 @@ class Judge:
         return estimates
 
     def _valuations(self, episodes: Episodes) -> np.ndarray:
-        """[valuations, N]. An end of unknown reason may be worth any usual reward, for each step
-        that it leaves out."""
+        """[valuations, N]. An end of unknown reason is valued both as a failure and as a success:
+        each step that it leaves out counts as it would under that reason's transform."""
         if self.world.ends.reason != "unknown":
             return episodes.returns[None]
         usual = self.world.logged_rewards(self._data, self._data.spread_rows(10_000))
-        return episodes.returns + np.outer(
-            np.quantile(usual, [0.01, 0.99]), self.length - episodes.lengths
-        )
+        transforms = (scale_and_offset(usual, name) for name in ("positive", "negative"))
+        zeros = [-offset / scale for scale, offset in transforms]
+        return episodes.returns + np.outer(zeros, self.length - episodes.lengths)
 
     def _measures(self, episodes: Episodes) -> dict[str, Measure]:
         return measures(

@@ -20,8 +20,10 @@ TRANSFORMS: dict[Reason, str] = {
     "both": "negative",
     "unknown": "centred",
 }
-LIKED = 0.85
-"""Ends may be goals if the usual one comes after a step that is better than this share of all."""
+LIKED = (0.6, 0.75)
+"""Ends may be goals if three in four, and half, follow a step that beats these shares of all."""
+SURE = 2.5
+"""And if their mean standing is this many standard errors above chance."""
 DISLIKED = 0.25
 """Ends are failures if three in four come after a step that is worse than all but this share."""
 EXTREME = 0.03
@@ -69,8 +71,9 @@ def find_ending(data: Transitions, reward: Reward, transform: str | None = None)
     standings = _standings(reward(data.observations[ends], data.actions[ends]), usual)
     if np.quantile(standings, 0.75) < DISLIKED:
         return Ending("failure", BY_LABELS)
-    are_liked = np.median(standings) > LIKED and np.quantile(standings, 0.1) > 2 * LIKED - 1
-    if are_liked and not _has_another_cause(data, rows, usual):
+    are_liked = (np.quantile(standings, [0.25, 0.5]) > LIKED).all()
+    is_sure = (standings.mean() - 0.5) * (12 * len(ends)) ** 0.5 > SURE
+    if are_liked and is_sure and not _has_another_cause(data, rows, usual):
         return Ending("success", BY_LABELS)
     return UNKNOWN
 
