@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 from benchmarks import checks, feedback, gaming, improve, judge, reward_tables
 from benchmarks.experiments import evidence
+from benchmarks.field import figures
 from benchmarks.records import ROOT, Row, markdown, read_entries
 
 
@@ -17,10 +18,10 @@ def bundled() -> Iterator[Row]:
     yield "Robot", "Medium score", "Expert score", "Medium speed (m/s)", "Expert speed (m/s)"
     for key, found in read_entries("policies").items():
         if key.startswith("data/"):
-            figures = (
+            values = (
                 found[level][what] for what in ("score", "speed") for level in ("medium", "expert")
             )
-            yield key[5:].removesuffix("-medium-expert"), *(f"{figure:.1f}" for figure in figures)
+            yield key[5:].removesuffix("-medium-expert"), *(f"{figure:.1f}" for figure in values)
 
 
 def updates() -> Iterator[Row]:
@@ -115,6 +116,9 @@ _TABLES: list[Callable[[], Iterator[Row]]] = [
     improve.candidates_table,
     improve.stock_table,
     gaming.gaming,
+    figures.field,
+    figures.field_candidates,
+    figures.field_stock,
 ]
 TABLES = {table.__name__: table for table in _TABLES}
 

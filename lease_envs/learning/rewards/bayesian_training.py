@@ -18,9 +18,9 @@ KNOTS = 5
 WAVES = 128
 MEMBERS = 64
 SETPOINT_LEVEL = 2.0
-ALL_SETPOINTS_LEVEL = 6.0
+POOLED_LEVELS = (7.0, 5.0)
 """The log of how much more than any other input, before any label, these are expected to matter:
-the distance from one set point, and the sum of those from all."""
+the distance from one set point, and the two sums of `_pooled`."""
 _FORECAST_KINDS = ("value", "sine", "cosine")
 MAX_PSEUDO_PAIRS = 256
 """Selected pairs that a refit looks at. Together they weigh the same whatever their number."""
@@ -44,6 +44,8 @@ class Basis:
     model: BayesianModel
     inputs: Features
     """What the model sees of a step."""
+    pooled: np.ndarray
+    """[F, E]: further features, as sums of the model's own."""
     mean: np.ndarray
     scale: np.ndarray
     groups: Groups
@@ -63,10 +65,6 @@ class Basis:
         ahead = ((following - mean) / std)[:, np.isin(kinds, _FORECAST_KINDS)]
         penalty = 1e-3 * len(z) * np.eye(len(mean))
         forecast = np.linalg.solve(z.T @ z + penalty, z.T @ ahead)
-        if _to_setpoints(inputs).sum() > 1:
-            # Who cares about one set point likely cares about all. With only a term for each, a
-            # hundred labels often give one of them all the weight, and a policy neglects the rest.
-            forecast = np.column_stack([forecast, _to_setpoints(inputs)])
         knots = np.quantile(z, np.arange(1, KNOTS + 1) / (KNOTS + 1), axis=0).T
         unfitted = np.zeros(0)
         model = BayesianModel(
@@ -92,32 +90,42 @@ class Basis:
     def of(cls, model: BayesianModel, data: Transitions, inputs: Features) -> Self:
         """Three kinds of group: one input or forecast, one input's bends, and all the waves."""
         width, knots = model.knots.shape
-        counts = [sum(model.forecast.shape), width, 1]
-        favoured = _to_setpoints(inputs)
-        forecasts = np.zeros(model.forecast.shape[1])
-        forecasts[-1] += ALL_SETPOINTS_LEVEL * (favoured.sum() > 1)
+        pooled = _pooled(model, inputs)
+        counts = [sum(model.forecast.shape), width, 1, pooled.shape[1]]
+        levels = [
+            SETPOINT_LEVEL * _to_setpoints(inputs),
+            np.zeros(model.forecast.shape[1]),
+            np.full(width, -1),
+            [np.log(width)],
+            POOLED_LEVELS[: pooled.shape[1]],
+        ]
         groups = Groups(
-            sizes=np.repeat([1, knots, len(model.phases)], counts),
-            kinds=np.repeat([0, 1, 2], counts),
-            levels=np.r_[SETPOINT_LEVEL * favoured, forecasts, np.full(width, -1), np.log(width)],
+            sizes=np.repeat([1, knots, len(model.phases), 1], counts),
+            kinds=np.repeat([0, 1, 2, 0], counts),
+            levels=np.concatenate(levels),
         )
         features = model.features(inputs(data.inputs(data.spread_rows(_STATISTICS_ROWS))))
+        features = np.hstack([features, features @ pooled])
         spread = np.sqrt(np.add.reduceat(features.var(axis=0), groups.starts))
-        scale = np.repeat(np.where(spread > 1e-3, spread, 1), groups.sizes)
         return cls(
-            model=model, inputs=inputs, mean=features.mean(axis=0), scale=scale, groups=groups
+            model=model,
+            inputs=inputs,
+            pooled=pooled,
+            mean=features.mean(axis=0)[: len(pooled)],
+            scale=np.repeat(np.where(spread > 1e-3, spread, 1), groups.sizes),
+            groups=groups,
         )
 
     def sums(self, segments: np.ndarray, mask: np.ndarray) -> np.ndarray:
         """Segments [P, L, D] to scaled features, summed with the weights `mask` [P, L]."""
-        sums = np.empty((len(segments), len(self.scale)), np.float32)
+        sums = np.empty((len(segments), len(self.pooled)), np.float32)
         for part in chunks(len(segments), max(1, 512 // mask.shape[1])):
             features = self.model.features(
                 self.inputs(segments[part].reshape(-1, segments.shape[-1]))
             )
             steps = mask[part, None].astype(np.float32)
             sums[part] = (steps @ features.reshape(len(steps), mask.shape[1], -1))[:, 0]
-        return sums / self.scale
+        return np.hstack([sums, sums @ self.pooled]) / self.scale
 
     def contrasts(self, labelled: SegmentPairs) -> np.ndarray:
         """[P, F]: a pair's second clip less its first, or a graded clip less its scale's mean."""
@@ -169,6 +177,8 @@ class Basis:
         # in what they prefer and not in magnitude, and no large sample rules the mean.
         magnitudes = np.sqrt(np.mean((weights @ differences.T) ** 2, axis=1, keepdims=True)) + 1e-12
         weights = weights * (np.median(magnitudes) / magnitudes) / self.scale
+        own, pooled = np.split(weights, [len(self.pooled)], axis=1)
+        weights = own + pooled @ self.pooled.T
         mean, members = weights.mean(axis=0), weights[:: -(len(weights) // MEMBERS - 1)][:MEMBERS]
         members = members - members.mean(axis=0) + mean
         return replace(
@@ -187,6 +197,31 @@ def _to_setpoints(inputs: Features) -> np.ndarray:
     return np.array(
         [f.kind == "distance" and setpoints.get(f.column) == f.other for f in inputs.listed]
     )
+
+
+def _pooled(model: BayesianModel, inputs: Features) -> np.ndarray:
+    """[F, 2]: the sum of the distances from all set points, and the sum of their logarithms, for
+    whoever minds a small gap nearly as much as a large one. [F, 0] without set points.
+
+    Who cares about one set point likely cares about all. With only a term for each, a hundred
+    labels often give one of them all the weight, and a policy neglects the rest.
+    """
+    first_bend = sum(model.forecast.shape)
+    pooled = np.zeros((first_bend + model.knots.size + len(model.phases), 2), np.float32)
+    places = np.flatnonzero(_to_setpoints(inputs))
+    sizes = model.input_std[places]
+    # Distances of like size are taken to share a unit. Others count by their deviations.
+    pooled[places, 0] = sizes / sizes.mean() if len(sizes) and sizes.max() < 3 * sizes.min() else 1
+    for place in places:
+        least, most = (
+            np.array([model.low, model.high])[:, place] - model.input_mean[place]
+        ) / model.input_std[place]
+        gaps = np.r_[least, model.knots[place], most] - least
+        steps = np.maximum(np.diff(gaps), 1e-6)
+        slopes = np.diff(np.log(gaps + max(gaps[1], 1e-3))) / steps
+        pooled[place, 1] = (slopes[0] + slopes[-1]) / 2
+        pooled[first_bend + place * KNOTS + np.arange(KNOTS), 1] = np.diff(slopes) / 2
+    return pooled[:, pooled.any(axis=0)]
 
 
 def pretrain(
