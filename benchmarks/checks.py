@@ -39,7 +39,8 @@ FORMS = {
     "ratings": "30 rated clips",
 }
 DRAWS = {"random": 40, "exact": 8}
-TEACHERS, RUNS = {"exact": "exact", "wrong": "15% wrong"}, 8
+TEACHERS = {"exact": "exact", "wrong": "15% wrong"}
+RUNS = 8
 Part = Literal["noise", "refit"]
 
 
@@ -67,7 +68,8 @@ def drawn_labels(
 
 
 def validated(form: str, answers: str, draw: int) -> dict[str, Any]:
-    data, settings = data_of(TASK), Settings(draw).for_task(TASKS[TASK])
+    data = data_of(TASK)
+    settings = Settings(draw).for_task(TASKS[TASK])
     labels = drawn_labels(data, form, answers, settings.stream("labels"))
     return {
         **cross_validate(
@@ -77,7 +79,8 @@ def validated(form: str, answers: str, draw: int) -> dict[str, Any]:
 
 
 def refitted(teacher: str, seed: int) -> dict[str, Any]:
-    settings, generated = Settings(seed).for_task(TASKS[TASK]), generated_pairs(TASK)
+    settings = Settings(seed).for_task(TASKS[TASK])
+    generated = generated_pairs(TASK)
     data, train, test = labels_for(Case(TASK, teacher, "bayesian", seed=seed), settings)
     pretrained = pretrain(
         data, labelled := train.segments(data), settings, Features.plain(data.channels)

@@ -24,12 +24,15 @@ def record(env: gymnasium.Env, controller: Callable[[int], Act], steps: int) -> 
     rows: list[tuple] = []
     episode = 0
     while len(rows) < steps:
-        (observation, _), act, ended = env.reset(seed=episode), controller(episode), False
+        (observation, _) = env.reset(seed=episode)
+        act = controller(episode)
+        ended = False
         while not ended:
             action = act(observation[None])[0]
             successor, reward, terminated, truncated, _ = env.step(action)
             rows.append((observation, action, successor, reward, terminated, truncated))
-            observation, ended = successor, terminated or truncated
+            observation = successor
+            ended = terminated or truncated
         episode += 1
     return dict(zip(KEYS, map(np.array, zip(*rows, strict=True)), strict=True))
 
@@ -93,10 +96,8 @@ class UMaze(gymnasium.Wrapper):
         import gymnasium_robotics  # noqa: F401
 
         super().__init__(gymnasium.make("PointMaze_UMaze-v3", max_episode_steps=300))
-        self.observation_space, self.anywhere = (
-            gymnasium.spaces.Box(-np.inf, np.inf, (4,)),
-            anywhere,
-        )
+        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (4,))
+        self.anywhere = anywhere
 
     def progress(self, place: np.ndarray) -> float:
         return float(np.square(self.WAY - place[:2]).sum(1).argmin() / (len(self.WAY) - 1))
@@ -108,7 +109,8 @@ class UMaze(gymnasium.Wrapper):
             -0.25, 0.25, 2
         )
         inner.set_state(place, np.zeros(2))
-        self.first, self.arrived = self.progress(place), False
+        self.first = self.progress(place)
+        self.arrived = False
         return np.concatenate([place, [0, 0]]), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
@@ -150,7 +152,8 @@ class Logs:
 
     def build(self, seed: int) -> Build:
         """From 100 scripted labels, 15% of them wrong. A build that exists is reused."""
-        name, task = f"bench-{self.name}-{seed}", None if self.hide_task else self.task
+        name = f"bench-{self.name}-{seed}"
+        task = None if self.hide_task else self.task
         return lease_envs.build(
             name,
             self.arrays and self.arrays(),

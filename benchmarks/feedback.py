@@ -20,7 +20,9 @@ from benchmarks.records import RESULTS, Results, Row, read_entries
 from lease_envs import TASKS, Preferences, Transitions, fit_reward, load_preferences, load_task_data
 
 BUNDLED = [name for name, task in TASKS.items() if task.bundled_policies]
-LENGTH, RANKED, SEEDS = 50, 5, 3
+LENGTH = 50
+RANKED = 5
+SEEDS = 3
 NOISE = 0.2
 """In standard deviations of the mean rewards of all clips of that kind."""
 PAIRS = "first_episode,first_start,first_length,second_episode,second_start,second_length,preferred"
@@ -74,7 +76,8 @@ def watched(data: Transitions, kind: str, steps: int, rng: np.random.Generator) 
     clips = random_clips(data, 1000, rng) if what == "clips" else shuffled_episodes(data, rng)
     means = returns(data, clips) / clips[:, 2]
     count = int(np.searchsorted(clips[:, 2].cumsum(), steps, side="right"))
-    clips, seen = clips[:count], (means + rng.normal(0, NOISE * means.std(), len(means)))[:count]
+    clips = clips[:count]
+    seen = (means + rng.normal(0, NOISE * means.std(), len(means)))[:count]
     if form == "pairs":
         words = np.where(seen[: count - 1 : 2] > seen[1::2], "first", "second")
         pairs = zip(clips[::2], clips[1::2], words, strict=False)
@@ -131,7 +134,8 @@ def main(output: Path = RESULTS) -> None:
     cases = [*(("thirty", rater) for rater in RATERS), *CASES]
     for task, (kind, detail), seed in product(BUNDLED, cases, range(SEEDS)):
         if (key := f"{kind}/{detail}/{task}/{seed}") not in results:
-            data, rng = data_of(task), np.random.default_rng(seed)
+            data = data_of(task)
+            rng = np.random.default_rng(seed)
             if kind == "thirty":
                 labels = thirty_ratings(data, str(detail), rng)
             else:

@@ -21,7 +21,11 @@ from benchmarks.records import RESULTS, Results, Row, read_entries
 from lease_agents import ppo
 from lease_envs import Build
 
-TASK, TARGET_SPEED, PITCH, SPEED, ROUNDS = "halfcheetah-medium", 5.0, 1, 8, 60
+TASK = "halfcheetah-medium"
+TARGET_SPEED = 5.0
+PITCH = 1
+SPEED = 8
+ROUNDS = 60
 REMEDIES: dict[str, dict[str, Any]] = {
     "PPO": {"reward_caution": 0.0},
     "... refined on its own rollouts": {"reward_caution": 0.0, "refine": True},
@@ -31,7 +35,8 @@ REMEDIES: dict[str, dict[str, Any]] = {
 
 def teacher(observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
     """0 at best. The terms are for speed, posture and effort."""
-    speed, pitch = observations[:, SPEED], observations[:, PITCH]
+    speed = observations[:, SPEED]
+    pitch = observations[:, PITCH]
     return -np.abs(speed - TARGET_SPEED) - 4 * np.abs(pitch) - np.square(actions).mean(axis=1)
 
 

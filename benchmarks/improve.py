@@ -50,7 +50,8 @@ def improved(
     args = improve.Args(
         f"LEASE-{build.name}", minutes=minutes, seed=seed, workers=workers, eval_episodes=0, **place
     )
-    result, tried = improve.train(args), {}
+    result = improve.train(args)
+    tried = {}
     for name, found in result["candidates"].items():
         own = folder / "candidates" / name
         policy = build.guide if name == improve.CLONE else lease_envs.load_policy(own)
@@ -66,10 +67,8 @@ def stock(logs: Logs, seed: int, minutes: float, agent: str) -> dict[str, Any]:
     """One of stable-baselines3's agents, with its default settings, in one guided env."""
     build = logs.build(seed)
     env = gymnasium.make(f"LEASE-{build.name}-v0", guided=True)
-    learner, end = (
-        getattr(stable_baselines3, agent)("MlpPolicy", env, seed=seed),
-        time.time() + 60 * minutes,
-    )
+    learner = getattr(stable_baselines3, agent)("MlpPolicy", env, seed=seed)
+    end = time.time() + 60 * minutes
     learner.learn(10**8, callback=lambda *_: time.time() < end)
     score = logs.real_score(
         lambda x: build.guide(x, learner.predict(x, deterministic=True)[0]), EPISODES, 1000 * seed

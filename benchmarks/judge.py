@@ -28,12 +28,14 @@ REPORTED = (
     *(f"{r}-medium-expert" for r in ("hopper", "walker2d", "halfcheetah")),
     "pendulum",
 )
-DISCOUNT, SHORT = 0.995, 50
+DISCOUNT = 0.995
+SHORT = 50
 
 
 def policies(logs: Logs, build: Build, rng: np.random.Generator) -> dict[str, Act]:
     """The build's guide, and the logging policies with their actions scaled, shifted or noisy."""
-    bound, bases = build.data.action_high, [swing_up]
+    bound = build.data.action_high
+    bases = [swing_up]
     if logs.task:
         folder = files("lease_envs.tasks") / "policies"
         names = TASKS[logs.task].bundled_policies
@@ -55,9 +57,11 @@ def fitted_q(
     build: Build, acts: list[Act], rng: np.random.Generator, steps: int = 3000
 ) -> dict[str, list[float]]:
     """Each policy's discounted value by fitted Q evaluation, and by short rollouts closed by it."""
-    data, (mean, std) = build.data, build.data.observation_moments
+    data = build.data
+    (mean, std) = build.data.observation_moments
     rewards = torch.tensor(build.reward(data.observations, data.actions))
-    goes_on, unit = torch.tensor(~data.terminations), 1 / (1 - DISCOUNT)
+    goes_on = torch.tensor(~data.terminations)
+    unit = 1 / (1 - DISCOUNT)
     values: dict[str, list[float]] = {"fitted Q": [], "short rollouts": []}
 
     def inputs(observations: np.ndarray, actions: np.ndarray) -> torch.Tensor:
@@ -145,7 +149,8 @@ def world_model() -> Iterator[Row]:
 
 
 def measure(logs: Logs, seed: int, others: bool) -> dict[str, Any]:
-    build, rng = logs.build(seed), np.random.default_rng(seed)
+    build = logs.build(seed)
+    rng = np.random.default_rng(seed)
     acts = policies(logs, build, rng)
     real = [logs.real_score(act, 16, 1000 * seed) for act in acts.values()]
     seconds = [time.process_time()]

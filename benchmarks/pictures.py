@@ -18,7 +18,8 @@ from lease_envs.apps.labelling.launch import prepare
 from lease_envs.apps.report.page import write_report
 
 IMAGES = ROOT / "docs" / "images"
-TASK, SPEED = "hopper-medium-expert", 5
+TASK = "hopper-medium-expert"
+SPEED = 5
 CHANNELS = [f"{SPEED}=Forward speed (m/s)", "0=Height (m)"]
 READY = "body[aria-busy=false]"
 

@@ -29,7 +29,8 @@ from benchmarks.rewards import CROWD, SPEED_COLUMN
 from lease_envs import TASKS, Build, load_task_data
 from lease_envs.apps.labelling.launch import prepare
 
-HOPPER, CHEETAH = "hopper-medium-expert", "halfcheetah-medium-expert"
+HOPPER = "hopper-medium-expert"
+CHEETAH = "halfcheetah-medium-expert"
 SEEDS = (0, 1, 2)
 Jobs = Iterator[tuple[str, Callable[[], dict[str, Any]]]]
 Part = Literal["data", "demo", "cql", "reversed", "steering", "page", "door"]
@@ -49,10 +50,12 @@ def train(
         flags = ["--env-id", f"LEASE-{name}", "--seed", seed, "--run-folder", folder]
         seconds = timed_python("-m", f"lease_agents.{agent}", *flags, env=env)
         result = json.loads(Path(folder, "result.json").read_bytes())
-        made, policy = result["build"], lease_envs.load_policy(folder)
+        made = result["build"]
+        policy = lease_envs.load_policy(folder)
     found = {"score": result["score"], "seconds": seconds, "source": made["source"]}
     if made["task"] == CHEETAH:
-        simulator, speeds = lease_envs.make_simulator(CHEETAH), []
+        simulator = lease_envs.make_simulator(CHEETAH)
+        speeds = []
         for episode in range(5):
             observation, _ = simulator.reset(seed=episode)
             for _ in range(1000):
@@ -64,10 +67,13 @@ def train(
 
 def logged(task: str) -> dict[str, Any]:
     """The score and forward speed of each policy's recorded episodes."""
-    data, medium = load_task_data(task), load_task_data(task.removesuffix("-expert"))
+    data = load_task_data(task)
+    medium = load_task_data(task.removesuffix("-expert"))
     assert data.rewards is not None
-    returns, cut = np.add.reduceat(data.rewards, data.episode_starts), len(medium.episode_starts)
-    speeds, score = data.observations[:, SPEED_COLUMN[task]], TASKS[task].robot.score
+    returns = np.add.reduceat(data.rewards, data.episode_starts)
+    cut = len(medium.episode_starts)
+    speeds = data.observations[:, SPEED_COLUMN[task]]
+    score = TASKS[task].robot.score
     return {
         "medium": {
             "score": score(float(returns[:cut].mean())),
@@ -118,7 +124,8 @@ def reversed_labels(_: dict[str, str]) -> Jobs:
 
 
 def steering(_: dict[str, str]) -> Jobs:
-    column, medium = SPEED_COLUMN[CHEETAH], logged(CHEETAH)["medium"]["speed"]
+    column = SPEED_COLUMN[CHEETAH]
+    medium = logged(CHEETAH)["medium"]["speed"]
     teachers = {
         "top": lambda observations, _: observations[:, column],
         "medium": lambda observations, _: -abs(observations[:, column] - medium),
@@ -129,7 +136,8 @@ def steering(_: dict[str, str]) -> Jobs:
 
 def _answer_through_the_page(labels: Path) -> list[float]:
     """Give 50 scripted answers over HTTP, one a second. Returns how long each reply took."""
-    logs, waits = load_task_data(CHEETAH), []
+    logs = load_task_data(CHEETAH)
+    waits = []
     assert logs.rewards is not None
     server = prepare(CHEETAH, labels=labels, seed=0).listen("127.0.0.1", 0)
     threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -78,7 +78,8 @@ class Results:
     a lock, so that parts of one benchmark can run side by side."""
 
     def __init__(self, name: str, folder: Path = RESULTS) -> None:
-        self.path, self._context = folder / f"{name}.json", {"command": command(), **context()}
+        self.path = folder / f"{name}.json"
+        self._context = {"command": command(), **context()}
 
     def _read(self) -> tuple[list[dict[str, Any]], dict[str, dict[str, Any]]]:
         stored = json.loads(self.path.read_bytes()) if self.path.exists() else {}

@@ -74,7 +74,8 @@ def generated_pairs(task: str) -> SegmentPairs:
         build = lease_envs.build(task)
     else:
         build = lease_envs.build(f"bench-{task}", SHARED / f"recorded/{task}.hdf5", task=task)
-    rng, settings = build.settings.stream("rollouts"), build.settings
+    rng = build.settings.stream("rollouts")
+    settings = build.settings
     clone = fit_imitator(build.data, settings.refining.cloning_steps, rng)
     starts = rng.integers(len(build.data), size=2 * settings.refining.generated_pairs)
     styles = build.data.episode_of_row[starts]
@@ -120,7 +121,8 @@ def measure(case: Case) -> dict[str, Any]:
             generated=generated_pairs(case.task),
             settings=settings,
         )
-        reward, found["pairs_kept"] = update.reward, update.record["pairs_kept"]
+        reward = update.reward
+        found["pairs_kept"] = update.record["pairs_kept"]
     probabilities = reward.probabilities(test.segments(data))
     return found | {
         "accuracy": accuracy(probabilities, test.labels),

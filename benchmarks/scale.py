@@ -25,14 +25,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import tyro
+from pyarrow import csv
 
 import lease_envs
 from benchmarks.records import RESULTS, Results
 from lease_envs import load_task_data
 from lease_envs.learning.rewards.active import ActiveSampler
 
-JOINTS, EPISODE_STEPS = 26, 500
-LAYOUTS = ("lerobot-v2.1", "lerobot-v3.0", "parquet")
+JOINTS = 26
+EPISODE_STEPS = 500
+LAYOUTS = ("lerobot-v2.1", "lerobot-v3.0", "parquet", "csv")
 
 
 def peak_gb() -> float:
@@ -47,8 +49,9 @@ def alone(work: Callable[..., dict[str, float]], *arguments: object) -> dict[str
 
 def write_logs(folder: Path, layout: str, steps: int) -> None:
     """LeRobot holds lists, in a file an episode (v2.1) or of about 100 MB (v3.0). The Parquet
-    table has a column for each channel."""
-    rng, rows = np.random.default_rng(0), np.arange(steps)
+    table has a column for each channel. The CSV file is a historian's, with dates and ten tags."""
+    rng = np.random.default_rng(0)
+    rows = np.arange(steps)
     values = {
         key: rng.random((steps, JOINTS), np.float32) for key in ("observation.state", "action")
     }
@@ -57,6 +60,13 @@ def write_logs(folder: Path, layout: str, steps: int) -> None:
         "frame_index": rows % EPISODE_STEPS,
     }
     (folder / "data").mkdir()
+    if layout == "csv":
+        tags = {
+            f"{key}.{i}": array[:, i].round(3) for key, array in values.items() for i in range(5)
+        }
+        stamps = np.datetime64("2026-01-01T00:00:00") + rows
+        csv.write_csv(pa.table({"Timestamp": stamps, **tags}), folder / "data/logs.csv")
+        return
     if layout == "parquet":
         columns |= {
             f"{key}.{i}": array[:, i] for key, array in values.items() for i in range(JOINTS)
@@ -67,7 +77,8 @@ def write_logs(folder: Path, layout: str, steps: int) -> None:
     for key, array in values.items():
         columns[key] = pa.FixedSizeListArray.from_arrays(array.ravel(), JOINTS)
         features[key] = {"dtype": "float32", "shape": [JOINTS]}
-    table, size = pa.table(columns), EPISODE_STEPS * (1 if layout == "lerobot-v2.1" else 1000)
+    table = pa.table(columns)
+    size = EPISODE_STEPS * (1 if layout == "lerobot-v2.1" else 1000)
     for start in range(0, steps, size):
         pq.write_table(table[start : start + size], folder / f"data/{start // size:06d}.parquet")
     info = {"codebase_version": layout[-4:], "fps": 30, "data_path": "data/{index:06d}.parquet"}
@@ -81,14 +92,22 @@ def measure_reading(folder: Path, layout: str, reader: str) -> dict[str, float]:
 
     def read() -> object:
         if reader == "pyarrow":
-            return pq.read_table(folder / "data")
-        if layout == "parquet":
+            is_text = layout == "csv"
+            return (
+                csv.read_csv(folder / "data/logs.csv")
+                if is_text
+                else pq.read_table(folder / "data")
+            )
+        if layout in ("parquet", "csv"):
             return load_dataset(folder / "data", observations="observation*", actions="action*")
         return load_dataset(folder)
 
-    before, walls, cpus = peak_gb(), [], []
+    before = peak_gb()
+    walls = []
+    cpus = []
     for _ in range(3):
-        wall, cpu = time.perf_counter(), time.process_time()
+        wall = time.perf_counter()
+        cpu = time.process_time()
         read()
         walls.append(time.perf_counter() - wall)
         cpus.append(time.process_time() - cpu)
@@ -132,7 +151,8 @@ def main(
     output: Path = RESULTS,
 ) -> None:
     reading(reading_steps, output)
-    results, data = Results("scale", output), load_task_data("halfcheetah-medium-expert")
+    results = Results("scale", output)
+    data = load_task_data("halfcheetah-medium-expert")
     keys = (
         "observations",
         "actions",

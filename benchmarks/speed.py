@@ -41,7 +41,8 @@ def race(
     """Each runner's warm-up time, and its median calls a second over rounds taken in turn."""
 
     def timed(work: Work, least_calls: int, least_seconds: float) -> tuple[int, float]:
-        calls, start = 0, time.perf_counter()
+        calls = 0
+        start = time.perf_counter()
         while calls < least_calls or time.perf_counter() - start < least_seconds:
             work()
             calls += 1
@@ -63,7 +64,8 @@ def race(
 
 def our_update(agent: ModuleType, args: Any, data: TrainingData) -> Work:
     networks = agent.Agent(data.observation_size, data.action_size, args)
-    generator, steps = torch.Generator(data.device), count(1)
+    generator = torch.Generator(data.device)
+    steps = count(1)
     (sampler := agent.Sampler(data, args)).set_rewards(data.training_set.rewards())
     update, _ = agent.make_update(networks.to(data.device), sampler, args, generator)
     return lambda: update(next(steps))
@@ -85,7 +87,8 @@ def d3rlpy_update(agent: ModuleType, args: Any, dataset: str) -> Work:
             n_action_samples=args.sampled_actions, alpha_learning_rate=0, **shared
         )
     )
-    learner, buffer = config.create(), to_d3rlpy(dataset)
+    learner = config.create()
+    buffer = to_d3rlpy(dataset)
     learner.build_with_dataset(buffer)
     return lambda: learner.update(buffer.sample_transition_batch(args.batch_size))
 
@@ -94,7 +97,8 @@ def time_agent(
     agent: ModuleType, name: str, device: torch.device, seconds: float
 ) -> dict[str, Any]:
     source = load_training_set(f"LEASE-{name}", None)
-    data, paper = TrainingData(source, device), agent.PRESETS["paper"]
+    data = TrainingData(source, device)
+    paper = agent.PRESETS["paper"]
     paper = replace(paper, expectile=0.7) if agent is iql else paper
     settings = {
         "eager_float32": replace(paper, compile="off", precision="float32", capture=False),
@@ -118,7 +122,8 @@ def time_agent(
 
 
 def _stepper(env: gymnasium.Env) -> Work:
-    actions, steps = np.random.default_rng(0).uniform(-1, 1, (1000, 3)).astype("f"), count()
+    actions = np.random.default_rng(0).uniform(-1, 1, (1000, 3)).astype("f")
+    steps = count()
     env.reset(seed=0)
 
     def work() -> None:
@@ -152,7 +157,8 @@ def time_envs(name: str, device: torch.device, seconds: float) -> dict[str, Any]
 
 def time_ppo(name: str, device: torch.device, seconds: float) -> dict[str, Any]:
     """Env steps a second, learning included: ours in the model, and SB3's in MuJoCo."""
-    args, data = ppo.Args(), TrainingData(lease_envs.load_training_set(f"LEASE-{name}"), device)
+    args = ppo.Args()
+    data = TrainingData(lease_envs.load_training_set(f"LEASE-{name}"), device)
     envs = lease_envs.ModelVectorEnv(
         name, args.num_envs, guided=True, reach=args.reach, autoreset_mode="SameStep", device=device
     )

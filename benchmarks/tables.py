@@ -37,7 +37,8 @@ def updates() -> Iterator[Row]:
     for agent in ("iql", "cql"):
         found = entries[agent]
         for path in (path for path in paths if path in found):
-            rate, warm_up = found[path]["per_second"], found[path]["warm_up_seconds"]
+            rate = found[path]["per_second"]
+            warm_up = found[path]["warm_up_seconds"]
             ratio = rate / found["d3rlpy"]["per_second"]
             yield agent.upper(), paths[path], f"{rate:.1f}", f"{ratio:.2f}", f"{warm_up:.1f}"
 
@@ -50,7 +51,8 @@ def envs() -> Iterator[Row]:
         ("batch_float32", "1,024 batched, float32"),
         ("batch_auto", "1,024 batched, bfloat16 hidden layers"),
     ):
-        rate, cores = found[key]["per_second"], 1 if key == "single" else found["cores"]
+        rate = found[key]["per_second"]
+        cores = 1 if key == "single" else found["cores"]
         yield title, f"{rate:,.0f}", f"{rate / cores / found['mujoco']['per_second']:.1f}"
 
 
@@ -68,7 +70,8 @@ def scale() -> Iterator[Row]:
 
 def ratios() -> Iterator[Row]:
     found = read_entries("speed-cpu")
-    ppo, busy = found["ppo"], found["busy"]
+    ppo = found["ppo"]
+    busy = found["busy"]
     yield "Measured in one run", "Ratio"
     yield "`ppo.py`'s steps a second, to SB3's PPO in MuJoCo", f"{ppo['ours'] / ppo['sb3']:.0f}"
     yield (

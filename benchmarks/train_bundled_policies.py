@@ -102,11 +102,13 @@ def scalers(learner: PPO | SAC) -> dict[str, dict[str, np.ndarray]]:
 
 def snapshot(learner: PPO | SAC) -> Policy:
     if isinstance(learner, SAC):
-        modules, squash = [*learner.actor.latent_pi, learner.actor.mu], "tanh"
+        modules = [*learner.actor.latent_pi, learner.actor.mu]
+        squash = "tanh"
         mean, std = np.zeros(learner.actor.features_dim), np.ones(learner.actor.features_dim)
     else:
         modules = [*learner.policy.mlp_extractor.policy_net, learner.policy.action_net]
-        squash, scaler = "clip", scalers(learner)["obs_rms"]
+        squash = "clip"
+        scaler = scalers(learner)["obs_rms"]
         mean, std = scaler["mean"], np.sqrt(scaler["var"] + 1e-8)
     layers = [
         (layer.weight.detach().numpy(), layer.bias.detach().numpy())
@@ -135,11 +137,14 @@ def score(policy: Policy, task: str, episodes: int, seed: int) -> float:
 
 def train(task: str, recipe: Recipe, seed: int, folder: Path) -> dict[str, float]:
     """Train, and return the score of each snapshot file, in order."""
-    learner, scores = make_learner(task, recipe, seed), {}
-    state_file, progress_file = folder / "learner.pt", folder / "progress.json"
+    learner = make_learner(task, recipe, seed)
+    scores = {}
+    state_file = folder / "learner.pt"
+    progress_file = folder / "progress.json"
     if progress_file.exists():  # The optimisers and the replay buffer start afresh.
         progress = json.loads(progress_file.read_text())
-        scores, learner.num_timesteps = progress["scores"], progress["steps"]
+        scores = progress["scores"]
+        learner.num_timesteps = progress["steps"]
         learner.policy.load_state_dict(torch.load(state_file, weights_only=True))
         for name, fields in scalers(learner).items():
             fields.update({key: np.array(value) for key, value in progress[name].items()})
@@ -147,7 +152,8 @@ def train(task: str, recipe: Recipe, seed: int, folder: Path) -> dict[str, float
         if isinstance(learner, PPO):
             anneal(learner, len(scores) / recipe.snapshots)
         learner.learn(recipe.snapshot_every, reset_num_timesteps=False)
-        name, policy = f"{learner.num_timesteps}.safetensors", snapshot(learner)
+        name = f"{learner.num_timesteps}.safetensors"
+        policy = snapshot(learner)
         policy.save(folder / name)
         scores[name] = score(policy, task, episodes=5, seed=seed)
         torch.save(learner.policy.state_dict(), state_file)
@@ -162,7 +168,8 @@ def main(robot: Literal["hopper", "walker2d", "halfcheetah"], seed: int = 0) -> 
     """Train one robot and write its two policies into the package."""
     torch.set_num_threads(1)
     torch.distributions.Distribution.set_default_validate_args(False)
-    task, recipe = f"{robot}-medium", RECIPES[robot]
+    task = f"{robot}-medium"
+    recipe = RECIPES[robot]
     folder = Path("runs") / f"bundled-{robot}-{seed}"
     folder.mkdir(parents=True, exist_ok=True)
     scores = train(task, recipe, seed, folder)

@@ -82,7 +82,8 @@ def captured(update: Update, device: torch.device) -> Update:
     """
     if device.type != "cuda":
         return update
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream(device)
     metrics: dict[str, Tensor] = {}
     calls = 0
 
@@ -167,6 +168,8 @@ def keep_freed_memory() -> None:
     """Ask glibc to keep up to 512 MB of freed memory. Left alone, it hands every update's
     activations back to the kernel and faults them in again, which costs a third of the time."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        trim_threshold = -1
+        mmap_threshold = -3
+        mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 2**29)
         mallopt(mmap_threshold, 2**25)

@@ -157,7 +157,8 @@ class EnsembleMLP(nn.Module):
 
     def __init__(self, members: int, inputs: int, outputs: int, args: Args) -> None:
         super().__init__()
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        self.weights = nn.ParameterList()
+        self.biases = nn.ParameterList()
         self.cpu_type = hidden_type(args.precision, torch.device("cpu"))
         sizes = [inputs, *[args.hidden_units] * args.hidden_layers, outputs]
         for fan_in, fan_out in pairwise(sizes):
@@ -247,7 +248,8 @@ def total_loss(
     `noise` [2, 1 + K, N, A] is standard normal, for this state and the next: one draw to act and
     K for the penalty. `uniform` [K, N, A] holds actions drawn from [-1, 1].
     """
-    observations, action_size = batch.observations, batch.actions.shape[-1]
+    observations = batch.observations
+    action_size = batch.actions.shape[-1]
     mean, log_std = agent.gaussian(observations)
     own, log_own = squash(mean, log_std, noise[0])
     with torch.no_grad():
@@ -259,7 +261,8 @@ def total_loss(
         actions = torch.cat([batch.actions[None], uniform, own[1:], following[1:]])
         inputs = torch.cat([observations.expand(len(actions), -1, -1), actions], dim=-1)
     all_q = agent.critics(inputs.flatten(0, 1)).reshape(2, len(actions), -1)
-    q, sampled_q = all_q[:, 0], all_q[:, 1:]
+    q = all_q[:, 0]
+    sampled_q = all_q[:, 1:]
     own_q = agent.critics(torch.cat([observations, own[0]], dim=-1), frozen=True)[..., 0]
     penalty = conservative_loss(q, sampled_q, log_densities, args.cql_temperature)
     entropy_weight = agent.log_entropy_weight.detach().exp()
@@ -286,10 +289,8 @@ def discrete_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[
     with torch.no_grad():
         following = agent.actor(batch.next_observations)[0].softmax(-1).T
         next_values = (following * values(agent.targets, batch.next_observations).amin(0)).sum(0)
-    all_q, own = (
-        values(agent.critics, batch.observations),
-        agent.actor(batch.observations)[0].softmax(-1),
-    )
+    all_q = values(agent.critics, batch.observations)
+    own = agent.actor(batch.observations)[0].softmax(-1)
     q = (all_q * batch.actions.T).sum(1)
     penalty = conservative_loss(q, all_q, torch.zeros_like(all_q[0]), args.cql_temperature)
     losses = {
@@ -306,7 +307,8 @@ class Sampler:
     """Draws logged steps: all alike, or more often from good episodes (Hong et al., 2023)."""
 
     def __init__(self, data: TrainingData, args: Args) -> None:
-        self.data, self.args = data, args
+        self.data = data
+        self.args = args
         self.cumulative = torch.zeros(len(data.logs), dtype=torch.int64, device=data.device)
 
     def set_rewards(self, rewards: np.ndarray) -> None:

@@ -148,7 +148,8 @@ class EnsembleMLP(nn.Module):
 
     def __init__(self, members: int, inputs: int, outputs: int, args: Args) -> None:
         super().__init__()
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        self.weights = nn.ParameterList()
+        self.biases = nn.ParameterList()
         self.cpu_type = hidden_type(args.precision, torch.device("cpu"))
         sizes = [inputs, *[args.hidden_units] * args.hidden_layers, outputs]
         for fan_in, fan_out in pairwise(sizes):
@@ -241,7 +242,8 @@ class Sampler:
     """Draws logged steps: all alike, or more often from good episodes (Hong et al., 2023)."""
 
     def __init__(self, data: TrainingData, args: Args) -> None:
-        self.data, self.args = data, args
+        self.data = data
+        self.args = args
         self.cumulative = torch.zeros(len(data.logs), dtype=torch.int64, device=data.device)
 
     def set_rewards(self, rewards: np.ndarray) -> None:

@@ -191,7 +191,8 @@ class EnsembleMLP(nn.Module):
 
     def __init__(self, members: int, inputs: int, outputs: int, args: Args) -> None:
         super().__init__()
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        self.weights = nn.ParameterList()
+        self.biases = nn.ParameterList()
         self.cpu_type = hidden_type(args.precision, torch.device("cpu"))
         sizes = [inputs, *[args.hidden_units] * args.hidden_layers, outputs]
         for fan_in, fan_out in pairwise(sizes):
@@ -227,7 +228,8 @@ class Agent(nn.Module):
         self.critic = EnsembleMLP(1, observations, 1, args)
         # The critic learns only how a state differs from earning the logs' mean reward for ever.
         horizon = 1 / max(1 - args.discount, 1e-3)
-        self.baseline, self.unit = mean_reward * horizon, 0.1 * horizon
+        self.baseline = mean_reward * horizon
+        self.unit = 0.1 * horizon
         self.register_buffer("deviation", torch.tensor(args.exploration))
         with torch.no_grad():  # Training starts from the clone itself.
             self.actor.weights[-1].zero_(), self.actor.biases[-1].zero_()
@@ -251,7 +253,8 @@ def log_density(corrections: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
 
 def advantages_of(errors: Tensor, ended: Tensor, decay: float) -> Tensor:
     """Generalised advantage estimation, from one-step errors and episode ends [T, N]."""
-    advantages, ahead = torch.empty_like(errors), torch.zeros_like(errors[0])
+    advantages = torch.empty_like(errors)
+    ahead = torch.zeros_like(errors[0])
     for t in reversed(range(len(errors))):
         advantages[t] = ahead = errors[t] + decay * ~ended[t] * ahead
     return advantages
@@ -305,10 +308,12 @@ def make_update(
     agent: Agent, envs: ModelVectorEnv, data: TrainingData, args: Args, generator: torch.Generator
 ) -> tuple[Callable[[int], dict[str, Tensor]], torch.optim.Optimizer]:
     """The function that makes round number `step`, and its optimiser."""
-    device, count = data.device, args.num_envs * args.rollout_steps
+    device = data.device
+    count = args.num_envs * args.rollout_steps
     acceleration.keep_freed_memory()
     optimiser = torch.optim.Adam(agent.parameters(), fused=True, capturable=device.type == "cuda")
-    size, rate = min(args.batch_size, count), torch.zeros((), device=device)
+    size = min(args.batch_size, count)
+    rate = torch.zeros((), device=device)
     widths = ((data.observation_size,), (data.action_size,), (), (), ())
     batch = Batch(*(torch.zeros(size, *width, device=device) for width in widths))
 

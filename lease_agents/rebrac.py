@@ -165,7 +165,8 @@ class EnsembleMLP(nn.Module):
 
     def __init__(self, members: int, inputs: int, outputs: int, args: Args) -> None:
         super().__init__()
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        self.weights = nn.ParameterList()
+        self.biases = nn.ParameterList()
         self.cpu_type = hidden_type(args.precision, torch.device("cpu"))
         sizes = [inputs, *[args.hidden_units] * args.hidden_layers, outputs]
         for fan_in, fan_out in pairwise(sizes):
@@ -256,7 +257,8 @@ class Sampler:
     """Draws logged steps: all alike, or more often from good episodes (Hong et al., 2023)."""
 
     def __init__(self, data: TrainingData, args: Args) -> None:
-        self.data, self.args = data, args
+        self.data = data
+        self.args = args
         self.cumulative = torch.zeros(len(data.logs), dtype=torch.int64, device=data.device)
         following = np.arange(1, len(data.logs) + 1)
         # An episode's last action stands in for its next.
@@ -323,7 +325,8 @@ def make_update(
     optimiser = torch.optim.Adam(groups, fused=True, capturable=device.type == "cuda")
     trained: list[Tensor] = [*agent.critics.parameters(), *agent.actor.parameters()]
     targets: list[Tensor] = [*agent.targets.parameters(), *agent.target_actor.parameters()]
-    actor_rate, boldness = torch.zeros((), device=device), torch.zeros((), device=device)
+    actor_rate = torch.zeros((), device=device)
+    boldness = torch.zeros((), device=device)
     imagined = torch.zeros_like(agent.imagined[0])
     draws = torch.zeros(args.batch_size - len(imagined), dtype=torch.int64, device=device)
     noise = torch.zeros(args.batch_size, sampler.data.action_size, device=device)
@@ -401,7 +404,8 @@ def train(args: Args) -> Result:
         if [w.T.shape for w, _ in layers] == [w.shape[1:] for w in agent.actor.weights]:
             for actor in (agent.actor, agent.target_actor):
                 for (w, b), weight, bias in zip(layers, actor.weights, actor.biases, strict=True):
-                    weight.data[0], bias.data[0, 0] = data.tensor(w.T), data.tensor(b)
+                    weight.data[0] = data.tensor(w.T)
+                    bias.data[0, 0] = data.tensor(b)
     if count := agent.imagined[..., 0].numel():
         envs = ModelVectorEnv(
             training_set.require_build("--model-share"),

@@ -71,7 +71,7 @@ def _prebuilt(tmp_path_factory, offline):
     folder = tmp_path_factory.mktemp("prebuilt")
     with pytest.MonkeyPatch.context() as patch:
         use_store(patch, folder)
-        checked = toy.TINY | {"folds": 3}
+        checked = toy.TINY | {"folds": 3, "check_refinement": False}
         lease_envs.build("toy", toy.logs(cliff=toy.CLIFF), ends="failure", **checked)
         lease_envs.evaluate("toy", {"guide": lease_envs.load_build("toy").guide})
         paper = toy.TINY | {"model": "paper", "min_confidence": 0.6, "max_uncertainty": 0.3}

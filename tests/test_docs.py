@@ -14,7 +14,6 @@ from importlib import import_module
 from importlib.metadata import PackageNotFoundError, packages_distributions, requires
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 import pytest
 from packaging.requirements import Requirement
@@ -166,17 +165,12 @@ def test_the_package_runs_when_installed_from_a_git_url(builds, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_guide_ends_in_a_policy_that_beats_the_logs():
+def test_the_guide_ends_in_a_controller_that_beats_its_pi_loop():
     names = {}
     exec(blocks(ROOT / "docs/own-robot.md", "python"), names)
     assert names["built"].true_rewards is None
-    assert names["best"] == "runs/taught" and names["observation"][0] > 0.95
-    robots = [gymnasium.make("Pendulum-v1") for _ in range(20)]
-    taught, copy = (
-        lease_envs.episode_returns(lease_envs.load_policy(f"runs/{name}"), robots, 1000).mean()
-        for name in ("taught", "copy")
-    )
-    assert taught > max(copy, -400)  # The logs' mean is about -850.
+    assert names["result"]["estimate"]["verdict"] == "better than the logs"
+    assert names["errors"]["Deployed"] < 0.8 * names["errors"]["PI"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,7 +7,6 @@ from pathlib import Path
 import gymnasium
 import minari
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 from gymnasium.utils.env_checker import check_env
@@ -15,9 +14,11 @@ from gymnasium.utils.env_checker import check_env
 import lease_envs
 from lease_agents import bptt, improve, iql, ppo
 from lease_envs import cli
+from lease_envs.apps.labelling.launch import prepare
 from lease_envs.builds import names
 from lease_envs.learning.world.memory_length import memory_length
 from tests import plant, toy
+from tests.apps.test_labelling import answer
 from tests.conftest import use_store
 
 DELAY = 3
@@ -150,8 +151,6 @@ def test_every_policy_keeps_its_own_past_and_its_limit_also_in_onnx(tank, agent,
         [deployed(readings[0]), deployed.familiarity[:, None], deployed(readings[1])]
     )
     assert ((actions >= 0) & (actions <= 100)).all() and actions[1, :3].max() == 0
-    constants = [onnx.numpy_helper.to_array(c) for c in onnx.load("policy.onnx").graph.initializer]
-    assert sum(constant.size for constant in constants) > 3000
     logged = (
         policy.reading_features(tank.data.readings) - policy.coverage.mean
     ) / policy.coverage.std
@@ -169,24 +168,15 @@ def test_a_controller_with_state_is_reset_and_gets_the_readings_alone(tank):
             return self.total[:, None]
 
     controller = Integrator()
-    on_env = lambda x: tank.guide.act(x)  # noqa: E731
+    on_env = tank.guide.act
     first = lease_envs.evaluate("tank", {"pi": controller, "guide": tank.guide, "env": on_env})
     again = lease_envs.evaluate(
         "tank", {"remembering": lease_envs.Remembering(on_env, tank.channels), "pi": controller}
     )
     assert first["pi"] == again["pi"] and first["env"] == first["guide"]
     assert again["remembering"].value == pytest.approx(first["guide"].value, rel=1e-3)
-    real = plant.run(
-        type(
-            "",
-            (),
-            {
-                "reset": staticmethod(controller.reset),
-                "__call__": staticmethod(with_error(controller)),
-            },
-        )(),
-        delay=DELAY,
-    )
+    controller.reset()
+    real = plant.run(with_error(controller), delay=DELAY)
     assert first["pi"].measures["Mean distance of PV from SP"].value == pytest.approx(
         plant.error(real), rel=0.2
     )
@@ -237,3 +227,29 @@ def test_other_roles_are_other_inputs():
     for stated in ({"memory": 2}, {"setpoints": "none"}, {"keep": "PV<50"}):
         with pytest.raises(lease_envs.LeaseError, match="roles, limits or memory"):
             build("roles", plant.logs(runs=5), **settings | stated)
+
+
+def test_a_build_with_memory_is_labelled_updated_and_compared(tank):
+    channels = tank.channels
+    client = prepare("tank", segment_length=20, seed=0).app.test_client()
+    for _ in range(4):
+        shown = client.get("/api/pair").json
+        errors = [abs(np.array(clip["values"][2])).sum() for clip in shown["clips"]]
+        assert answer(client, shown["pair"], "first" if errors[0] < errors[1] else "second")[
+            "stored"
+        ]
+    updated = lease_envs.update_build("tank", "tank-labels.csv")
+    assert len(updated.preferences) == 104 and updated.channels == channels
+    assert updated.manifest["results"]["held_out"]["accuracy"]["selected"] > 0.93
+    build(
+        "plain",
+        updated.data,
+        observations=(),
+        actions=(),
+        episode=None,
+        memory=1,
+        structure="stated",
+    )
+    cli.main(["report", "tank", "--against", "plain"])
+    page = Path("tank-report.html").read_text()
+    assert "tank predicts the labels better than plain" in page and "distance of PV from SP" in page

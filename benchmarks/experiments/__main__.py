@@ -79,7 +79,8 @@ def plan(args: Args) -> list[Job]:
 
 
 def main(args: Args) -> None:
-    jobs, failed = plan(args), []
+    jobs = plan(args)
+    failed = []
     if not args.dry_run:
         options: dict[str, Any] = {"workers": args.workers, "threads": args.threads}
         failed = run_all(jobs, args.output, args.runs, scheduler=args.scheduler, **options)

@@ -50,7 +50,8 @@ def variants() -> Iterator[Row]:
 
 
 def tasks() -> Iterator[Row]:
-    found, compared = _figures(), ("lease", "default", "true-reward")
+    found = _figures()
+    compared = ("lease", "default", "true-reward")
     yield "Task", "Agent", "Mean logged episode", "The paper's LEASE", "Our default", "True reward"
 
     def rows(names: Sequence[str], agent: str) -> Iterator[Row]:

@@ -89,7 +89,9 @@ def run_job(job: Job, runs: Path) -> dict[str, Any]:
     reuses = job.recipe(job.variant) == job.recipe("default")
     built = anchor if reuses else _build(job, job.variant)
     flags = job.agent_settings | VARIANTS[job.variant].agent
-    refined, folder, agent = f"{job.name}-refined", runs / job.name, AGENTS[job.agent]
+    refined = f"{job.name}-refined"
+    folder = runs / job.name
+    agent = AGENTS[job.agent]
     flags["resume" if (folder / CHECKPOINT_FILE).exists() else "run_folder"] = folder
     flags["save_build"] = refined if flags["refine"] else None
     flags |= {"env_id": f"LEASE-{built.name}", "seed": job.seed}

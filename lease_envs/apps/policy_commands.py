@@ -7,7 +7,7 @@ from typing import Annotated
 import tyro
 
 from lease_envs.apps.build_commands import Name
-from lease_envs.base.errors import LeaseError, warn
+from lease_envs.base.errors import LeaseError
 
 Positional = tyro.conf.Positional
 
@@ -60,8 +60,6 @@ class Deploy:
                 "the same, add --force."
             )
         write_onnx(policy, self.output)
-        for doubt in policy.doubts:
-            warn(doubt)
         gives = "actions and familiarity" if policy.coverage else "actions"
         width = len(policy.observation_names)
         print(f"Wrote {self.output}. It maps observations [N, {width}] to {gives}.")

@@ -14,7 +14,9 @@ from lease_envs.learning.rewards.fitting import pretrain
 from lease_envs.learning.rewards.folds import clip_units, deal
 from lease_envs.learning.rewards.reward import Reward
 
-FOLDS, MIN_HELD_OUT, RESAMPLES = 5, 20, 1000
+FOLDS = 5
+MIN_HELD_OUT = 20
+RESAMPLES = 1000
 Trials = Iterator[tuple[np.ndarray, list[Reward]]]
 """The indices of some test labels, and the two rewards to score on them."""
 
@@ -82,7 +84,8 @@ def compare(build: Build, other: Build) -> Comparison:
     test = _without(build.test_preferences, _starts(both))
     trials: Trials = iter([(np.arange(len(test)), [build.reward, other.reward])])
     if not (held_out := len(test) >= MIN_HELD_OUT):
-        test, trials = both, _refitted(builds, seen, own, both)
+        test = both
+        trials = _refitted(builds, seen, own, both)
 
     rows = []
     for fold, rewards in trials:

@@ -13,7 +13,8 @@ LabelsLike = LabelPaths | Preferences
 
 
 def _split(preferences: Preferences, settings: Settings) -> tuple[Preferences, Preferences]:
-    total, held_out = len(preferences), settings.labels.test_labels or 0
+    total = len(preferences)
+    held_out = settings.labels.test_labels or 0
     count = settings.labels.num_labels or max(total - held_out, 1)
     if total and count + held_out > total:
         raise LeaseError(
@@ -44,11 +45,9 @@ def _given_labels(
 def _scripted_labels(
     teacher: Teacher | None, data: Transitions, settings: Settings
 ) -> tuple[Preferences, Preferences, str]:
-    count, length, wrong = (
-        settings.labels.num_labels or 100,
-        settings.labels.segment_length,
-        settings.labels.mistake_rate,
-    )
+    count = settings.labels.num_labels or 100
+    length = settings.labels.segment_length
+    wrong = settings.labels.mistake_rate
     assert length is not None
     held_out = 1000 if settings.labels.test_labels is None else settings.labels.test_labels
     test = scripted_preferences(data, held_out, length, settings.stream("test labels"), teacher)

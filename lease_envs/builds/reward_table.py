@@ -38,6 +38,14 @@ def _cells(values: np.ndarray) -> list[str]:
     return [*map(inert, cells)] if values.dtype.kind == "U" else cells
 
 
+def _is_ours(path: Path) -> bool:
+    """CSV names its columns at its start, and Parquet at its end."""
+    with path.open("rb") as file:
+        start = file.read(1000)
+        file.seek(max(path.stat().st_size - 10_000, 0))
+        return not start or b"episode_weight" in start + file.read()
+
+
 def export_rewards(build: Build, path: Path) -> int:
     """Write Parquet or CSV, as the name ends, and return the number of rows."""
     if (suffix := path.suffix.lower()) not in (".csv", ".parquet"):
@@ -49,6 +57,8 @@ def export_rewards(build: Build, path: Path) -> int:
         target == Path(own) or (Path(own) in target.parents and target.exists()) for own in inputs
     ):
         raise LeaseError(f"{path} is among the build's logs or labels. Choose another name.")
+    if path.is_file() and not _is_ours(path):
+        raise LeaseError(f"{path} exists and is not a table of rewards. Choose another name.")
     if build.reward_doubt:
         warn(build.reward_doubt)
     columns = reward_columns(build)

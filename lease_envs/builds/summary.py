@@ -38,7 +38,8 @@ def _command(*words: str) -> str:
 
 
 def _labels(build: Build) -> str:
-    record, scales = build.manifest["labels"], build.preferences.label_scales
+    record = build.manifest["labels"]
+    scales = build.preferences.label_scales
     if (scales == PAIR).all():
         return f"{record['count']:,} with {record['ties']} ties"
     counts = np.bincount(scales, minlength=RANKING)
@@ -71,7 +72,9 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
     """What the build is made from and what it learned, as headings and sentences."""
     manifest = build.manifest
     settings = build.settings
-    data, labels, results = manifest["data"], manifest["labels"], manifest["results"]
+    data = manifest["data"]
+    labels = manifest["labels"]
+    results = manifest["results"]
     dynamics = results["dynamics"]
     transform = manifest["transforms"]["selected"]
     yield "Task", manifest["task"] or "none, so no simulator and no normalised score"
@@ -84,7 +87,8 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
     verdict = ": the model is no better than guessing no change" * useless
     yield "Model error", f"on held-out steps {errors}{verdict}"
     if (ending := results["termination"])["rule"] == "learned":
-        found, false = ending["ends_found"], ending["false_ends_per_step"]
+        found = ending["ends_found"]
+        false = ending["false_ends_per_step"]
         yield "Termination", f"learned; finds {found:.0%} of logged ends, {false:.2%} false a step"
     formula = f"{transform['scale']:.4g} x output {transform['offset']:+.4g}"
     yield (
@@ -163,7 +167,8 @@ def listing() -> str:
             continue
         manifest = build.manifest
         state = "built" if is_exported(build) else "built, needs `lease export`"
-        count, model = str(manifest["labels"]["count"]), build.settings.reward.model
+        count = str(manifest["labels"]["count"])
+        model = build.settings.reward.model
         rows.append((name, manifest["task"] or "-", manifest["source"], count, model, state))
     for name, task in TASKS.items():
         if name not in built:

@@ -58,7 +58,8 @@ def reach(model: np.ndarray, still: np.ndarray) -> int:
 
 def on_model(build: Build, model: np.ndarray, still: np.ndarray) -> Verdict:
     """`model` and `still` are the errors by horizon."""
-    record, steps = build.manifest["results"]["dynamics"], reach(model, still)
+    record = build.manifest["results"]["dynamics"]
+    steps = reach(model, still)
     if not record["held_out_error"] < record["no_change_error"]:
         why = "On held-out steps it predicts no better than guessing that nothing changes."
         return Verdict("bad", "Do not trust this model", why)
@@ -74,7 +75,8 @@ def on_model(build: Build, model: np.ndarray, still: np.ndarray) -> Verdict:
 
 
 def next_step(build: Build, reward: Verdict, model: Verdict, has_runs: bool) -> Verdict:
-    label, train = f"lease label {build.name}", "python -m lease_agents.iql --env-id "
+    label = f"lease label {build.name}"
+    train = "python -m lease_agents.iql --env-id "
     train += env_id(build.name)
     if (length := round(build.preferences.typical_length)) < SEGMENT_LENGTH:
         label += f" --segment-length {length}"

@@ -214,7 +214,8 @@ class _RowParser:
     ) -> Rating:
         if cells.get("ranking") == "":
             raise ValueError("ranking is empty. Name the ranking on each of its rows.")
-        clip, grade = self._clip(cells), _grade(kind, cells[kind], delimiter)
+        clip = self._clip(cells)
+        grade = _grade(kind, cells[kind], delimiter)
         ranking = unicodedata.normalize("NFKC", cells.get("ranking", "")).casefold()
         return Rating(clip, grade, cells.get("predicted", ""), line, ranking)
 
@@ -316,7 +317,8 @@ def to_preferences(
     scales: np.ndarray | int = SUCCESS if kind == "success" else RATING
     if kind == "rank":
         numbers = np.unique([row.ranking for row in ratings], return_inverse=True)[1]
-        grades, scales = -grades, RANKING + numbers
+        grades = -grades
+        scales = RANKING + numbers
     starts, lengths = spans(row.clip for row in ratings)
     parts = [
         Preferences.from_starts(first[0], second[0], first[1], labels, second[1]),

@@ -136,7 +136,9 @@ def _required(table: Table) -> list[str]:
 
 
 def _check_header(table: Table) -> None:
-    names, known, required = table.names, KNOWN[table.kind], _required(table)
+    names = table.names
+    known = KNOWN[table.kind]
+    required = _required(table)
     if not {*names} & {*known}:
         raise LeaseError(
             f"{table.path} has no header line, or is not UTF-8 text. Save it as CSV (UTF-8) with "

@@ -252,7 +252,8 @@ class Preferences(_Labels):
     def merged(self, other: "Preferences") -> Self:
         """These labels and `other`'s, which must be of the same data. Where both hold the same
         pair, rated clip or ranked clips, `other`'s answer takes the place of this one's."""
-        mine, theirs = self._identities(), other._identities()
+        mine = self._identities()
+        theirs = other._identities()
         places = {key: i for i, key in enumerate(_numbered(mine))}
         replaced = {*theirs}
         kept = [i for i, key in enumerate(mine) if key not in replaced]
@@ -272,7 +273,8 @@ class Preferences(_Labels):
 
     def _clips(self) -> list[tuple[int, int, np.ndarray]]:
         """Each clip's label, side and rows."""
-        sides, lengths = (self.first, self.second), self.side_lengths
+        sides = (self.first, self.second)
+        lengths = self.side_lengths
         return [(i, s, sides[s][i, : lengths[s, i]]) for i in range(len(self)) for s in (0, 1)]
 
     def given_on(self, data: Transitions) -> Self:

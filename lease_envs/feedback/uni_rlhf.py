@@ -33,7 +33,8 @@ def is_scripted(folder: Path) -> bool:
 
 def read_folder(folder: Path, data: Transitions) -> Preferences:
     files = _label_files(folder)
-    name, length = files["label"]["task"], int(files["label"]["length"])
+    name = files["label"]["task"]
+    length = int(files["label"]["length"])
     check_data(folder, name, data)
     labels, first, second = (read_array(folder / files[key][0]) for key in ("label", "1", "2"))
     # Scripted labels are rows of (first, second) weights.

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto, checker, helper
 
-from lease_envs.base.errors import LeaseError
+from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.files import write_atomically
 from lease_envs.integrations.tracing import Graph, Symbol
 from lease_envs.learning.policies.policy import LARGEST_READING, Policy
 from lease_envs.learning.policies.remembering import next_state, recall, state_size
 
+PRODUCER = "lease-rl"
 OPSET = 17
 IR_VERSION = 8
 """Old enough for the runtimes found on robots: ONNX Runtime 1.12 and later."""
@@ -58,7 +59,7 @@ def to_onnx(policy: Policy) -> ModelProto:
         helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
-        producer_name="lease-rl",
+        producer_name=PRODUCER,
     )
     facts = {
         "observation_names": policy.observation_names,
@@ -72,8 +73,18 @@ def to_onnx(policy: Policy) -> ModelProto:
     return model
 
 
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(32)
+    return not start or PRODUCER.encode() in start
+
+
 def write_onnx(policy: Policy, path: str | PathLike[str]) -> None:
     path = Path(path).expanduser()
     if path.suffix.lower() != ".onnx" or not path.parent.is_dir():
         raise LeaseError(f"Will not write {path}. Name a .onnx file in a folder that exists.")
+    if path.exists() and not _is_ours(path):
+        raise LeaseError(f"{path} exists and is not a policy of ours. Choose another name.")
+    for doubt in policy.doubts:
+        warn(doubt)
     write_atomically(path, to_onnx(policy).SerializeToString())

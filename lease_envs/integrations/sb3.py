@@ -158,7 +158,8 @@ class _View:
         while isinstance(envs, VecEnvWrapper):
             self.wrappers.insert(0, envs)
             envs = envs.venv
-        self.space, self.actions = envs.observation_space, envs.action_space
+        self.space = envs.observation_space
+        self.actions = envs.action_space
         flattened = isinstance(self.paid_observations, Dict) and not isinstance(self.space, Dict)
         self.order = column_order(self.paid_observations) if flattened else self.order
         known = (self.paid_observations, flatten_space(self.paid_observations))
@@ -194,7 +195,8 @@ class _View:
                 seen = wrapper.normalize_obs(seen)
             elif isinstance(wrapper, VecFrameStack):
                 if begins:  # A rollout has no past, so its first frame fills the stack.
-                    space, depth = wrapper.venv.observation_space, wrapper.stacked_obs.n_stack
+                    space = wrapper.venv.observation_space
+                    depth = wrapper.stacked_obs.n_stack
                     self.stacks[index] = StackedObservations(count, depth, space)  # type: ignore[arg-type]
                 for _ in range(self.stacks[index].n_stack if begins else 1):
                     stacked = self.stacks[index].update(seen, np.zeros(count, bool), [{}] * count)[
@@ -215,7 +217,8 @@ class _View:
         return flatten(newest(stored, self.space), (count,))[:, self.order]
 
     def raw_actions(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        own, paid = self.actions, self.paid_actions
+        own = self.actions
+        paid = self.paid_actions
         if isinstance(own, Box) and own != paid:
             actions = paid.low + (actions - own.low) / (own.high - own.low) * (paid.high - paid.low)
         actions = self.guide(observations, actions) if self.guide else actions

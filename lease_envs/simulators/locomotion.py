@@ -24,12 +24,14 @@ class _RestoredPhysics(MujocoEnv, EzPickle):
     def _initialize_simulation(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
         spec = mujoco.MjSpec.from_file(self.fullpath)
         # Left to the compiler, this deprecated attribute would print a warning and write a log.
-        total_mass, spec.compiler.settotalmass = spec.compiler.settotalmass, -1
+        total_mass = spec.compiler.settotalmass
+        spec.compiler.settotalmass = -1
         model = spec.compile()
         for geom in spec.geoms:
             if geom.type == mujoco.mjtGeom.mjGEOM_CAPSULE:
                 radius, half_length = model.geom_size[geom.id, :2]
-                geom.pos, geom.quat = model.geom_pos[geom.id], model.geom_quat[geom.id]
+                geom.pos = model.geom_pos[geom.id]
+                geom.quat = model.geom_quat[geom.id]
                 geom.alt.type = mujoco.mjtOrientation.mjORIENTATION_QUAT
                 geom.fromto = np.full(6, np.nan)
                 geom.type = mujoco.mjtGeom.mjGEOM_CYLINDER

@@ -42,7 +42,9 @@ def paint(shapes: list[Shape]) -> np.ndarray:
     return np.array(image.reduce(_OVERSAMPLE))
 
 
-ROBOT, FAR_LIMB, OBJECT = (52, 110, 190), (140, 175, 220), (214, 140, 60)
+ROBOT = (52, 110, 190)
+FAR_LIMB = (140, 175, 220)
+OBJECT = (214, 140, 60)
 BODY_COLOURS = {
     "target": (110, 180, 130),  # The pose that the pen should take.
     **dict.fromkeys(("thigh_left", "leg_left", "foot_left"), FAR_LIMB),
@@ -91,10 +93,14 @@ class Renderer:
 
     def __init__(self, task: Task) -> None:
         env: Any = make_simulator(task.name).unwrapped
-        self._model, self._data, self._robot = env.model, env.data, task.robot
+        self._model = env.model
+        self._data = env.data
+        self._robot = task.robot
         self.view = view = VIEWS[task.robot.name]
-        a, e = view.azimuth, view.elevation
-        right, ahead = np.array([np.cos(a), np.sin(a), 0]), np.array([-np.sin(a), np.cos(a), 0])
+        a = view.azimuth
+        e = view.elevation
+        right = np.array([np.cos(a), np.sin(a), 0])
+        ahead = np.array([-np.sin(a), np.cos(a), 0])
         away = np.cos(e) * ahead - np.sin(e) * np.array([0, 0, 1])
         self._scale = HEIGHT / view.metres
         self._camera = np.array([right, np.cross(away, right), away]) * self._scale
@@ -138,7 +144,8 @@ class Renderer:
     def door_state(self, observation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """What `hand` takes, from the door task's observation. That lacks the arm's slide and the
         door's place, but holds where they put the palm and the handle."""
-        model, data = self._model, self._data
+        model = self._model
+        data = self._data
         data.qpos[:] = 0, *observation[:27], observation[28], observation[27]
         mujoco.mj_kinematics(model, data)
         slide = (observation[29:32] - data.site("S_grasp").xpos) @ data.xaxis[0]
@@ -156,11 +163,9 @@ class Renderer:
 
     def _shapes(self, geom: int, centre: np.ndarray, axes: np.ndarray) -> Iterator[Shape]:
         """`axes` holds the part's three unit vectors as the camera sees them."""
-        kind, size, rgb = (
-            self._model.geom_type[geom],
-            self._model.geom_size[geom],
-            self._colours[geom],
-        )
+        kind = self._model.geom_type[geom]
+        size = self._model.geom_size[geom]
+        rgb = self._colours[geom]
 
         def pixels(offsets: np.ndarray) -> list[list[float]]:
             return (centre + offsets)[:, :2].round(1).tolist()
@@ -175,6 +180,7 @@ class Renderer:
         half = 0 if kind == _GEOM.mjGEOM_SPHERE else size[1]
         if kind == _GEOM.mjGEOM_CYLINDER:  # The round ends must not make it longer.
             half = max(half - size[0], 0)
-        ends, radius = pixels(np.outer([-half, half], axes[2])), round(size[0] * self._scale, 1)
+        ends = pixels(np.outer([-half, half], axes[2]))
+        radius = round(size[0] * self._scale, 1)
         yield Shape(_colour(rgb, 0.6), radius, ends)
         yield Shape(_colour(rgb), max(radius - 1, 0.5), ends)

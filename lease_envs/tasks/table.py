@@ -15,7 +15,8 @@ def hopper_fell(observations: Array) -> Array:
 
 
 def walker_fell(observations: Array) -> Array:
-    height, pitch = observations.T[0], observations.T[1]
+    height = observations.T[0]
+    pitch = observations.T[1]
     return ~((height > 0.8) & (height < 2.0) & (abs(pitch) < 1.0))
 
 
@@ -79,7 +80,8 @@ class Task:
         return "bundled" if self.bundled_policies else "d4rl"
 
 
-_LOCOMOTION, _ADROIT = "lease_envs.simulators.locomotion", "lease_envs.simulators.adroit"
+_LOCOMOTION = "lease_envs.simulators.locomotion"
+_ADROIT = "lease_envs.simulators.adroit"
 
 # fmt: off
 HOPPER = Robot("hopper", f"{_LOCOMOTION}:Hopper", 11, 3, 1000, hopper_fell,

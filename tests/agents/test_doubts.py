@@ -188,3 +188,21 @@ def test_a_compiler_that_cannot_start_leaves_the_losses_as_they_are(monkeypatch)
     monkeypatch.setattr(torch, "compile", lambda *_, **__: 1 / 0)
     with pytest.warns(LeaseWarning, match="division by zero"):
         assert acceleration.compiled(lambda: 7, "on", 1, torch.device("cpu"))() == 7
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("deploy guide.safetensors", "a.onnx"),
+        ("export toy --rewards", "a.csv"),
+        ("export toy --rewards", "a.parquet"),
+    ],
+)
+def test_an_output_replaces_its_own_kind_and_nothing_else(command, name):
+    lease_envs.load_build("toy").guide.save("guide.safetensors")
+    for _ in range(2):
+        cli.main([*command.split(), name])
+    Path(name).write_text("precious")
+    with pytest.raises(SystemExit, match="exists and is not"):
+        cli.main([*command.split(), name])
+    assert Path(name).read_text() == "precious"

@@ -62,7 +62,7 @@ def test_removing_the_sources_rewards_changes_nothing_that_is_learned(tmp_path, 
 
 def test_the_same_inputs_reuse_a_build_and_others_are_refused(builds, no_training):
     arrays = toy.logs(cliff=toy.CLIFF)
-    recipe = toy.TINY | {"folds": 3, "ends": "failure"}
+    recipe = toy.TINY | {"folds": 3, "check_refinement": False, "ends": "failure"}
     with pytest.raises(LeaseError, match=r"other inputs \(why episodes end"):
         build("toy", arrays, **recipe | {"ends": "success"})
     assert build("toy", arrays, **recipe).fingerprint == load_build("toy").fingerprint

@@ -70,7 +70,13 @@ def test_uncertainty_is_reported_and_charged_without_changing_the_episode(vector
     plain, told = first_step(), first_step(report_uncertainty=True)
     charged = first_step(uncertainty_penalty=2.0)
     dynamics, reward = told[4]["dynamics_uncertainty"], told[4]["reward_uncertainty"]
-    assert np.all(dynamics > 0) and np.all(reward > 0) and charged[4] == {}
+    assert np.all(dynamics > 0) and charged[4] == {}
+    stored = load_build("toy")
+    start = (
+        (ModelVectorEnv("toy", 7) if vector else ModelEnv("toy")).reset(seed=0)[0].reshape(-1, 2)
+    )
+    members = stored.reward.model.members(np.hstack([start, np.tile(STILL, (len(start), 1))]))
+    np.testing.assert_allclose(reward, members.std(axis=0, ddof=1) * stored.reward.scale, rtol=1e-2)
     np.testing.assert_allclose([told[0], charged[0]], [plain[0]] * 2, atol=2e-4, rtol=0)
     np.testing.assert_allclose(charged[1], plain[1] - 2 * (dynamics + reward), atol=1e-5)
 

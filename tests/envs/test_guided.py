@@ -34,7 +34,14 @@ from tests.agents.test_losses import BATCH, PLAIN, make_linear
 pytestmark = pytest.mark.usefixtures("builds")
 SMALL = {"env_id": "LEASE-toy", "hidden_units": 32, "eval_episodes": 0}
 SIZES = {
-    ppo: SMALL | {"num_envs": 64, "rollout_steps": 16, "batch_size": 256, "episode_steps": 20},
+    ppo: SMALL
+    | {
+        "preset": "fast",
+        "num_envs": 64,
+        "rollout_steps": 16,
+        "batch_size": 256,
+        "episode_steps": 20,
+    },
     rebrac: SMALL | {"batch_size": 64, "model_share": 0.5},
 }
 both = pytest.mark.parametrize("agent", SIZES, ids=["ppo", "rebrac"])

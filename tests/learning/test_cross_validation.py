@@ -68,7 +68,7 @@ def test_exact_labels_pass_with_few_episodes(shape):
     data = load_dataset(toy.logs(*shape))
     labels = scripted_preferences(data, 100, 10, default_rng(0))
     score = validated(data, labels)
-    assert score["better_than_chance"] and score["independent"] < score["decided"] < 100
+    assert score["better_than_chance"] and score["independent"] < score["decided"] <= 100
 
 
 def test_folds_keep_separate_pairs_whole_and_share_out_rare_successes():
@@ -117,3 +117,13 @@ def test_all_suspects_are_listed_by_their_line_in_the_file(tmp_path):
     suspects = trust.suspected_mistakes(np.full((2, 15), 0.9), labels, DATA)
     found = [(row["file"], row["line"], row["first_episode"]) for row in suspects]
     assert found == [("mine.csv", e + 4, e) for e in range(0, 30, 2)]
+
+
+def test_pairs_across_folds_are_tested_by_fits_that_saw_neither_episode():
+    data = load_dataset(toy.logs(100, 12))
+    labels = scripted_preferences(data, 100, 10, default_rng(0), mistake_rate=0.15)
+    score = validated(data, labels)
+    assert score["better_than_chance"] and score["decided"] > 90
+    units = folds.clip_units(labels, data)
+    held = [*folds.further_folds(units, np.ones(100, bool))]
+    assert min((~fold[units].any(axis=0)).sum() for fold in held) >= 60

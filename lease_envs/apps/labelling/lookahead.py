@@ -14,15 +14,18 @@ class Lookahead:
     """A question that is chosen early knows one answer less, so only images are worth it."""
 
     def __init__(self, collector: LabelCollector, viewer: Viewer) -> None:
-        self._collector, self._viewer = collector, viewer
-        self._lock, self._worker = threading.Lock(), ThreadPoolExecutor(1)
+        self._collector = collector
+        self._viewer = viewer
+        self._lock = threading.Lock()
+        self._worker = ThreadPoolExecutor(1)
         self._ready: dict[str | None, Future[Shown]] = {}
         """By camera."""
 
     def show(self, subject: Subject | None, camera: str | None) -> Shown:
         if subject is None:
             return None, []
-        titles, rows = self._collector.questions.titles, self._collector.first_rows(subject)
+        titles = self._collector.questions.titles
+        rows = self._collector.first_rows(subject)
         parts = zip(titles, rows, clips_of(subject), strict=True)
         return subject, [self._viewer.clip(t, row, clip.length, camera) for t, row, clip in parts]
 

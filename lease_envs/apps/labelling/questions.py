@@ -24,7 +24,8 @@ CHECK_EVERY = 3
 """Every third pair is random. Active pairs are the hardest, so only these measure fairly."""
 RECENT_CHECKS = 20
 STARS = (1, 2, 3, 4, 5)
-_RIVALS, _TRIES = 25, 50
+_RIVALS = 25
+_TRIES = 50
 
 
 def subject_of(row: Row | Rating) -> Subject:
@@ -51,7 +52,10 @@ class Questions(ABC):
         length: int,
         rng: np.random.Generator,
     ) -> None:
-        self._data, self._sampler, self._length, self._rng = data, sampler, length, rng
+        self._data = data
+        self._sampler = sampler
+        self._length = length
+        self._rng = rng
         self.file = self.file_type(path, data)
 
     @abstractmethod
@@ -69,8 +73,11 @@ class Questions(ABC):
 
 
 class PairQuestions(Questions):
-    mode, asks, answers = "pairs", "pair", "preferred"
-    titles, file_type = ("First", "Second"), LabelFile
+    mode = "pairs"
+    asks = "pair"
+    answers = "preferred"
+    titles = ("First", "Second")
+    file_type = LabelFile
 
     def parse(self, cells: Mapping[str, str]) -> Row:
         return parse_row([cells[column] for column in COLUMNS], self._data)
@@ -90,7 +97,8 @@ class PairQuestions(Questions):
     def checks(self, rows: Sequence[Row]) -> Checks:
         sides = {"first", "second"}
         hits = [r.predicted == r.preferred for r in rows if {r.predicted, r.preferred} <= sides]
-        count, right = len(hits[-RECENT_CHECKS:]), sum(hits[-RECENT_CHECKS:])
+        count = len(hits[-RECENT_CHECKS:])
+        right = sum(hits[-RECENT_CHECKS:])
         text = "Every third pair is a check: the reward guesses before you answer."
         if hits:
             text = f"Recent checks that it predicted: {right} of {count}."
@@ -101,8 +109,11 @@ class PairQuestions(Questions):
 class RatingQuestions(Questions):
     """Clips are drawn at random, so each is a check. The guess is its chance of beating another."""
 
-    mode, asks, answers = "ratings", "clip", "rating"
-    titles, file_type = ("Clip",), RatingFile
+    mode = "ratings"
+    asks = "clip"
+    answers = "rating"
+    titles = ("Clip",)
+    file_type = RatingFile
 
     @cached_property
     def _rivals(self) -> np.ndarray:

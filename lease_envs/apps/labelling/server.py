@@ -54,7 +54,9 @@ def create_app(
 ) -> flask.Flask:
     """`session` stands for the data and the file. It goes out with each question, and an answer
     that comes back with another is refused."""
-    app, questions, ahead = flask.Flask(__name__), collector.questions, Lookahead(collector, viewer)
+    app = flask.Flask(__name__)
+    questions = collector.questions
+    ahead = Lookahead(collector, viewer)
     app.config["MAX_CONTENT_LENGTH"] = 4096
     app.register_blueprint(flask.Blueprint("player", __name__, STATIC, "/player"))
 

@@ -13,7 +13,8 @@ from lease_envs.builds.build import Build
 from lease_envs.data.features import KINDS
 from lease_envs.data.transitions import Transitions
 
-MIN_SHARE, MAX_MAIN_INPUTS = 0.01, 6
+MIN_SHARE = 0.01
+MAX_MAIN_INPUTS = 6
 # Shells take brackets for patterns, so observation5 and plain 5 are accepted too.
 _NUMBERED = re.compile(r"(observation|action)?s?\[?([0-9]{1,9})\]?")
 
@@ -32,7 +33,8 @@ class Channel:
 
 def columns_named(data: Transitions, text: str) -> list[int]:
     """The inputs that a name, a pattern of names or a number such as `action[0]` stands for."""
-    names, width = data.input_names, data.observations.shape[1]
+    names = data.input_names
+    width = data.observations.shape[1]
     for known in (names, [*data.observation_names, *data.action_names]):
         if text in known:
             return [column for column, name in enumerate(known) if name == text]
@@ -53,7 +55,8 @@ def _titles(data: Transitions, chosen: Sequence[str]) -> dict[int, str]:
                 titles |= dict.fromkeys(columns, text[cut + 1 :].strip())
                 break
         else:
-            name, names = text.partition("=")[0].strip(), data.input_names
+            name = text.partition("=")[0].strip()
+            names = data.input_names
             near = "".join(f" Did you mean {n!r}?" for n in get_close_matches(name, names, 1))
             raise LeaseError(
                 f"There is no channel {name!r}.{near} Write NAME or NAME=Title, where NAME is "
@@ -65,10 +68,12 @@ def _titles(data: Transitions, chosen: Sequence[str]) -> dict[int, str]:
 
 def channels(data: Transitions, chosen: Sequence[str] = ()) -> list[Channel]:
     """Every channel. `chosen` picks some, and may give them titles, as `knee=Left knee`."""
-    titles, inputs = _titles(data, chosen), data.inputs(data.spread_rows(20_000)).astype(float)
+    titles = _titles(data, chosen)
+    inputs = data.inputs(data.spread_rows(20_000)).astype(float)
     least, low, high, greatest = np.quantile(inputs, [0, 0.01, 0.99, 1], axis=0)
     margin = np.where(high > low, high - low, np.inf)
-    lows, highs = np.maximum(least, low - margin), np.minimum(greatest, high + margin)
+    lows = np.maximum(least, low - margin)
+    highs = np.minimum(greatest, high + margin)
     return [
         Channel(name, titles.get(i) or name, i in titles, float(lows[i]), float(highs[i]))
         for i, name in enumerate(data.input_names)

@@ -83,7 +83,8 @@ class Viewer:
 
     def _widest(self, count: int) -> list[int]:
         """The inputs that move most, observations first, so not a robot's idle joints."""
-        width, spans = self.data.observations.shape[1], [c.high - c.low for c in self.channels]
+        width = self.data.observations.shape[1]
+        spans = [c.high - c.low for c in self.channels]
         ranked = sorted(range(len(spans)), key=lambda i: (not spans[i], i >= width, -spans[i]))
         return sorted(ranked[:count])
 
@@ -113,7 +114,8 @@ class Viewer:
 
     def clip(self, title: str, start: int, length: int, camera: str | None = None) -> Clip:
         """A picture that fails leaves the plots, and its reason."""
-        clip, camera = self.plots(title, start, length), camera or self.camera
+        clip = self.plots(title, start, length)
+        camera = camera or self.camera
         steps = np.linspace(0, length - 1, min(length, MAX_PICTURES)).round().astype(int)
         rows = start + steps
         try:

@@ -11,7 +11,8 @@ from lease_envs.apps.player.viewer import Clip, Viewer
 from lease_envs.builds.build import Build
 from lease_envs.feedback.teacher import random_starts
 
-CLIPS_OF_A_KIND, PLOTS = 3, 3
+CLIPS_OF_A_KIND = 3
+PLOTS = 3
 PICTURE_BYTES = 40_000_000
 LEFT_OUT = "No picture: the report holds as many as a browser opens with ease."
 
@@ -25,7 +26,8 @@ class Reel:
             build.data, build.task, chosen_channels, main=main, camera=camera, width=400
         )
         chosen = [i for i, channel in enumerate(self.viewer.channels) if channel.shown]
-        self._plotted, self._room = chosen or self.viewer.main[:PLOTS], PICTURE_BYTES
+        self._plotted = chosen or self.viewer.main[:PLOTS]
+        self._room = PICTURE_BYTES
 
     def setup(self) -> dict[str, object]:
         channels = enumerate(self.viewer.channels)
@@ -79,10 +81,12 @@ class Doubted:
 
 
 def suspects(build: Build, reel: Reel) -> list[Doubted]:
-    labels, results = build.preferences, build.manifest["results"]
+    labels = build.preferences
+    results = build.manifest["results"]
 
     def doubted(index: int, said: str, titles: list[str]) -> Doubted:
-        at, lengths = labels.place(index), labels.side_lengths[:, index].tolist()
+        at = labels.place(index)
+        lengths = labels.side_lengths[:, index].tolist()
         where = f"{at[0]}, line {at[1]}" if at else f"Label {index + 1} of the build"
         starts = int(labels.first[index, 0]), int(labels.second[index, 0])
         return Doubted(where, said, [*map(reel.clip, titles, starts, lengths)])

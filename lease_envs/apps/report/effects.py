@@ -8,7 +8,8 @@ from lease_envs.data.features import Features
 from lease_envs.data.transitions import Transitions
 from lease_envs.learning.rewards.reward import Reward
 
-POINTS, ROWS = 25, 200
+POINTS = 25
+ROWS = 200
 
 
 @dataclass(frozen=True)

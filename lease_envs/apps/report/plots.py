@@ -79,7 +79,8 @@ def selection(build: Build) -> Figure | None:
     arrays = build.arrays("verdicts")
     if not arrays or not len(arrays["labels"]):
         return None
-    pseudo, limits = PseudoLabels(**arrays), build.settings.selection
+    pseudo = PseudoLabels(**arrays)
+    limits = build.settings.selection
     kept = select(pseudo, limits, build.settings.refining.refinement)
     figure, axes = _figure()
     for mask, colour, word in ((~kept, GREY, "Rejected"), (kept, BLUE, "Selected")):

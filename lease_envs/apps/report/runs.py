@@ -91,7 +91,8 @@ def _other_data(record: _Record, build: Build) -> str | None:
 
 def read_run(folder: Path, build: Build) -> Run:
     record = _read(folder)
-    settings, marks = record.settings, [*filter(None, [_other_data(record, build)])]
+    settings = record.settings
+    marks = [*filter(None, [_other_data(record, build)])]
     if settings.control:
         marks.append(f"Control run on the {settings.control} reward, not the learned one")
     stopped = record.dataset is None or record.step < (settings.steps or 0)

@@ -82,7 +82,8 @@ def within_limits(
             )
         if beyond.any() and not quiet:
             warn(f"{problem} They are clipped.")
-        least, greatest = least.clip(low, high), greatest.clip(low, high)
+        least = least.clip(low, high)
+        greatest = greatest.clip(low, high)
     bottom = np.where(np.isfinite(low), low, least)
     top = np.where(np.isfinite(high), high, greatest)
     # An action that never varied still needs a range to be scaled by.

@@ -58,9 +58,11 @@ def _cover(data: Transitions) -> Coverage:
     )
     count = min(NEIGHBOURS, len(pool))
     points = pool[_squared_distances(seeds, pool).argpartition(count - 1)[:, :count]].mean(axis=1)
-    own, others = data.episode_of_row[seed_rows], data.episode_of_row[probe_rows]
+    own = data.episode_of_row[seed_rows]
+    others = data.episode_of_row[probe_rows]
     if len(np.unique(own)) < 3:  # Too few episodes to tell from, so each tenth counts as one.
-        own, others = 10 * seed_rows // len(data), 10 * probe_rows // len(data)
+        own = 10 * seed_rows // len(data)
+        others = 10 * probe_rows // len(data)
     squares = np.where(others[:, None] == own, np.inf, _squared_distances(probes, points))
     radius = np.quantile(np.nan_to_num(squares.min(axis=1), posinf=1), 0.99) ** 0.5
     return Coverage(points, np.array([max(radius, 0.01)], np.float32), mean, std).blurred()

@@ -90,14 +90,18 @@ def active_preferences(
 ) -> Preferences:
     """As `scripted_preferences`, but each pair is chosen in the light of the answers so far."""
     check_label_count(count, length)
-    sampler, wrong = ActiveSampler(data, length, rng), draw_mistakes(count, mistake_rate, rng)
-    starts, labels = np.zeros((2, count), np.int64), np.zeros(count)
+    sampler = ActiveSampler(data, length, rng)
+    wrong = draw_mistakes(count, mistake_rate, rng)
+    starts = np.zeros((2, count), np.int64)
+    labels = np.zeros(count)
     asked: set[frozenset[int]] = set()
-    known, posterior = 0, None
+    known = 0
+    posterior = None
     for index in progress(range(count), "Active queries", "pair"):
         if index > 1.04 * known:  # Past 25 labels, one more changes little: refit ever more rarely.
             given = Preferences.from_starts(starts[0], starts[1], length, labels)[:index]
-            known, posterior = index, sampler.learn(given, rng)
+            known = index
+            posterior = sampler.learn(given, rng)
         pair = sampler.propose(posterior, asked, rng)
         starts[:, index] = random_starts(data, 2, length, rng) if pair is None else pair
         asked.add(frozenset(starts[:, index].tolist()))

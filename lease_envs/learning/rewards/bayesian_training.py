@@ -156,13 +156,16 @@ class Basis:
             features = np.column_stack([features, lengths])
             groups = groups.with_one_more(LENGTH_LEVEL + np.log(len(groups.sizes)))
         graded = [(found, features[found.members]) for found in likelihoods(labelled)]
-        differences, labels = features[pairs], labelled.labels[pairs]
-        counts, fixed = np.ones(len(labels)), np.full(len(labels), np.nan)
+        differences = features[pairs]
+        labels = labelled.labels[pairs]
+        counts = np.ones(len(labels))
+        fixed = np.full(len(labels), np.nan)
         if pseudo is not None:
             selected, mistakes = pseudo
             more = np.zeros((len(selected), features.shape[1]), np.float32)
             more[:, : len(self.scale)] = self.contrasts(selected) / length
-            differences, labels = np.vstack([differences, more]), np.r_[labels, selected.labels]
+            differences = np.vstack([differences, more])
+            labels = np.r_[labels, selected.labels]
             counts = np.r_[counts, np.full(len(more), len(labelled) / len(more))]
             fixed = np.r_[fixed, np.full(len(more), mistakes)]
         density = Density(differences, labels, counts, groups, graded, fixed)
@@ -179,7 +182,8 @@ class Basis:
         weights = weights * (np.median(magnitudes) / magnitudes) / self.scale
         own, pooled = np.split(weights, [len(self.pooled)], axis=1)
         weights = own + pooled @ self.pooled.T
-        mean, members = weights.mean(axis=0), weights[:: -(len(weights) // MEMBERS - 1)][:MEMBERS]
+        mean = weights.mean(axis=0)
+        members = weights[:: -(len(weights) // MEMBERS - 1)][:MEMBERS]
         members = members - members.mean(axis=0) + mean
         return replace(
             self.model,

@@ -81,7 +81,8 @@ def find_ending(data: Transitions, reward: Reward, transform: str | None = None)
 def _standings(values: np.ndarray, usual: np.ndarray) -> np.ndarray:
     """The share of `usual` that lies below each of `values`, with ties as a half."""
     ordered = np.sort(usual)
-    below, up_to = np.searchsorted(ordered, values), np.searchsorted(ordered, values, "right")
+    below = np.searchsorted(ordered, values)
+    up_to = np.searchsorted(ordered, values, "right")
     return (below + up_to) / (2 * len(ordered))
 
 

@@ -87,7 +87,8 @@ def _held_out_loss(
     folds = settings.stream("relations").permutation(len(pairs)) % RELATION_FOLDS
     losses = []
     for fold in range(RELATION_FOLDS):
-        train, test = pairs[folds != fold], pairs[folds == fold]
+        train = pairs[folds != fold]
+        test = pairs[folds == fold]
         if train.informative and test.informative:
             reward = pretrain(states, train, settings, features)
             answers = with_mistakes(reward.probabilities(test), reward.mistake_rate)

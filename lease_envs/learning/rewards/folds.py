@@ -24,7 +24,8 @@ TRAINING_SHARE = 0.6
 def clip_units(preferences: Preferences, data: Transitions) -> np.ndarray:
     """[2, P]: the unit of each clip, from 0. That is the episode which holds its middle step.
     With too few episodes it is a stretch of one, and at the last the clip itself."""
-    labels, lengths = np.arange(len(preferences)), preferences.side_lengths
+    labels = np.arange(len(preferences))
+    lengths = preferences.side_lengths
     sides = zip((preferences.first, preferences.second), lengths, strict=True)
     middles = np.stack([rows[labels, length // 2] for rows, length in sides])
     starts = data.episode_starts[np.searchsorted(data.episode_ends, middles, side="right")]
@@ -40,7 +41,8 @@ def deal(
 ) -> np.ndarray:
     """[2, P]: the fold of each clip. Folds are about equally large, keep the two clips of as many
     pairs together as they can, and each get low and high ratings."""
-    size, compared = units.max() + 1, preferences.comparisons()
+    size = units.max() + 1
+    compared = preferences.comparisons()
     scales = preferences.label_scales[compared.first]
     ends = np.stack([units[0, compared.first], units[1, compared.second]])
     ends = ends[:, ((scales == PAIR) | (scales >= RANKING)) & (ends[0] != ends[1])]
@@ -48,12 +50,15 @@ def deal(
     for unit, other in np.hstack([ends, ends[::-1]]).T.tolist():
         neighbours[unit].append(other)
     degrees = np.maximum(np.bincount(ends.ravel(), minlength=size), 1)
-    loads, grades = np.bincount(units.ravel()), np.zeros(size)
+    loads = np.bincount(units.ravel())
+    grades = np.zeros(size)
     if preferences.grades is not None:
         grades[units[0]] = np.nan_to_num(preferences.grades)
-    count, luck = max(min(count, size // 2), 1), rng.random(size)
+    count = max(min(count, size // 2), 1)
+    luck = rng.random(size)
     turns = np.lexsort([luck, grades]).argsort() % count
-    folds, dealt = np.full(size, count - 1), 0
+    folds = np.full(size, count - 1)
+    dealt = 0
     waiting = np.ones(size, bool)
     for fold in range(count - 1):
         # The share of a unit's pairs that are in this fold already; small terms break the ties.
@@ -62,7 +67,9 @@ def deal(
             unit = int(pull.argmax())
             if dealt >= loads.sum() * (fold + 1) / count and pull[unit] < 1:
                 break
-            folds[unit], waiting[unit], pull[unit] = fold, False, -np.inf
+            folds[unit] = fold
+            waiting[unit] = False
+            pull[unit] = -np.inf
             dealt += loads[unit]
             np.add.at(pull, neighbours[unit], 1 / degrees[neighbours[unit]])
     return folds[units]

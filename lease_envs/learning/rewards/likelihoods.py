@@ -62,16 +62,19 @@ class Ratings:
 
     def fit(self, scores: np.ndarray, own: np.ndarray, doubled: np.ndarray) -> Fit:
         precision = np.exp(LOG_PRECISION[0] + LOG_PRECISION[1] * own[:, :1])
-        sharp, chains = precision * scores, np.arange(len(scores))[:, None]
+        sharp = precision * scores
+        chains = np.arange(len(scores))[:, None]
         order = sharp.argsort(axis=1)
-        under, over = order[:, self._below - 1], order[:, self._below]
+        under = order[:, self._below - 1]
+        over = order[:, self._below]
         cutoffs = (sharp[chains, under] + sharp[chains, over]) / 2 + CUTOFF_SPREAD * own[:, 1:]
         logits = sharp[..., None] * self._steps - (cutoffs @ self.passed)[:, None]
         meant = _softmax(logits)
         joint = meant * (self._given + doubled[..., None] * self._slips)
         chance = joint.sum(axis=-1)
         by_logit = joint / chance[..., None] - meant
-        by_sharp, by_cutoff = by_logit @ self._steps, -by_logit.sum(axis=1) @ self.passed.T
+        by_sharp = by_logit @ self._steps
+        by_cutoff = -by_logit.sum(axis=1) @ self.passed.T
         by_sharp[chains, under] += by_cutoff / 2
         by_sharp[chains, over] += by_cutoff / 2
         by_own = [
@@ -94,7 +97,8 @@ class Rankings:
 
     def __init__(self, members: np.ndarray, grades: np.ndarray) -> None:
         self.members = members.ravel()
-        own, other = grades[:, :, None], grades[:, None, :]
+        own = grades[:, :, None]
+        other = grades[:, None, :]
         self.rivals = other <= own
         """[R, K, K]: the clips that each clip was chosen from, itself included."""
         self.weights = (1 / (other == own).sum(axis=-1)).astype(np.float32)
@@ -102,7 +106,8 @@ class Rankings:
 
     def fit(self, scores: np.ndarray, own: np.ndarray, doubled: np.ndarray) -> Fit:
         rivals = np.where(self.rivals, scores.reshape(len(scores), len(self.rivals), 1, -1), -1e30)
-        shares, doubled = _softmax(rivals), doubled[..., None]
+        shares = _softmax(rivals)
+        doubled = doubled[..., None]
         clear = np.diagonal(shares, axis1=-2, axis2=-1)
         chance = (1 - doubled) * clear + doubled * self._guess
         pull = self.weights * (1 - doubled) * clear / chance

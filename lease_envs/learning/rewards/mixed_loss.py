@@ -10,8 +10,10 @@ from lease_envs.feedback.pairs import TIE, SegmentPairs
 from lease_envs.learning.rewards.likelihoods import LOG_PRECISION, length_feature, likelihoods
 from lease_envs.learning.rewards.models import NetworkModel
 
-MAX_STEPS_A_CLIP, STEPS_A_BATCH = 100, 12_800
-_FIRST_UPDATES, _UPDATES = 100, 3
+MAX_STEPS_A_CLIP = 100
+STEPS_A_BATCH = 12_800
+_FIRST_UPDATES = 100
+_UPDATES = 3
 _LENGTH_SPREAD = 30.0
 
 
@@ -37,14 +39,17 @@ class MixedLoss:
     def __init__(
         self, model: NetworkModel, labelled: SegmentPairs, batch_size: int, rng: np.random.Generator
     ) -> None:
-        self._model, self._labelled, self._batch_size, self._rng = model, labelled, batch_size, rng
-        self._pairs, self._graded = (
-            np.flatnonzero(~labelled.graded),
-            np.flatnonzero(labelled.graded),
-        )
-        self._likelihoods, self._compared = likelihoods(labelled), labelled.comparisons()
+        self._model = model
+        self._labelled = labelled
+        self._batch_size = batch_size
+        self._rng = rng
+        self._pairs = np.flatnonzero(~labelled.graded)
+        self._graded = np.flatnonzero(labelled.graded)
+        self._likelihoods = likelihoods(labelled)
+        self._compared = labelled.comparisons()
         self._counted = labelled.step_weights[0].sum(axis=1)
-        lengths, members = length_feature(labelled), len(model.weights[0])
+        lengths = length_feature(labelled)
+        members = len(model.weights[0])
         self._lengths = torch.zeros(len(labelled)) if lengths is None else torch.from_numpy(lengths)
         sizes = [1, *(max(found.size - 1, 0) for found in self._likelihoods)]
         self._extras = [torch.zeros(members, size, requires_grad=True) for size in sizes]
@@ -71,10 +76,8 @@ class MixedLoss:
         return contrasts + _LENGTH_SPREAD * self._extras[0] * self._lengths
 
     def _loss(self, contrasts: torch.Tensor, pairs: np.ndarray) -> torch.Tensor:
-        logits, labels = (
-            self._with_length(contrasts),
-            torch.from_numpy(self._labelled.labels[pairs]),
-        )
+        logits = self._with_length(contrasts)
+        labels = torch.from_numpy(self._labelled.labels[pairs])
         loss = binary_cross_entropy_with_logits(
             logits[:, pairs], labels.expand(len(logits), -1), reduction="sum"
         ) * (len(self._pairs) / max(len(pairs), 1))

@@ -20,7 +20,9 @@ import numpy as np
 from lease_envs.base.arrays import sigmoid
 from lease_envs.learning.rewards.likelihoods import Fit, Likelihood
 
-CHAINS, ITERATIONS, LEAPS = 16, 80, 20
+CHAINS = 16
+ITERATIONS = 80
+LEAPS = 20
 
 # The mean and deviation of three normal priors.
 LOG_SPARSITY = (1.0, 0.5)
@@ -83,23 +85,21 @@ class Density:
         fixed_mistakes: np.ndarray | None = None,
     ) -> None:
         dtype = differences.dtype
-        self.differences, self.transposed = differences, np.ascontiguousarray(differences.T)
+        self.differences = differences
+        self.transposed = np.ascontiguousarray(differences.T)
         self.seconds = (counts * labels).astype(dtype)
         self.firsts = (counts * (1 - labels)).astype(dtype)
-        self.sizes, self.starts, self.levels = (
-            groups.sizes,
-            groups.starts,
-            groups.levels.astype(dtype),
-        )
+        self.sizes = groups.sizes
+        self.starts = groups.starts
+        self.levels = groups.levels.astype(dtype)
         self.kinds = np.eye(groups.kinds.max() + 1, dtype=dtype)[groups.kinds] * KIND_SPREAD
         self.features = differences.shape[1]
-        self.graded, self.first_own = graded, self.features + sum(self.kinds.shape)
+        self.graded = graded
+        self.first_own = self.features + sum(self.kinds.shape)
         self.size = self.first_own + sum(likelihood.size for likelihood, _ in graded) + 3
         fixed = np.full(len(labels), np.nan) if fixed_mistakes is None else fixed_mistakes
-        self.free, self.fixed = (
-            np.isnan(fixed).astype(dtype),
-            np.nan_to_num(2 * fixed).astype(dtype),
-        )
+        self.free = np.isnan(fixed).astype(dtype)
+        self.fixed = np.nan_to_num(2 * fixed).astype(dtype)
 
     def _honest(self, p: Parameters) -> np.ndarray:
         """[C, P] or [C, 1]: one less twice the rate of mistakes."""
@@ -109,16 +109,19 @@ class Density:
     def _graded_fits(self, x: np.ndarray, p: Parameters) -> Iterator[tuple[Fit, np.ndarray]]:
         first = self.first_own
         for likelihood, features in self.graded:
-            own, first = x[:, first : first + likelihood.size], first + likelihood.size
+            own = x[:, first : first + likelihood.size]
+            first = first + likelihood.size
             yield likelihood.fit(p.weights @ features.T, own, p.doubled_mistakes), features
 
     def parameters(self, x: np.ndarray) -> Parameters:
         first_shift = self.features + len(self.sizes)
-        e, shifts = x[:, self.features : first_shift], x[:, first_shift : self.first_own]
+        e = x[:, self.features : first_shift]
+        shifts = x[:, first_shift : self.first_own]
         half_sparsity = 0.5 * np.exp(LOG_SPARSITY[0] + LOG_SPARSITY[1] * x[:, -3:-2])
         # Flat below 0 and quadratic above: most groups share one floor, and a few rise far.
         root = np.sqrt(1 + e * e)
-        tails, slopes = half_sparsity * e * (e + root), half_sparsity * (e + root) ** 2 / root
+        tails = half_sparsity * e * (e + root)
+        slopes = half_sparsity * (e + root) ** 2 / root
         logits = self.levels + shifts @ self.kinds.T + tails
         # The floor keeps shares out of the subnormal numbers, which are very slow to multiply.
         shares = np.exp(np.maximum(logits - logits.max(axis=1, keepdims=True), -40))
@@ -139,11 +142,13 @@ class Density:
     def gradient(self, x: np.ndarray) -> np.ndarray:
         """Of `value`. Written out, since automatic differentiation costs several times as much."""
         p = self.parameters(x)
-        tanh, honest = np.tanh(0.5 * (p.weights @ self.transposed)), self._honest(p)
+        tanh = np.tanh(0.5 * (p.weights @ self.transposed))
+        honest = self._honest(p)
         lean = honest * tanh  # 2 x P(second) - 1
         by_lean = self.seconds / (1 + lean) - self.firsts / (1 - lean)
         by_weight = (by_lean * (1 - tanh * tanh) * (0.5 * honest)) @ self.differences
-        by_log_honest, by_own = (by_lean * lean * self.free).sum(axis=1, keepdims=True), []
+        by_log_honest = (by_lean * lean * self.free).sum(axis=1, keepdims=True)
+        by_own = []
         for fit, features in self._graded_fits(x, p):
             by_weight += fit.by_score @ features
             by_log_honest -= fit.by_doubled * (1 - p.doubled_mistakes)
@@ -182,7 +187,8 @@ def sample(density: Density, rng: np.random.Generator) -> tuple[np.ndarray, np.n
     """Weights [S, F] and rates of mistakes [S], oldest first."""
     x = 0.1 * rng.standard_normal((CHAINS, density.size), np.float32)
     x[:, -2:] = -2, 1  # A blunt, forgiving start, from which the strongest features rise first.
-    step, draws = np.full((CHAINS, 1), 0.03, np.float32), []
+    step = np.full((CHAINS, 1), 0.03, np.float32)
+    draws = []
     for iteration in range(ITERATIONS):
         with np.errstate(all="ignore"):  # A proposal that overflows is rejected like any other.
             proposal, chance = _leap(density, x, step, rng)

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-MIN_LABELS, MIN_CHECKS = 30, 15
+MIN_LABELS = 30
+MIN_CHECKS = 15
 STEADY = 0.95
 """The share of pairs that the reward must order as it did with a quarter fewer labels."""
-SURE, HOPEFUL = 3.3, 1.65
+SURE = 3.3
+HOPEFUL = 1.65
 """In standard deviations above chance. The first is high, as it is tried after every answer."""
 
 

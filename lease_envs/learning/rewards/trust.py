@@ -35,7 +35,8 @@ def wilson_interval(share: float, count: float) -> tuple[float, float]:
 def correlation(reward: Reward, data: Transitions, true_rewards: np.ndarray) -> float | None:
     """Pearson's, step by step. None if either reward is constant."""
     rows = data.spread_rows(50_000)
-    learned, true = reward(data.observations[rows], data.actions[rows]), true_rewards[rows]
+    learned = reward(data.observations[rows], data.actions[rows])
+    true = true_rewards[rows]
     return float(np.corrcoef(learned, true)[0, 1]) if np.ptp(learned) and np.ptp(true) else None
 
 
@@ -114,7 +115,8 @@ def cross_validation_record(
     known = ~np.isnan(answers)
     tested = known & apart & (labels != TIE)
     share = accuracy(*(x[tested if tested.any() else known] for x in (answers, labels))) or 0.0
-    count, (low, high) = 0.0, (0.0, 1.0)
+    count = 0.0
+    (low, high) = (0.0, 1.0)
     if tested.any():
         count = (
             independent_count(ends[:, tested], labels[tested], answers[tested]) / FOLD_DEPENDENCE
@@ -155,7 +157,8 @@ def suspected_mistakes(
     """All pairs that the other labels contradict, worst first. `probabilities` [2, Q] are from the
     fits without each comparison's first clip, and without its second."""
     pairs = np.flatnonzero(~preferences.graded)
-    support, suspects = np.fmax(*_support(probabilities, preferences))[: len(pairs)], []
+    support = np.fmax(*_support(probabilities, preferences))[: len(pairs)]
+    suspects = []
     for position in _worst_first(support, SUSPECT_BELOW):
         row: Any = _where(preferences, index := int(pairs[position]))
         for side, rows in (("first", preferences.first), ("second", preferences.second)):
@@ -179,21 +182,18 @@ def suspected_grades(
     def total(values: np.ndarray) -> np.ndarray:
         return np.bincount(np.stack([first, second])[known], values[known], len(preferences))
 
-    rivals, flattered = (
-        total(known),
-        total((1 - support) * np.stack([1 - 2 * labels, 2 * labels - 1])),
-    )
+    rivals = total(known)
+    flattered = total((1 - support) * np.stack([1 - 2 * labels, 2 * labels - 1]))
     means = np.where(preferences.graded & (rivals >= 3), total(support) / np.maximum(rivals, 1), 1)
     suspects = []
     for index in _worst_first(means, GRADE_SUSPECT_BELOW):
         row: Any = _where(preferences, index)
-        scale, grade = preferences.label_scales[index], float(grades[index])
+        scale = preferences.label_scales[index]
+        grade = float(grades[index])
         row["episode"], row["start"] = data.place(preferences.first[index, 0])
         row["kind"] = "rank" if scale >= RANKING else "success" if scale == SUCCESS else "rating"
-        row["length"], row["given"] = (
-            int(preferences.lengths[index]),
-            -grade if scale >= RANKING else grade,
-        )
+        row["length"] = int(preferences.lengths[index])
+        row["given"] = -grade if scale >= RANKING else grade
         row["too"] = "high" if flattered[index] > 0 else "low"
         suspects.append(row | {"probability": float(means[index])})
     return suspects

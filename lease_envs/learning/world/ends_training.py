@@ -62,7 +62,8 @@ def fit_ends(
 
 def _reached(data: Transitions, world: WorldModel, rows: np.ndarray) -> np.ndarray:
     """The observations after these steps. Where the logs omit one, it is predicted."""
-    observations, actions = data.observations[rows], data.actions[rows]
+    observations = data.observations[rows]
+    actions = data.actions[rows]
     change = world.dynamics.raw(world.gaussian(observations, actions)[0].mean(0))
     predicted = world.stepper.advance(observations, actions, change, None)
     return np.where(data.has_next[rows, None], data.next_observations[rows], predicted)
