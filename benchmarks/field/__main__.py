@@ -20,7 +20,7 @@ from lease_agents import improve
 
 def main(
     sets: tuple[str, ...] = tuple(SETS),
-    seeds: tuple[int, ...] = (20, 21, 22),
+    seeds: tuple[int, ...] = (21, 22, 23),
     minutes: float = improve.Args.minutes,
     workers: int | None = None,
     runs: Path = Path("runs/field"),

@@ -1,6 +1,5 @@
 """The learned world, for a batch of arrays or of tensors. Everything that imagines calls `step`."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -85,8 +84,18 @@ class WorldModel:
 
     def step(self, observations: Array, actions: Array, rng: Any, **options: Any) -> Step:
         """`transition`, which see for the arguments, with its rewards and terminations."""
-        if isinstance(actions, np.ndarray) and not math.isfinite(actions.sum(dtype=float)):
+        if (
+            isinstance(actions, np.ndarray)
+            and np.count_nonzero(np.isfinite(actions)) < actions.size
+        ):
             raise LeaseError(NOT_FINITE)
+        if (
+            self._is_plain
+            and _is_lone(actions)
+            and not options.get("every_elite")
+            and options.get("mixtures") is None
+        ):
+            return self._lone_step(observations[0], actions[0], rng, options.get("rows"))
         moved = self.transition(observations, actions, rng, **options)
         steps = namespace(actions).concatenate([self._whole(observations), moved.actions], 1)
         rewards = self._folded[1](steps[0]) if _is_lone(steps) else self.reward.of(steps)
@@ -121,9 +130,7 @@ class WorldModel:
         inputs = self.stepper.features(namespace(actions).concatenate([observations, actions], 1))
         every = self.dynamics.gaussian(inputs) if every_elite or mixtures is not None else None
         if every is None and _is_lone(inputs):
-            elites = self._folded[0]
-            mean, deviation = elites[int(rng.random() * len(elites))](inputs[0])
-            change = mean + deviation * rng.standard_normal(len(mean), np.float32)
+            change = self._lone_change(inputs[0], rng)
         else:
             mean, log_variance = self._chosen(inputs, every, mixtures, rng)
             deviation = namespace(mean).exp(0.5 * log_variance)
@@ -233,6 +240,31 @@ class WorldModel:
         dynamics = self.dynamics
         elites = [FoldedMember(dynamics, i, self._noise_scale) for i in range(dynamics.size)]
         return elites, FoldedReward(self.reward)
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        return self.stepper.is_plain and self.ends.failure is None
+
+    def _lone_change(self, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        elites = self._folded[0]
+        mean, deviation = elites[int(rng.random() * len(elites))](inputs)
+        return mean + deviation * rng.standard_normal(len(mean), np.float32)
+
+    def _lone_step(
+        self,
+        observation: np.ndarray,
+        action: np.ndarray,
+        rng: np.random.Generator,
+        rows: Array | None,
+    ) -> Step:
+        """`step` for one row whose features are itself. Vectors spare NumPy its broadcasting."""
+        action = clip(action, self.action_low, self.action_high)
+        inputs = np.concatenate([observation, action])
+        successor = self.stepper.advance(observation, action, self._lone_change(inputs, rng), None)
+        moved = Transition(successor[None], action[None], rows, None)
+        return Step(
+            moved.observations, self._folded[1](inputs), self.ends.rule(successor).reshape(1), moved
+        )
 
     def _chosen(
         self, inputs: Array, every: Gaussians | None, mixtures: Array | None, rng: Any
