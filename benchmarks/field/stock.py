@@ -29,7 +29,7 @@ def trained(build: lease_envs.Build, steps: int, seed: int) -> lease_envs.Rememb
 
 def main(
     sets: tuple[str, ...] = ("dmsd", "pipe"),
-    seeds: tuple[int, ...] = (20, 21, 22),
+    seeds: tuple[int, ...] = (21, 22, 23),
     steps: int = 80_000,
     runs: Path = Path("runs/field"),
     output: Path = RESULTS,

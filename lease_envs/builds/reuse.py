@@ -29,6 +29,8 @@ def differences(
     settings = completed(inputs.settings, built.data, built.piece_length)
     if built.ending.source != BY_TRANSFORM:
         settings = settings.filled(reward_transform=TRANSFORMS[built.ending.reason])
+    if old["settings"]["refinement"] == "lease":  # That was the default of format 1.
+        settings = settings.filled(refinement="lease")
     usual = completed(preset.for_task(inputs.task), built.data, built.piece_length)
     stored = usual.flat() | old["settings"]
     changed = {key for key, value in settings.flat().items() if stored[key] != value}

@@ -21,6 +21,8 @@ from lease_envs.tasks.table import TASKS
 
 def _stages(values: dict[str, float | None]) -> str:
     words = {"pretrained": "before refinement", "refined": "after"}
+    if "refined" not in values and values["pretrained"] is not None:
+        return f"{values['pretrained']:.3f}"
     found = [f"{values[k]:.3f} {word}" for k, word in words.items() if values.get(k) is not None]
     return ", ".join(found) or "not defined"
 
@@ -95,7 +97,8 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
         "Reward",
         f"{settings.reward.model} model; transform {settings.reward.reward_transform}: {formula}",
     )
-    yield "Refinement", _refinement(results["refinement"], settings.refining.refinement)
+    if results["refinement"]["pairs_made"] or settings.refining.refinement:
+        yield "Refinement", _refinement(results["refinement"], settings.refining.method)
     if held_out := results.get("held_out"):
         count = (
             f"{labels['held_out']:,} {'labels' if build.test_preferences.graded.any() else 'pairs'}"

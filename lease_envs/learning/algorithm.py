@@ -90,7 +90,8 @@ def lease(
         and dynamics.noise_scale is None
     )
     rng = settings.stream("calibration")
-    if calibrates or refining.refinement != "fewer":
+    refines = refining.refinement not in (None, "fewer")
+    if calibrates or refines:
         imitator = fit_imitator(data, refining.cloning_steps, rng, device)
     if calibrates:
         episodes = np.arange(len(data.episode_ends))
@@ -104,7 +105,7 @@ def lease(
         record = record | {"noise_scale": scale}
 
     generated = update = None
-    if refining.refinement != "fewer":
+    if refines:
         # Lines 5 to 7: roll out unlabelled pairs in the transition model.
         rng = settings.stream("rollouts")
         starts = rng.integers(len(data), size=2 * refining.generated_pairs)

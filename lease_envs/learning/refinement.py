@@ -106,7 +106,7 @@ def label_and_select(
     reward: Reward, pairs: SegmentPairs, settings: Settings
 ) -> tuple[PseudoLabels, np.ndarray]:
     pseudo = pseudo_label(reward.member_probabilities(pairs) if len(pairs) else np.empty((2, 0)))
-    return pseudo, select(pseudo, settings.selection, settings.refining.refinement)
+    return pseudo, select(pseudo, settings.selection, settings.refining.method)
 
 
 def update_reward(

@@ -83,9 +83,10 @@ class RewardSettings:
 class RefinementSettings:
     """Refitting the reward to pairs that are rolled out in the transition model."""
 
-    refinement: Literal["lease", "fewer", "fresh", "surf"] = "lease"
+    refinement: Literal["lease", "fewer", "fresh", "surf"] | None = None
     """The method, or an ablation: no generated pairs (fewer), no selection (fresh), or selection
-    by confidence alone (surf)."""
+    by confidence alone (surf). By default a build refines only the paper's model, or if another
+    setting of refinement is given: the Bayesian reward gains nothing from it."""
     check_refinement: bool = True
     """Keep the pretrained Bayesian reward where cross-validation finds the refit worse."""
     generated_pairs: Annotated[int, Interval(ge=1, le=100_000)] = 10_000
@@ -98,6 +99,11 @@ class RefinementSettings:
     """A generated pair needs an uncertainty below this (kappa_tau). By default Table II's."""
     cloning_steps: Count = 2000
     """Steps of cloning for the policy that drives a build's rollouts. The guide takes double."""
+
+    @property
+    def method(self) -> str:
+        """What selects pairs, wherever any are generated."""
+        return self.refinement or "lease"
 
 
 @dataclass(frozen=True)
@@ -206,7 +212,7 @@ PRESETS = {
         structure="stated",
         labels=LabelSettings(segment_length=None),
         reward=RewardSettings(model="paper"),
-        refining=RefinementSettings(check_refinement=False),
+        refining=RefinementSettings(refinement="lease", check_refinement=False),
         dynamics=DynamicsSettings(
             dynamics_depth=4,
             dynamics_width=200,
@@ -225,4 +231,8 @@ PRESETS = {
 
 def preset_settings(preset: str, **changes: object) -> Settings:
     check_choice("preset", preset, PRESETS)
-    return PRESETS[preset].updated(**changes)
+    settings = PRESETS[preset].updated(**changes)
+    usual = RefinementSettings(cloning_steps=settings.refining.cloning_steps)
+    if settings.reward.model == "paper" or settings.refining != usual:
+        return settings.filled(refinement="lease")
+    return settings

@@ -81,7 +81,7 @@ def selection(build: Build) -> Figure | None:
         return None
     pseudo = PseudoLabels(**arrays)
     limits = build.settings.selection
-    kept = select(pseudo, limits, build.settings.refining.refinement)
+    kept = select(pseudo, limits, build.settings.refining.method)
     figure, axes = _figure()
     for mask, colour, word in ((~kept, GREY, "Rejected"), (kept, BLUE, "Selected")):
         points = pseudo.confidence[mask], pseudo.uncertainty[mask]
