@@ -12,8 +12,6 @@ import lease_envs
 from benchmarks.field.sets import Arrays, FieldSet, episode_ends
 from lease_agents import improve
 
-LABELS = 100
-MISTAKES = 15
 TEST_PAIRS = 1000
 HEADER = ("first_episode", "first_start", "second_episode", "second_start", "length", "preferred")
 
@@ -44,10 +42,11 @@ def draw_clips(logs: Arrays, count: int, length: int, rng: np.random.Generator) 
     )
 
 
-def write_labels(path: Path, logs: Arrays, length: int, rng: np.random.Generator) -> None:
+def write_labels(path: Path, chosen: FieldSet, logs: Arrays, rng: np.random.Generator) -> None:
     """A scripted teacher's answers, in the file that a person's would be in."""
-    clips = draw_clips(logs, LABELS, length, rng)
-    wrong = rng.permutation(LABELS) < MISTAKES
+    length = chosen.segment_length
+    clips = draw_clips(logs, chosen.labels, length, rng)
+    wrong = rng.permutation(chosen.labels) < chosen.mistakes
     signs = np.sign(clips.leads(logs["rewards"])) * np.where(wrong, -1, 1)
     words = np.array(["first", "tie", "second"])[signs.astype(int) + 1]
     with path.open("w", newline="") as file:
@@ -71,10 +70,10 @@ def make_build(
     """The library gets no task, no reward and no hint."""
     folder.mkdir(parents=True, exist_ok=True)
     labels = folder / "labels.csv"
-    write_labels(labels, logs, chosen.segment_length, np.random.default_rng(seed))
+    write_labels(labels, chosen, logs, np.random.default_rng(seed))
     unrewarded = {key: values for key, values in logs.items() if key != "rewards"}
-    names: dict[str, Any] = dict(chosen.names)
-    return lease_envs.build(f"field-{name}-{seed}", unrewarded, labels, seed=seed, **names)
+    options: dict[str, Any] = {**chosen.names, **chosen.settings}
+    return lease_envs.build(f"field-{name}-{seed}", unrewarded, labels, seed=seed, **options)
 
 
 def scoring_seed(seed: int) -> int:

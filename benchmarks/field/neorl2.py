@@ -77,6 +77,7 @@ DMSD = FieldSet(
     logs=partial(published, "DMSD-high-100000-train.npz"),
     simulator=partial(simulator, "DMSD"),
     score=partial(score, "DMSD"),
+    teacher=lambda seen, _: -np.log(abs(seen[:, :2] - seen[:, 4:]) + 0.01).sum(axis=1),
     episodes=200,
 )
 ROCKET = FieldSet(
@@ -95,5 +96,6 @@ PIPE = FieldSet(
     logs=pipe_logs,
     simulator=pipe,
     score=partial(score, "Pipeline"),
+    teacher=lambda seen, _: (2 - abs(seen[:, 0] - seen[:, 1]) / 100) ** 2,
     names={"observation_names": ["Flow", "Wanted flow"], "action_names": ["Valve move"]},
 )

@@ -139,12 +139,14 @@ HEATERS = FieldSet(
     logs=partial(record, Heaters(), heater_loops, 100),
     simulator=Heaters,
     score=lambda value: value / HEATER_STEPS,
+    teacher=lambda seen, _: -abs(seen[:, :2] - seen[:, 2:]).mean(axis=1),
     names={"observation_names": ["T1", "T2", "SP1", "SP2"], "action_names": ["Q1", "Q2"]},
 )
 TANK = FieldSet(
     logs=partial(record, TimeLimit(Tank(), TANK_LOGGED_STEPS), tank_loop, 1),
     simulator=lambda: TimeLimit(Tank(), TANK_STEPS),
     score=lambda value: value / TANK_STEPS,
+    teacher=lambda seen, _: -abs(seen[:, 1]),
     names={"observation_names": [*Tank.NAMES], "action_names": ["Valve"]},
     episode_return=lambda rewards: rewards.mean() * TANK_STEPS,
 )
@@ -152,5 +154,6 @@ OVEN = FieldSet(
     logs=partial(record, TimeLimit(Oven(), OVEN_STEPS), oven_loop, 80),
     simulator=lambda: TimeLimit(Oven(), OVEN_STEPS),
     score=lambda value: value / OVEN_STEPS,
+    teacher=lambda seen, _: -abs(seen[:, 0] - seen[:, 1]),
     names={"observation_names": ["Wanted", "Temperature"], "action_names": ["Burner"]},
 )

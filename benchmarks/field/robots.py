@@ -104,6 +104,7 @@ LANDER = FieldSet(logs=lambda: record(lander(), lander_pilot, 100), simulator=la
 DOCK = FieldSet(
     logs=partial(record, Dock(), skipper, 150),
     simulator=Dock,
+    teacher=lambda seen, _: -np.linalg.norm(seen[:, :2], axis=1),
     episodes=200,
     segment_length=20,
 )

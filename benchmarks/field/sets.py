@@ -29,6 +29,13 @@ class FieldSet:
     episodes: int = 50
     """How many real episodes score a policy."""
     segment_length: int = 50
+    labels: int = 100
+    mistakes: int = 15
+    """How many of the labels are reversed."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Of the build. Only a set that is spoiled on purpose has any."""
+    teacher: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+    """The rewards of a clip's readings and actions, by which a check is answered."""
 
     def real_score(self, policy: Any, seed: int) -> float:
         seed_globals(seed)
