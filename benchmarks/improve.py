@@ -25,6 +25,7 @@ from benchmarks.datasets import LOGS, Logs
 from benchmarks.records import RESULTS, Results, Row, read_entries
 from lease_agents import improve
 from lease_agents.candidates import WITH_ENDS
+from lease_agents.results import Result
 
 EPISODES = 20
 MEASURED = (
@@ -40,25 +41,37 @@ MEASURED = (
 )
 
 
+def improved_run(
+    build: lease_envs.Build, minutes: float, workers: int | None, runs: Path
+) -> Result:
+    lease_envs.evaluate(build, {})
+    folder = runs / f"{build.name}-{minutes:g}-{workers}"
+    place: dict[str, Any] = {"resume" if folder.exists() else "run_folder": folder}
+    args = improve.Args(
+        env_id=f"LEASE-{build.name}",
+        minutes=minutes,
+        seed=build.settings.seed,
+        workers=workers,
+        eval_episodes=0,
+        **place,
+    )
+    return improve.train(args)
+
+
 def improved(
     logs: Logs, seed: int, minutes: float, workers: int | None, runs: Path
 ) -> dict[str, Any]:
     build = logs.build(seed)
-    lease_envs.evaluate(build.name, {"guide": build.guide})
-    folder = runs / f"{build.name}-{minutes:g}-{workers}"
-    place: dict[str, Any] = {"resume" if folder.exists() else "run_folder": folder}
-    args = improve.Args(
-        f"LEASE-{build.name}", minutes=minutes, seed=seed, workers=workers, eval_episodes=0, **place
-    )
-    result = improve.train(args)
+    result = improved_run(build, minutes, workers, runs)
     tried = {}
     for name, found in result["candidates"].items():
-        own = folder / "candidates" / name
+        own = Path(result["folder"], "candidates", name)
         policy = build.guide if name == improve.CLONE else lease_envs.load_policy(own)
         tried[name] = {
             "steps": improve.steps_done(own),
             "score": logs.real_score(policy, EPISODES, 1000 * seed),
-            **{key: found[key] for key in ("value", "low", "verdict")},
+            "estimate": found["value"],
+            "verdict": found["verdict"],
         }
     return {"logs": logs.logged_score(build), "chosen": result["chosen"], "candidates": tried}
 
@@ -112,7 +125,7 @@ def candidates_table() -> Iterator[Row]:
             if WITH_ENDS[0].name in run["candidates"]:
                 cells = (
                     f"{(mark := '**' * (title == run['chosen']))}{title} {c['score']:.0f}{mark} "
-                    f"({c['value']:,.0f})"
+                    f"({c['estimate']:,.0f})"
                     for title, c in run["candidates"].items()
                 )
                 yield name, run["seed"], ", ".join(cells)
@@ -142,7 +155,7 @@ def stock_table() -> Iterator[Row]:
 
 def main(
     logs: tuple[str, ...] = MEASURED,
-    seeds: tuple[int, ...] = (8, 9, 10),
+    seeds: tuple[int, ...] = (21, 22, 23),
     agent: Literal["improve", "PPO", "SAC"] = "improve",
     minutes: float = 10,
     workers: int | None = None,

@@ -8,7 +8,16 @@ A page holds a table between `<!-- table: NAME -->` and `<!-- end -->`.
 import re
 from collections.abc import Callable, Iterator
 
-from benchmarks import checks, feedback, gaming, improve, judge, reward_tables
+from benchmarks import (
+    checks,
+    feedback,
+    gaming,
+    improve,
+    judge,
+    reward_tables,
+    second_round,
+    verdicts,
+)
 from benchmarks.experiments import evidence
 from benchmarks.field import figures
 from benchmarks.records import ROOT, Row, markdown, read_entries
@@ -122,6 +131,10 @@ _TABLES: list[Callable[[], Iterator[Row]]] = [
     figures.field,
     figures.field_candidates,
     figures.field_stock,
+    figures.field_rounds,
+    verdicts.verdicts,
+    verdicts.choices,
+    second_round.second_round,
 ]
 TABLES = {table.__name__: table for table in _TABLES}
 

@@ -68,7 +68,7 @@ class Args:
     minutes: Positive = 10.0
     """The time for training and judging. Pass more with --resume to go on."""
     seed: Annotated[int, Interval(ge=0, lt=2**31)] = 0
-    """Seeds the candidates and the judge's episodes."""
+    """Seeds the candidates."""
     workers: Count | None = None
     """How many candidates train at once. By default one for each core, or two on a GPU."""
     eval_env_id: str | None = None
@@ -109,9 +109,30 @@ def choose(estimates: Mapping[str, Estimate]) -> str:
     """
     kept = CLONE
     for name, found in estimates.items():
-        if found.beats(estimates[CLONE]) and found.beats(estimates[kept]):
+        if is_above_clone(found, estimates[CLONE]) and found.beats(estimates[kept]):
             kept = name
     return kept
+
+
+def is_above_clone(found: Estimate, clone: Estimate) -> bool:
+    """The clone owes nothing to the model, so a gain that the model's errors could give is none."""
+    return found.trusted and found.lead(clone) > found.allowance
+
+
+def why(name: str, estimates: Estimates, chosen: str, left_out: list[str]) -> str:
+    """Why a candidate was kept, or was not."""
+    if name == chosen:
+        above = "the judge finds it better than the clone, and no other clearly better still"
+        return f"Kept: {'no other is clearly better' if name == CLONE else above}."
+    if name in left_out:
+        return "It works the actuators much harder than the logs do."
+    if name != CLONE and not estimates[name].trusted:
+        return "Its estimate cannot be trusted."
+    if name != CLONE and not is_above_clone(estimates[name], estimates[CLONE]):
+        return "It is not clearly better than the clone."
+    if estimates[chosen].beats(estimates[name]):
+        return f"The judge finds {chosen} better."
+    return f"The judge cannot tell it from {chosen}, which is the more reliable."
 
 
 def table(estimates: Estimates, chosen: str, steps: dict[str, int]) -> bytes:
@@ -230,7 +251,7 @@ def train(args: Args) -> Result:
         steps = train_candidates(build, folder, args, device, save)
 
         policies = {CLONE: clone} | {n: load_policy(folder / "candidates" / n) for n in steps}
-        estimates = evaluate(build, policies, seed=args.seed, device=str(device))
+        estimates = evaluate(build, policies, device=str(device))
         build.require_current()
         left_out = overworked(estimates, build)
         chosen = choose({name: found for name, found in estimates.items() if name not in left_out})
@@ -238,6 +259,8 @@ def train(args: Args) -> Result:
         result["candidates"] = {
             n: estimate_record(found, estimates) for n, found in estimates.items()
         }
+        for title, record in result["candidates"].items():
+            record["why"] = why(title, estimates, chosen, left_out)
         result["chosen"] = chosen
         result["estimate"] = result["candidates"][chosen]
         result["step"] = steps.get(chosen, 0)

@@ -29,6 +29,8 @@ class EstimateRecord(TypedDict):
     """The logged episodes' mean return under the same reward."""
     measures: dict[str, float]
     """In the user's own units, such as the mean distance from a set point."""
+    why: NotRequired[str]
+    """Why `improve` kept this candidate, or did not."""
 
 
 Result = TypedDict(

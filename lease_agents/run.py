@@ -205,9 +205,7 @@ class Run:
         if done and args.eval_episodes and self.scorer is None and self.training_set.provenance:
             try:
                 build = self.training_set.require_build("An estimate")
-                found = evaluate(
-                    build, {"run": self.policy()}, seed=args.seed, device=str(self.device)
-                )
+                found = evaluate(build, {"run": self.policy()}, device=str(self.device))
                 result["estimate"] = estimate_record(found["run"], found)
                 write_outcome(result, self.policy(), self.training_set)
             except LeaseError as error:

@@ -4,8 +4,10 @@ from .base.extras import optional_module
 from .base.files import locked, require_known_format, write_atomically
 from .base.options import Count, Positive, Seed, Share, Weight, validated
 from .builds.build import Build, load_build
+from .builds.checking import check
+from .builds.checks import Check
 from .builds.doubts import doubts_of_result
-from .builds.evaluation import evaluate
+from .builds.evaluation import evaluate, trial
 from .builds.inputs import load_task_data
 from .builds.pipeline import build, update_build
 from .builds.refiner import Refiner
@@ -24,6 +26,7 @@ from .feedback.loading import load_preferences
 from .feedback.pairs import Preferences
 from .learning.devices import choose_device, hidden_type
 from .learning.judging.estimates import Estimate, Estimates
+from .learning.judging.trials import Trial
 from .learning.policies.policy import Policy, load_policy
 from .learning.policies.remembering import Remembering
 from .learning.policies.weighting import effective_episodes, episode_weights
@@ -39,6 +42,7 @@ __all__ = [
     "TASKS",
     "Build",
     "Channels",
+    "Check",
     "Count",
     "Estimate",
     "Estimates",
@@ -60,9 +64,11 @@ __all__ = [
     "Task",
     "TrainingSet",
     "Transitions",
+    "Trial",
     "Weight",
     "WorldModel",
     "build",
+    "check",
     "choose_device",
     "doubts_of_result",
     "effective_episodes",
@@ -87,6 +93,7 @@ __all__ = [
     "remove_build",
     "require_known_format",
     "share_cores",
+    "trial",
     "update_build",
     "validated",
     "write_atomically",

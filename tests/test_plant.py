@@ -17,6 +17,7 @@ from lease_envs import cli
 from lease_envs.apps.labelling.launch import prepare
 from lease_envs.builds import names
 from lease_envs.learning.world.memory_length import memory_length
+from lease_envs.learning.world.responses import step_responses
 from tests import plant, toy
 from tests.apps.test_labelling import answer
 from tests.conftest import use_store
@@ -88,6 +89,26 @@ def test_the_dataset_holds_the_envs_observations_and_reads_back_as_the_logs(tank
     assert by_env.channels == by_id.channels == tank.channels
     np.testing.assert_allclose(by_env.observations, by_id.observations, atol=1e-4)
     np.testing.assert_allclose(by_env.rewards, by_id.rewards, atol=1e-6)
+
+
+def test_the_models_step_response_has_the_plants_sign_gain_and_dead_time(tank):
+    (response,) = step_responses(tank.world, tank.states, 30)
+    change = np.median(response.changes[..., 0], axis=0) / response.size
+    assert abs(change[: DELAY + 1]).max() < 0.05 and change[DELAY + 1] == pytest.approx(
+        0.25, abs=0.05
+    )
+    assert change[-1] == pytest.approx(1, abs=0.15)
+
+
+def test_a_trial_is_read_as_the_logs_were_whatever_its_order_of_columns(tank):
+    logs = plant.run(lambda readings: readings[:, 1:], runs=6, delay=DELAY, seed=4)
+    logs = logs.assign(Error=logs["SP"] - logs["PV"])
+    logs[logs.columns[::-1]].to_csv("week2.csv", index=False)
+    found = lease_envs.trial("tank", "week2.csv")
+    error = found.measures["Mean distance of PV from SP"].value
+    assert found.episodes == 6 and error == pytest.approx(plant.error(logs), rel=0.02)
+    reordered = lease_envs.trial("tank", logs, observations=["Error", "SP", "PV"])
+    assert reordered.value == pytest.approx(found.value) and found.value > found.logs
 
 
 def test_a_real_env_is_paid_as_the_logs_are(tank):

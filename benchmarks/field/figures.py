@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.field.table import SOUND
 from benchmarks.records import Row, read_entries
 
 CLONE = "weighted clone"
@@ -39,7 +40,8 @@ def field() -> Iterator[Row]:
         "Best published",
         "Pair accuracy",
     )
-    for name, runs in _by_set("field").items():
+    sets = _by_set("field")
+    for name, runs in ((name, sets[name]) for name in SOUND if name in sets):
         kept = [run["candidates"][run["chosen"]]["score"] for run in runs]
         yield (
             name,
@@ -69,3 +71,18 @@ def field_stock() -> Iterator[Row]:
     for name, runs in _by_set("field-stock").items():
         means = (_mean([run[key] for run in runs]) for key in ("logs", "guide"))
         yield name, *means, ", ".join(_figure(run["score"]) for run in runs)
+
+
+def field_rounds() -> Iterator[Row]:
+    yield (
+        "Set",
+        "Logs",
+        "100 on the logs",
+        "... and refined",
+        "70 on the logs",
+        "... and 30 checked",
+    )
+    arms = ("plain", "refined", "first", "second")
+    for name, runs in _by_set("field-rounds").items():
+        cells = (", ".join(_figure(run[arm]) for run in runs) for arm in arms)
+        yield name, _figure(runs[0]["logs"]), *cells

@@ -86,6 +86,7 @@ def run(name: str, chosen: FieldSet, args: improve.Args, folder: Path) -> dict[s
     started = time.monotonic()
     build = make_build(name, chosen, logs, args.seed, folder)
     build_seconds = time.monotonic() - started
+    lease_envs.evaluate(build, {})  # The judge is trained before the clock starts.
     run_folder = folder / "run"
     args = replace(args, env_id=f"LEASE-{build.name}", run_folder=run_folder)
     result = improve.train(replace(args, resume=run_folder) if run_folder.exists() else args)
@@ -99,6 +100,11 @@ def run(name: str, chosen: FieldSet, args: improve.Args, folder: Path) -> dict[s
             "estimate": estimate["value"],
             "verdict": estimate["verdict"],
         }
+        if chosen.teacher:
+            check = lease_envs.check(
+                build, policy, teacher=chosen.teacher, mistake_rate=0.15, seed=args.seed
+            )
+            candidates[title] |= {"check": check.verdict, "answers": check.answers}
     return {
         "logs": {
             "score": chosen.logged_score(logs),

@@ -1,6 +1,6 @@
 """The commands that make and manage builds. Each imports its work only when it runs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -45,7 +45,7 @@ class Build:
     dataset: tuple[str, ...] = ()
     """Your own logs: files, a folder or a Minari id. `lease inspect` shows how they are read."""
     labels: tuple[Path, ...] = ()
-    """Your own comparisons: CSV files or a Uni-RLHF folder."""
+    """Your own comparisons: CSV files or a Uni-RLHF folder. With --update, also checked runs."""
     teacher: str | None = None
     """A function that labels in your place, as module:function."""
     preset: Literal["fast", "paper"] = "fast"
@@ -53,7 +53,7 @@ class Build:
     replace: bool = False
     """Overwrite a build of this name."""
     update: bool = False
-    """Add --labels to the build of this name. Its data, settings and dynamics stay."""
+    """Add --labels, newer logs with --dataset, or else its runs' checks to this build."""
     device: str | None = None
     """Where networks train. By default CUDA where present. A build opens on any device."""
     read: ReadFlags = field(default_factory=ReadOptions)
@@ -62,16 +62,11 @@ class Build:
     ]
 
     def run(self) -> None:
-        from lease_envs.builds.pipeline import build, update_build
+        from lease_envs.builds.pipeline import build
         from lease_envs.builds.summary import describe
 
         if self.update:
-            if self != Build(self.name, labels=self.labels, update=True, device=self.device):
-                raise LeaseError(
-                    "--update keeps the build's data and settings, so it takes only --labels. To "
-                    "change more, repeat the whole command with --replace."
-                )
-            print(describe(update_build(self.name, self.labels, self.device)))
+            print(describe(self._updated()))
             return
         labels: Any = self.labels[0] if len(self.labels) == 1 else self.labels or None
         dataset = self.dataset[0] if len(self.dataset) == 1 else self.dataset or None
@@ -89,6 +84,19 @@ class Build:
             **self.settings.flat(),
         )
         print(describe(built))
+
+    def _updated(self) -> Any:
+        from lease_envs.builds.pipeline import update_build
+
+        added = Build(self.name, dataset=self.dataset, labels=self.labels, device=self.device)
+        read = self.read if self.dataset else ReadOptions()
+        if self != replace(added, update=True, read=read):
+            raise LeaseError(
+                "--update keeps the build's settings, so it takes only --labels and --dataset. To "
+                "change more, repeat the whole command with --replace."
+            )
+        labels = self.labels or None
+        return update_build(self.name, labels, self.device, dataset=self.dataset or None, read=read)
 
 
 @dataclass

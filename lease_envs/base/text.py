@@ -35,3 +35,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 def inert(cell: str) -> str:
     """Text for a CSV file. A spreadsheet would run a name such as =A1 as a formula."""
     return "'" + cell if cell.startswith(tuple("=+-@\t\r")) else cell
+
+
+def with_unit(amount: str, unit: str) -> str:
+    return f"{amount} {unit}".rstrip()

@@ -29,6 +29,7 @@ from lease_envs.builds.names import MANIFEST, build_folder, build_names, registe
 from lease_envs.data.channels import Channels
 from lease_envs.data.features import Feature, Features
 from lease_envs.data.transitions import FAILED, Transitions
+from lease_envs.feedback.imagined import NO_IMAGINED, ImaginedLabels
 from lease_envs.feedback.pairs import Preferences
 from lease_envs.learning.policies.guide import Guidance, guide_recipe, train_guide
 from lease_envs.learning.policies.policy import Policy
@@ -229,6 +230,16 @@ class Build:
     @property
     def test_preferences(self) -> Preferences:
         return self._record(Preferences, "test_labels")
+
+    @property
+    def imagined_labels(self) -> ImaginedLabels:
+        """The answers of the checks that it has learned from."""
+        arrays = self.arrays("imagined_labels")
+        return from_named_arrays(ImaginedLabels, arrays) if arrays else NO_IMAGINED
+
+    def has_states_of(self, data: Transitions) -> bool:
+        same_roles = data.channels.behaviour() == self.channels.behaviour()
+        return same_roles and data.fingerprint == self.manifest["data"]["fingerprint"]
 
     @cached_property
     def dynamics(self) -> Dynamics:

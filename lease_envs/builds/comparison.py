@@ -51,6 +51,11 @@ def _without(labels: Preferences, starts: np.ndarray) -> Preferences:
     return labels[np.isin(_starts(labels), starts).sum(axis=0) == 0] if len(labels) else labels
 
 
+def _refit(build: Build, states: Transitions, labels: Preferences) -> Reward:
+    pairs = build.imagined_labels.after(labels.segments(states), states)
+    return pretrain(states, pairs, build.settings, build.reward_features)
+
+
 def _refitted(
     builds: tuple[Build, Build], seen: list[Transitions], own: list[Preferences], test: Preferences
 ) -> Trials:
@@ -61,10 +66,7 @@ def _refitted(
         left = [_without(labels, _starts(test)[dealt == fold]) for labels in own]
         if all(len(labels) and labels.informative for labels in left):
             fits = zip(left, builds, seen, strict=True)
-            rewards = [
-                pretrain(states, labels.segments(states), b.settings, b.reward_features)
-                for labels, b, states in fits
-            ]
+            rewards = [_refit(b, states, labels) for labels, b, states in fits]
             yield np.flatnonzero((dealt == fold).any(axis=0)), rewards
 
 

@@ -1,11 +1,12 @@
 """Learning what a build holds, and laying it out as a manifest and files."""
 
 import contextlib
+import json
 from dataclasses import replace
 
 from lease_envs.base.arrays import named_arrays
 from lease_envs.base.errors import LeaseError
-from lease_envs.builds.build import find_build
+from lease_envs.builds.build import Build, find_build
 from lease_envs.builds.inputs import BuildInputs
 from lease_envs.builds.logs import data_files, describe_data
 from lease_envs.builds.manifest import Contents, Files, Notes, Transform
@@ -27,6 +28,8 @@ def transform_of(reward: Reward) -> Transform:
 
 def places(inputs: BuildInputs) -> Notes:
     notes: Notes = {}
+    if given := inputs.read.given():
+        notes["read"] = json.loads(json.dumps(given))
     if inputs.location:
         notes["location"] = inputs.location
     if inputs.label_files:
@@ -62,21 +65,26 @@ def learn(
     *,
     overrides: list[str],
     device: str | None,
-    trained: Trained | None = None,
+    earlier: Build | None = None,
 ) -> tuple[Contents, Files]:
+    """An `earlier` build that is being updated passes on its dynamics, if its states stay."""
     from lease_envs.learning.algorithm import lease  # Opening a build needs no torch.
     from lease_envs.learning.devices import choose_device
 
     place = choose_device(device)
-    structure = find_structure(inputs.data, inputs.train, inputs.settings)
+    structure = find_structure(inputs.data, inputs.train, inputs.settings, inputs.imagined)
     data = structure.data
     states = learning_states(data, structure.piece_length)
     settings = completed(inputs.settings, data, structure.piece_length)
+    trained = None
+    if earlier and earlier.has_states_of(data):
+        trained = earlier.dynamics, earlier.manifest["results"]["dynamics"]
     learned = lease(
         states,
         inputs.train,
         settings,
         features=structure.features,
+        imagined=inputs.imagined,
         task=inputs.task,
         trained=trained or _stored_dynamics(name, states, settings),
         device=place,
@@ -107,6 +115,7 @@ def learn(
     records = {
         "labels": inputs.train,
         "test_labels": inputs.test,
+        "imagined_labels": inputs.imagined if len(inputs.imagined) else None,
         "dynamics": world.dynamics,
         "termination": world.ends.rule if isinstance(world.ends.rule, Classifier) else None,
         "failure": world.ends.failure,

@@ -24,21 +24,28 @@ class Derived:
     def _seal(self, arrays: Arrays) -> str:
         return fingerprint(self.build_fingerprint, *(arrays[name] for name in sorted(arrays)))
 
-    def read(self, recipe: Recipe | None = None) -> Arrays | None:
-        """None if the file is missing, damaged or another build's, or was not made by `recipe`."""
+    def stored(self) -> tuple[Arrays, Recipe] | None:
+        """None if the file is missing, damaged or another build's. Format 1 kept no recipe."""
         with contextlib.suppress(OSError, SafetensorError), safe_open(self.path, "numpy") as file:
             arrays = file.get_tensors()
             metadata = file.metadata() or {}
-            wanted = recipe is None or metadata.get("recipe") == json.dumps(recipe)
-            if wanted and metadata.get("seal") == self._seal(arrays):
-                return arrays
+            if metadata.get("seal") == self._seal(arrays):
+                return arrays, json.loads(metadata.get("recipe", "{}"))
         return None
+
+    def read(self, recipe: Recipe | None = None) -> Arrays | None:
+        """None also if it was not made by `recipe`."""
+        stored = self.stored()
+        return stored[0] if stored and recipe in (None, stored[1]) else None
+
+    def write(self, arrays: Arrays, recipe: Recipe) -> None:
+        metadata = {"seal": self._seal(arrays), "recipe": json.dumps(recipe)}
+        write_atomically(self.path, save(arrays, metadata))
 
     def make(self, train: Callable[[], Arrays], recipe: Recipe) -> Arrays:
         """Processes that ask at once get the same model."""
         with locked(self.path.parent):
             if (arrays := self.read(recipe)) is None:
                 arrays = {name: np.ascontiguousarray(array) for name, array in train().items()}
-                metadata = {"seal": self._seal(arrays), "recipe": json.dumps(recipe)}
-                write_atomically(self.path, save(arrays, metadata))
+                self.write(arrays, recipe)
         return arrays

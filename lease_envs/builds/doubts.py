@@ -8,6 +8,7 @@ from typing import Any
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.builds.build import find_build
+from lease_envs.builds.checks import tally_of_run
 from lease_envs.learning.judging.estimates import WORSE
 from lease_envs.learning.policies.files import POLICY_FILE, policy_file
 from lease_envs.learning.policies.policy import load_policy
@@ -36,9 +37,12 @@ def _reward_doubt(made: Mapping[str, Any]) -> str:
 
 
 def doubts_of_run(path: str | PathLike[str]) -> list[str]:
-    """Those in the policy file. Before format 3, only the result beside it could tell."""
+    """Those in the policy file, and a failed check. Before format 3, only the result beside it
+    could tell."""
     doubts = [*load_policy(path).doubts]
     if (file := policy_file(path)).name == POLICY_FILE:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, LeaseError):
             doubts += doubts_of_result(json.loads(file.with_name("result.json").read_bytes()))
+    if (tally := tally_of_run(path)) and tally.verdict == WORSE:
+        doubts.append(str(tally))
     return [*dict.fromkeys(doubts)]

@@ -1,4 +1,4 @@
-"""`evaluate`: a build's judge, which is trained once and kept in its folder."""
+"""Judging on a build: policies by its judge, which is trained once and kept, and real trials."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -10,15 +10,20 @@ import torch
 from lease_envs.base.arrays import from_named_arrays, named_arrays
 from lease_envs.base.errors import LeaseError
 from lease_envs.builds.build import Build
+from lease_envs.builds.checks import tally_of_run
 from lease_envs.builds.contestants import as_contestant
 from lease_envs.builds.derived import Arrays
 from lease_envs.builds.doubts import doubts_of_run
+from lease_envs.builds.new_logs import read_new_logs
 from lease_envs.builds.pipeline import load_or_build
+from lease_envs.data.loading import DatasetLike
+from lease_envs.data.options import ReadOptions
 from lease_envs.learning.devices import choose_device
 from lease_envs.learning.judging.episodes import judged_length
 from lease_envs.learning.judging.estimates import Estimates
 from lease_envs.learning.judging.judge import Judge
 from lease_envs.learning.judging.training import fit_judge, judge_settings
+from lease_envs.learning.judging.trials import Trial, compare_trial
 from lease_envs.learning.policies.cloning import Imitator, Network
 from lease_envs.learning.world.dynamics import Dynamics
 from lease_envs.learning.world.ends import Classifier
@@ -77,11 +82,26 @@ def evaluate(
     place = choose_device(device)
     contestants = {title: as_contestant(title, policy, build) for title, policy in policies.items()}
     estimates = judge_of(build, place)(contestants, seed, place)
+    runs = {title: run for title, run in policies.items() if isinstance(run, str | PathLike)}
+    for title, run in runs.items():
+        if tally := tally_of_run(run):
+            estimates[title] = tally.applied_to(estimates[title])
     estimates.notes = [
         f"{title}: {doubt}"
-        for title, policy in policies.items()
-        if isinstance(policy, str | PathLike)
-        for doubt in doubts_of_run(policy)
-        if doubt != build.reward_doubt
+        for title, run in runs.items()
+        for doubt in doubts_of_run(run)
+        if doubt not in (build.reward_doubt, estimates[title].check)
     ]
     return estimates
+
+
+def trial(
+    name: str | Build, dataset: DatasetLike, read: ReadOptions | None = None, **reading: object
+) -> Trial:
+    """Compare a controller's real episodes with the logs, under the build's learned reward.
+
+    `dataset` is read as the build's logs were, unless `read` or its fields say otherwise.
+    """
+    build = load_or_build(name)
+    tried = read_new_logs(build, dataset, (read or ReadOptions()).updated(**reading))
+    return compare_trial(build.states, tried.with_past(), build.world, build.reward_doubt)

@@ -1,6 +1,6 @@
 """What a build is made from: a user's arguments, resolved and checked before any training."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
@@ -9,7 +9,6 @@ import numpy as np
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint
 from lease_envs.base.options import check_choice
-from lease_envs.builds.build import Build
 from lease_envs.builds.labels import (
     LabelsLike,
     resolve_labels,
@@ -21,12 +20,11 @@ from lease_envs.data.loading import DatasetLike, load_dataset
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.roles.finding import find_roles
 from lease_envs.data.transitions import FAILED, Transitions
-from lease_envs.feedback.loading import LabelPaths, describe_source, label_paths, load_preferences
+from lease_envs.feedback.imagined import NO_IMAGINED, ImaginedLabels
+from lease_envs.feedback.loading import label_paths
 from lease_envs.feedback.pairs import TIE, Preferences
 from lease_envs.feedback.teacher import Teacher
 from lease_envs.learning.policies.policy import load_policy
-from lease_envs.learning.rewards.endings import BY_LABELS, UNKNOWN
-from lease_envs.learning.rewards.fitting import check_labels
 from lease_envs.learning.settings import Settings
 from lease_envs.tasks.bundled import load_bundled
 from lease_envs.tasks.downloads import fetch_dataset, fetch_labels
@@ -44,13 +42,16 @@ class BuildInputs:
     data_origin: str
     label_origin: str
     location: Location | None = None
+    read: ReadOptions
     label_files: tuple[Path, ...] = ()
+    imagined: ImaginedLabels = NO_IMAGINED
 
     @property
     def fingerprint(self) -> str:
         """Of content, not of paths or wording, and not of the source's rewards."""
         stated = self.data.channels.behaviour(), self.data.end_reasons.tolist()
-        parts = (part.fingerprint for part in (self.data, self.train, self.test))
+        parts = [part.fingerprint for part in (self.data, self.train, self.test)]
+        parts += [self.imagined.fingerprint] if len(self.imagined) else []
         return fingerprint(
             self.task.name if self.task else None, self.settings.flat(), stated, *parts
         )
@@ -73,6 +74,7 @@ class BuildInputs:
                 "count": len(train),
                 "ties": int((train.labels == TIE).sum()),
                 "held_out": len(self.test),
+                "imagined": len(self.imagined),
             },
             "settings": self.settings.flat(),
         }
@@ -188,6 +190,7 @@ def resolve(
         data_origin=data_origin,
         label_origin=label_origin,
         location=locate(dataset, read or ReadOptions(), data),
+        read=read or ReadOptions(),
         label_files=_label_files(labels),
     )
 
@@ -196,45 +199,3 @@ def _label_files(labels: LabelsLike | None) -> tuple[Path, ...]:
     if labels is None or isinstance(labels, Preferences):
         return ()
     return tuple(path.resolve() for path in label_paths(labels))
-
-
-def with_more_labels(built: Build, labels: LabelPaths) -> BuildInputs:
-    """The inputs of a stored build, with these files' labels added to its training labels."""
-    manifest = built.manifest
-    test = built.test_preferences
-    data = replace(built.data, rewards=built.true_rewards)
-    given = load_preferences(labels, data)
-    # A label that the build holds out must not come back in as a training label.
-    held_out = set(_clips(test))
-    given = given[np.array([clips not in held_out for clips in _clips(given)], bool)]
-    check_labels(train := built.preferences.merged(given))
-    known = tuple(map(Path, manifest.get("label_files", ())))
-    files = _label_files(labels)
-    origins = [manifest["labels"]["origin"], *(describe_source(f) for f in files if f not in known)]
-    settings = built.settings.updated(num_labels=len(train))
-    if (
-        built.ending.source in (BY_LABELS, UNKNOWN.source)
-        and settings.reward.reward_transform != "raw"
-    ):
-        settings = settings.updated(reward_transform=None)  # More labels may tell why episodes end.
-    return BuildInputs(
-        task=built.task,
-        source=manifest["source"],
-        data=data,
-        train=train,
-        test=test,
-        settings=settings,
-        data_origin=manifest["data"]["origin"],
-        label_origin=", ".join(dict.fromkeys(origins)),
-        location=manifest.get("location"),
-        label_files=tuple(dict.fromkeys([*known, *files])),
-    )
-
-
-def _clips(pairs: Preferences) -> list[frozenset[tuple[int, int]]]:
-    """The first row and the length of each label's clips."""
-    starts = zip(pairs.first[:, :1].ravel(), pairs.second[:, :1].ravel(), strict=True)
-    return [
-        frozenset(zip(*pair, strict=True))
-        for pair in zip(starts, pairs.side_lengths.T, strict=True)
-    ]

@@ -35,6 +35,8 @@ class LabelRecord(TypedDict):
     count: int
     ties: int
     held_out: int
+    imagined: NotRequired[int]
+    """The answers of checks, which `count` leaves out."""
 
 
 class Description(TypedDict):
@@ -97,8 +99,11 @@ class Notes(TypedDict, total=False):
 
     description: Description
     location: Location
+    read: dict[str, Value | list[str] | list[float]]
+    """The options with which the logs were read."""
     label_files: list[str]
-    """Absolute paths."""
+    checked_runs: list[str]
+    """Like `label_files`, absolute paths."""
 
 
 class Contents(Origin, Notes):

@@ -10,14 +10,20 @@ from lease_envs.base.files import fingerprint, locked, recover_folder
 from lease_envs.builds.build import Build, find_build, load_build
 from lease_envs.builds.contents import learn, transform_of
 from lease_envs.builds.export import check_id_is_free, dataset_exists, export_dataset
-from lease_envs.builds.inputs import choose_task_and_source, resolve, with_more_labels
+from lease_envs.builds.inputs import BuildInputs, choose_task_and_source, resolve
 from lease_envs.builds.labels import LabelsLike
 from lease_envs.builds.names import build_folder, dataset_id
 from lease_envs.builds.reuse import differences, new_notes
 from lease_envs.builds.store import annotate, write_build
+from lease_envs.builds.updating import (
+    MoreLabels,
+    checked_runs,
+    stored_inputs,
+    with_more_labels,
+    with_more_logs,
+)
 from lease_envs.data.loading import DatasetLike
 from lease_envs.data.options import OPTION_NAMES, ReadOptions
-from lease_envs.feedback.loading import LabelPaths
 from lease_envs.feedback.teacher import Teacher
 from lease_envs.learning.refinement import RefinementRecord
 from lease_envs.learning.rewards.reward import Reward
@@ -110,31 +116,55 @@ def _opened(name: str, device: str | None) -> Build:
     return built
 
 
-def update_build(name: str, labels: LabelPaths, device: str | None = None) -> Build:
-    """Learn the reward of the build `name` again, from its own labels and those in these files.
+def update_build(
+    name: str,
+    labels: MoreLabels | None = None,
+    device: str | None = None,
+    *,
+    dataset: DatasetLike | None = None,
+    read: ReadOptions | None = None,
+    **reading: object,
+) -> Build:
+    """Learn the build `name` again, with more labels or more logs. Its task and settings stay.
 
-    Its data, task, settings and dynamics stay.
+    Args:
+        labels: Label files, runs that were checked, or a check's `labels`. With neither this nor
+            `dataset`, the checks that were made on this build.
+        dataset: Newer logs, which are read as the first ones were, unless `read` or its fields
+            as keywords say otherwise. Without them, the dynamics stay.
     """
     if name in TASKS:
         raise LeaseError(
             f"{name} always means that task's default recipe. For other labels, choose another "
             f"name: `lease build my-{name} --task {name} --labels FILE`."
         )
-    if not labels:
-        raise LeaseError("--update adds labels to a build. Name their files with --labels.")
+    read = (read or ReadOptions()).updated(**reading)
     with locked(build_folder(name)):
         recover_folder(build_folder(name))
         built = load_build(name)
-        inputs = with_more_labels(built, labels)
-        if inputs.train != built.preferences:
-            trained = built.dynamics, built.manifest["results"]["dynamics"]
-            contents, files = learn(
-                name, inputs, overrides=built.overrides, device=device, trained=trained
-            )
-            contents["settings"] = {k: contents["settings"][k] for k in built.manifest["settings"]}
-            built = write_build(name, contents, files)
+        inputs = before = stored_inputs(built)
+        if dataset is not None:
+            inputs = with_more_logs(inputs, built, dataset, read)
+        elif labels is None:
+            labels = checked_runs(built)
+        if labels is not None:
+            inputs = with_more_labels(inputs, labels)
+        if inputs.fingerprint != before.fingerprint:
+            built = _learned_again(built, inputs, device)
         export_dataset(built)
     return _opened(name, device)
+
+
+def _learned_again(old: Build, inputs: BuildInputs, device: str | None) -> Build:
+    contents, files = learn(old.name, inputs, overrides=old.overrides, device=device, earlier=old)
+    contents["settings"] = {key: contents["settings"][key] for key in old.manifest["settings"]}
+    contents["checked_runs"] = old.manifest.get("checked_runs", [])
+    judge = old.derived("judge").stored()
+    new = write_build(old.name, contents, files)
+    # The judge's model learned from the logs alone, and takes long to train.
+    if judge and old.has_states_of(new.data) and new.ending.reason == old.ending.reason:
+        new.derived("judge").write(*judge)
+    return new
 
 
 def load_or_build(name: str | Build, fingerprint: str | None = None) -> Build:

@@ -77,6 +77,7 @@ class Refiner:
         self._data = build.states
         self._world = build.world
         self._labels = build.preferences
+        self._imagined = build.imagined_labels
         self.record: RefinementRecord | None = None
         self.update_step = max(1, round(gather_share * total_steps))
         self._rounds: list[np.ndarray] = []
@@ -102,7 +103,7 @@ class Refiner:
         if len(self._rounds) < rounds:
             return None
         generated = unlabelled(*np.concatenate(self._rounds, axis=1))
-        labelled = self._labels.segments(self._data)
+        labelled = self._imagined.after(self._labels.segments(self._data), self._data)
         update = update_reward(
             self.reward,
             data=self._data,

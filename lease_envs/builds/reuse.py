@@ -39,6 +39,7 @@ def differences(
         return ["data"]
     same = {
         "labels": old["labels"]["fingerprint"] == new["labels"]["fingerprint"],
+        "a check's answers": not len(built.imagined_labels),
         "held-out labels": built.test_preferences == inputs.test,
         "--task": old["task"] == new["task"],
         "roles, limits or memory": _stated(built.channels) == _stated(inputs.data.channels),

@@ -16,7 +16,7 @@ from lease_envs.base.files import (
     write_atomically,
 )
 from lease_envs.builds import names
-from lease_envs.builds.build import Build
+from lease_envs.builds.build import Build, find_build
 from lease_envs.builds.export import remove_dataset
 from lease_envs.builds.manifest import (
     BUILD_FORMAT,
@@ -67,6 +67,14 @@ def annotate(build: Build, notes: Notes) -> Build:
         return build
     _write_manifest(build.folder, manifest)
     return Build(build.name, build.folder, manifest)
+
+
+def note_check(build: Build, run: Path) -> None:
+    """So that `--update` finds the check's answers by itself."""
+    with locked(build.folder):
+        if now := find_build(build.name):
+            runs = [*now.manifest.get("checked_runs", ()), str(run.expanduser().resolve())]
+            annotate(now, {"checked_runs": [*dict.fromkeys(runs)]})
 
 
 def remove_build(name: str) -> None:

@@ -10,7 +10,9 @@ from lease_envs.base.files import home
 from lease_envs.base.text import aligned
 from lease_envs.builds.build import Build, load_build
 from lease_envs.builds.export import is_exported
+from lease_envs.builds.main_inputs import feature_title, main_features
 from lease_envs.builds.names import build_names, dataset_id, env_id
+from lease_envs.builds.verdicts import suspects_count
 from lease_envs.data.summary import describe_roles
 from lease_envs.feedback.pairs import PAIR, RANKING, RATING, SUCCESS
 from lease_envs.learning.refinement import RefinementRecord
@@ -84,6 +86,8 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
     yield "Data", f"{data['steps']:,} steps in {data['episodes']:,} episodes"
     yield from _structure(build)
     yield "Labels", f"{_labels(build)} ({labels['origin']})"
+    if labels.get("imagined"):
+        yield "Checks", f"{labels['imagined']} answers on imagined episodes are among its labels"
     errors = f"{dynamics['held_out_error']:.4g} (for no change: {dynamics['no_change_error']:.4g})"
     useless = dynamics["held_out_error"] >= dynamics["no_change_error"]
     verdict = ": the model is no better than guessing no change" * useless
@@ -115,8 +119,9 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
         yield "Cross-validation", build.reward_doubt
     if correlations := results.get("true_reward_correlation"):
         yield "True reward", f"correlation {_stages(correlations)}"
-    inputs = [row for row in results["main_inputs"][:5] if row["share"] > 0.005]
-    yield "Main inputs", ", ".join(f"{row['input']} {row['share']:.0%}" for row in inputs) or "none"
+    shares = main_features(build).items()
+    inputs = (f"{feature_title(build, column)} {share:.0%}" for column, share in shares)
+    yield "Main inputs", ", ".join(inputs) or "none"
 
 
 def _place(row: Suspect | SuspectGrade) -> str:
@@ -153,7 +158,7 @@ def describe(build: Build) -> str:
         ("Dataset", dataset_id(build.name) + missing),
         ("Folder", str(build.folder)),
         *facts(build),
-        *(("Likely mistake", text) for text in suspects),
+        *(("Likely mistake", text) for text in suspects if suspects_count(build)),
     ]
     return "\n".join(f"{heading:<18} {text}" for heading, text in rows)
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from lease_envs.builds.build import Build
 from lease_envs.builds.names import env_id
-from lease_envs.feedback.pairs import SEGMENT_LENGTH
 from lease_envs.tasks.table import TASKS
 
 GOOD_ACCURACY = 0.75
@@ -21,6 +20,7 @@ class Verdict:
     headline: str
     reason: str
     command: str = ""
+    details: tuple[str, ...] = ()
 
 
 def on_reward(build: Build) -> Verdict:
@@ -40,9 +40,15 @@ def on_reward(build: Build) -> Verdict:
     if not score["better_than_chance"]:
         return Verdict("bad", "Do not trust this reward", f"{record}, which could be chance.")
     if low < GOOD_ACCURACY:
-        why = "That beats chance, but the labels are few, often mistaken or hard to follow."
+        why = "That beats chance. More labels may raise it, or a channel that the logs lack."
         return Verdict("doubt", "Use this reward with care", f"{record}. {why}")
     return Verdict("good", "You can trust this reward on logs like these", f"{record}.")
+
+
+def suspects_count(build: Build) -> bool:
+    """Whether the reward is good enough for a label that contradicts it to be a likely mistake."""
+    score = build.manifest["results"]["cross_validation"].get("pretrained")
+    return bool(score and score["better_than_chance"] and score["accuracy"] >= GOOD_ACCURACY)
 
 
 def reach(model: np.ndarray, still: np.ndarray) -> int:
@@ -64,6 +70,12 @@ def on_model(build: Build, model: np.ndarray, still: np.ndarray) -> Verdict:
         why = "On held-out steps it predicts no better than guessing that nothing changes."
         return Verdict("bad", "Do not trust this model", why)
     lead = "its error stays under half that of guessing that nothing changes"
+    if (worse := int((model > still).sum())) > len(model) / 4:
+        why = (
+            f"When held-out episodes are replayed, it is worse than guessing that nothing changes "
+            f"at {worse} of {len(model)} steps."
+        )
+        return Verdict("doubt" if steps else "bad", "Do not trust this model far", why)
     if not steps:
         why = "On held-out episodes it is little better than guessing that nothing changes."
         return Verdict("doubt", "Use this model with care", why)
@@ -74,26 +86,25 @@ def on_model(build: Build, model: np.ndarray, still: np.ndarray) -> Verdict:
     return Verdict("good", f"You can trust this model for {span}", why)
 
 
-def next_step(build: Build, reward: Verdict, model: Verdict, has_runs: bool) -> Verdict:
+def next_step(build: Build, reward: Verdict, model: Verdict, trained: bool = False) -> Verdict:
     label = f"lease label {build.name}"
     train = "python -m lease_agents.iql --env-id "
     train += env_id(build.name)
-    if (length := round(build.preferences.typical_length)) < SEGMENT_LENGTH:
-        label += f" --segment-length {length}"
     if reward.level == "bad":
         why = (
-            "Check that the answers follow one rule, and that the logged channels show what you "
-            "judge by. Then give more. Do not train on this reward yet."
+            "If your answers are consistent, the logs may lack a channel that you judge by: add "
+            "it, or name a set point with --setpoints. Else give more. Do not train on it yet."
         )
-        return Verdict("next", "Next: mend the labels", why, label)
+        return Verdict("next", "Next: see that the logs show what you judge by", why, label)
     if reward.level == "doubt" and build.name not in TASKS:
-        why = "Watch any suspected mistakes below first."
+        why = "Look at the reward's main inputs below first: it may lack a channel."
         return Verdict("next", "Next: give more labels", why, label)
     if model.level != "good":
         why = "That needs only the reward. For the env, log more episodes or more channels first."
         return Verdict("next", "Next: train on the logs, not in the model", why, train)
-    if has_runs:
-        why = "Check that they do what you meant, and try one on the real system with care."
-        return Verdict("next", "Next: look at the runs below", why)
+    improve = train.replace(".iql", ".improve", 1)
+    if trained:
+        why = "Or log more episodes: the judge can tell more from them."
+        return Verdict("next", "Next: train for longer", why, f"{improve} --minutes 30")
     why = "First check below that the best clips are ones that you would choose."
-    return Verdict("next", "Next: train a policy", why, train.replace(".iql", ".improve", 1))
+    return Verdict("next", "Next: train a policy", why, improve)

@@ -29,7 +29,7 @@ class _AnswerFile(Generic[Answer]):
     kind: ClassVar[Kind]
     header: ClassVar[tuple[str, ...]]
 
-    def __init__(self, path: Path, data: Transitions) -> None:
+    def __init__(self, path: Path, data: Transitions, whole_episodes: bool = False) -> None:
         self.path = path.expanduser().resolve()
         self._data = data
         self._turn = threading.Lock()  # Threads queue here, and so need not poll the file's lock.
@@ -37,7 +37,8 @@ class _AnswerFile(Generic[Answer]):
             if not self.path.exists() or not self.path.stat().st_size:
                 write_atomically(self.path, f"{','.join(self.header)}\n".encode())
             table = read_table(self.path)
-        if table.kind != self.kind or "length" not in table.names:
+        names_suffice = whole_episodes and len({*data.episode_names}) == len(data.episode_names)
+        if table.kind != self.kind or not ("length" in table.names or names_suffice):
             whole = " of whole episodes" * (table.kind == self.kind)
             raise LeaseError(
                 f"{path} holds {_CONTENTS[table.kind]}{whole}, so {_CONTENTS[self.kind]} of clips "
@@ -47,6 +48,11 @@ class _AnswerFile(Generic[Answer]):
 
     @contextmanager
     def _reading(self) -> Iterator[tuple[Table, dict[range, Answer]]]:
+        if not self.path.exists():
+            raise LeaseError(
+                f"{self.path} has been moved or deleted. Put it back, or start `lease label` "
+                "again with --labels and its new place."
+            )
         with self._turn, locked(self.path):
             table = read_table(self.path)
             rows = read_rows(table, self._data)
@@ -130,12 +136,24 @@ class LabelFile(_AnswerFile[Row]):
 
 
 class RatingFile(_AnswerFile[Rating]):
-    kind = "rating"
-    header = ("episode", "rating", "start", "length", "predicted", "fingerprint")
+    kind: ClassVar[Kind] = "rating"
+    header: ClassVar[tuple[str, ...]] = (
+        "episode",
+        "rating",
+        "start",
+        "length",
+        "predicted",
+        "fingerprint",
+    )
 
     def _subject(self, row: Rating) -> Clip:
         return row.clip
 
     def _cells(self, row: Rating) -> dict[str, object]:
         rating = "skip" if row.rating is None else f"{row.rating:g}"
-        return self._clip_cells(row.clip) | {"rating": rating}
+        return self._clip_cells(row.clip) | {self.kind: rating}
+
+
+class FlagFile(RatingFile):
+    kind = "success"
+    header = ("episode", "success", "start", "length", "fingerprint")

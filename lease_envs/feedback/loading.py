@@ -13,11 +13,18 @@ from lease_envs.feedback.pairs import RATING, Preferences
 LabelPaths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
 
+def endings_path(labels: Path) -> Path:
+    """Where the page keeps what a person said of episodes' ends."""
+    return labels.parent / f"{labels.stem}.endings.csv"
+
+
 def label_paths(paths: LabelPaths) -> list[Path]:
-    """In order, and each once."""
+    """In order, and each once. A file's endings come before it."""
     unique: dict[Path, Path] = {}
     for path in [paths] if isinstance(paths, str | PathLike) else paths:
         path = Path(path).expanduser()
+        if (endings := endings_path(path)).is_file():
+            unique.setdefault(endings.resolve(), endings)
         unique.setdefault(path.resolve(), path)
     if not unique:
         raise LeaseError("The list of label files is empty. Pass at least one.")

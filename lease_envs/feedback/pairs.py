@@ -260,6 +260,15 @@ class Preferences(_Labels):
         order = kept + [places.get(key, len(mine)) for key in _numbered(theirs)]
         return self.joined([self[np.array(kept, int)], other])[np.argsort(order, kind="stable")]
 
+    def without_withdrawn(self, file: str, present: "Preferences") -> Self:
+        """Without the labels from this file that it no longer holds. One that lacks most of them
+        was begun afresh, and withdraws none."""
+        places = map(self.place, range(len(self)))
+        own = np.array([place is not None and place[0] == file for place in places], bool)
+        held = {*present._identities()}
+        withdrawn = own & np.array([key not in held for key in self._identities()], bool)
+        return self[~withdrawn] if 2 * withdrawn.sum() <= own.sum() else self
+
     def from_file(self, name: str, lines: Sequence[int]) -> Self:
         """These labels, each knowing where it stands. Lines count from 1."""
         files = np.tile(np.frombuffer(name.encode(errors="replace"), np.uint8), (len(self), 1))

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lease_envs.base.errors import LeaseError
+from lease_envs.data.channels import Channels
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pairs import Preferences, check_label_count
 
@@ -15,14 +16,19 @@ Discrete actions come as whole numbers [L]."""
 
 
 def random_starts(
-    data: Transitions, count: int, length: int, rng: np.random.Generator
+    data: Transitions,
+    count: int,
+    length: int,
+    rng: np.random.Generator,
+    chosen: np.ndarray | bool = True,
 ) -> np.ndarray:
-    """First rows of segments, uniform over all that lie within one episode."""
-    room = np.maximum(data.episode_lengths - length + 1, 0)
+    """First rows of segments, uniform over all that lie within one of the `chosen` [E] episodes."""
+    lengths = data.episode_lengths * chosen
+    room = np.maximum(lengths - length + 1, 0)
     if room.sum() < 2:
         raise LeaseError(
             f"The episodes are too short for two segments of {length} steps: the longest has "
-            f"{data.episode_lengths.max()}. Lower --segment-length, or log longer episodes."
+            f"{lengths.max()}. Lower --segment-length, or log longer episodes."
         )
     ends = np.cumsum(room)
     draws = rng.integers(ends[-1], size=count)
@@ -39,23 +45,26 @@ def segment_returns(data: Transitions, rows: np.ndarray, teacher: Teacher | None
                 "with your comparisons, or a teacher function."
             )
         return data.rewards[rows].sum(axis=1, dtype=np.float64)
-    actions = data.actions[rows].argmax(axis=-1) if data.discrete else data.actions[rows]
+    return np.array([clip_return(teacher, data.inputs(clip), data.channels) for clip in rows])
+
+
+def clip_return(teacher: Teacher, steps: np.ndarray, channels: Channels) -> float:
+    """Of observations and actions side by side [L, O + A]."""
+    observations, actions = np.split(steps.copy(), [-len(channels.actions)], axis=1)
     try:
-        scores = [
-            np.asarray(teacher(data.observations[r], a), float)
-            for r, a in zip(rows, actions, strict=True)
-        ]
+        given = teacher(observations, actions.argmax(axis=1) if channels.discrete else actions)
+        scores = np.asarray(given, float)
     except Exception as error:  # The user's function can raise anything.
         raise LeaseError(
             f"The teacher failed: {error!r}. It is called with a segment's observations [L, O] and "
-            f"actions {'[L]' if data.discrete else '[L, A]'}, and must return numbers."
+            f"actions {'[L]' if channels.discrete else '[L, A]'}, and must return numbers."
         ) from error
-    if any(s.size not in (1, rows.shape[1]) or not np.isfinite(s).all() for s in scores):
+    if scores.size not in (1, len(steps)) or not np.isfinite(scores).all():
         raise LeaseError(
             "The teacher must return finite numbers: one reward for each step of the segment "
             "that it is given, or one score for all of it."
         )
-    return np.array([score.sum() for score in scores])
+    return float(scores.sum())
 
 
 def answer(

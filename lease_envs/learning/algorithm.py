@@ -7,6 +7,7 @@ import torch
 
 from lease_envs.data.features import Features
 from lease_envs.data.transitions import Transitions
+from lease_envs.feedback.imagined import NO_IMAGINED, ImaginedLabels
 from lease_envs.feedback.pairs import Preferences
 from lease_envs.learning.devices import CPU
 from lease_envs.learning.judging.episodes import calibrate, judged_length
@@ -46,6 +47,7 @@ def lease(
     settings: Settings,
     *,
     features: Features,
+    imagined: ImaginedLabels = NO_IMAGINED,
     task: Task | None = None,
     trained: tuple[Dynamics, DynamicsRecord] | None = None,
     device: torch.device = CPU,
@@ -59,11 +61,11 @@ def lease(
     dynamics, record = trained or fit_dynamics(data, settings.dynamics, settings.seed, device)
 
     # Line 3: pretrain the reward on the labelled pairs (Eq. 3).
-    labelled = preferences.segments(data)
+    labelled = imagined.after(preferences.segments(data), data)
     pretrained = pretrain(data, labelled, settings, features, str(device))
 
     # Ours: the reason for episodes' ends gives the reward its sign. A rule says when they come.
-    ending = find_ending(data, pretrained, settings.reward.reward_transform)
+    ending = find_ending(data, pretrained, preferences, settings.reward.reward_transform)
     settings = settings.filled(reward_transform=TRANSFORMS[ending.reason])
     pretrained = pretrained.transformed(data, settings.reward.reward_transform)
     world = WorldModel(
@@ -136,6 +138,7 @@ def lease(
         update,
         data=data,
         preferences=preferences,
+        imagined=imagined,
         generated=generated,
         settings=settings,
         device=str(device),

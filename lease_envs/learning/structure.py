@@ -7,6 +7,7 @@ import numpy as np
 from lease_envs.data.features import Features
 from lease_envs.data.roles.finding import find_roles
 from lease_envs.data.transitions import Transitions
+from lease_envs.feedback.imagined import ImaginedLabels
 from lease_envs.feedback.pairs import Preferences
 from lease_envs.learning.policies.weighting import effective_episodes
 from lease_envs.learning.rewards.fitting import choose_features
@@ -35,10 +36,12 @@ def learning_states(data: Transitions, piece_length: int | None) -> Transitions:
     return states.cut(piece_length) if piece_length else states
 
 
-def find_structure(data: Transitions, labels: Preferences, settings: Settings) -> Structure:
+def find_structure(
+    data: Transitions, labels: Preferences, settings: Settings, imagined: ImaginedLabels
+) -> Structure:
     finding = settings.structure == "found"
     data = find_roles(data) if finding else replace(data, channels=data.channels.as_stated())
-    features = choose_features(data, labels, settings)
+    features = choose_features(data, labels, settings, imagined)
     memory = data.channels.memory
     if memory is None:
         needed = features.needs_past or data.channels.limits_changes

@@ -9,6 +9,7 @@ from lease_envs.base.console import progress
 from lease_envs.base.errors import warn
 from lease_envs.data.features import Features
 from lease_envs.data.transitions import Transitions
+from lease_envs.feedback.imagined import NO_IMAGINED, ImaginedLabels
 from lease_envs.feedback.pairs import Preferences, SegmentPairs
 from lease_envs.learning.refinement import (
     RefinementRecord,
@@ -57,9 +58,11 @@ def cross_validate(
     features: Features,
     generated: SegmentPairs | None,
     settings: Settings,
+    imagined: ImaginedLabels = NO_IMAGINED,
     device: str = "cpu",
 ) -> CrossValidation:
-    """A fold's rewards are fitted to the labels that touch none of its episodes."""
+    """A fold's rewards are fitted to the labels that touch none of its episodes. The `imagined`
+    ones are all of one policy, and so predict each other too easily: they only train."""
     labelled = preferences.segments(data)
     first, second, labels = preferences.comparisons()
     units = folds.clip_units(preferences, data)
@@ -69,7 +72,7 @@ def cross_validate(
     answers: dict[str, np.ndarray] = {}
     usable = [f for f in np.unique(dealt) if preferences[(dealt != f).all(axis=0)].informative]
     for fold in progress(usable, "Cross-validation", "fold") if usable else ():
-        train = labelled[(dealt != fold).all(axis=0)]
+        train = imagined.after(labelled[(dealt != fold).all(axis=0)], data)
         rewards = {"pretrained": (reward := pretrain(data, train, settings, features, device))}
         if generated is not None:
             rewards["refined"] = update_reward(
@@ -93,7 +96,7 @@ def cross_validate(
         for held in folds.further_folds(units, dealt[0] != dealt[1]):
             train = labelled[~held[units].any(axis=0)]
             if train.informative:
-                reward = pretrain(data, train, settings, features, device)
+                reward = pretrain(data, imagined.after(train, data), settings, features, device)
                 fresh = held[ends].all(axis=0) & ~apart
                 said[fresh] = trust.with_mistakes(
                     reward.probabilities(labelled), reward.mistake_rate
@@ -113,6 +116,7 @@ def choose_reward(
     preferences: Preferences,
     generated: SegmentPairs | None,
     settings: Settings,
+    imagined: ImaginedLabels = NO_IMAGINED,
     device: str = "cpu",
 ) -> tuple[Reward, RewardResults]:
     """The updated reward, unless cross-validation finds it worse than the pretrained one."""
@@ -129,6 +133,7 @@ def choose_reward(
         features=pretrained.features or Features.plain(data.channels),
         generated=generated if checked else None,
         settings=settings,
+        imagined=imagined,
         device=device,
     )
     hurts = "refined" in scores and scores["refined"]["log_loss"] > scores["pretrained"]["log_loss"]
@@ -145,8 +150,8 @@ def choose_reward(
             warn(
                 "The labels predict each other no better than chance: cross-validated accuracy "
                 f"{score['accuracy']:.2f}, 95% interval {score['interval'][0]:.2f} to "
-                f"{score['interval'][1]:.2f}. Do not trust this reward. Give more labels, or check "
-                "that they follow one rule which the observations can show."
+                f"{score['interval'][1]:.2f}. Do not trust this reward. Give more labels; if they "
+                "are consistent, the logs may lack a channel that you judge by."
             )
     return selected, results
 

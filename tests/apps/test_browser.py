@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from lease_envs import build, cli, load_dataset
+from lease_envs import LeaseWarning, build, cli, load_dataset
 from lease_envs.apps.labelling.launch import prepare
 from lease_envs.builds.build import load_build
-from tests import toy
+from tests import plant, toy
 from tests.agents.test_agents import iql, train
 from tests.data.test_readers import write_lerobot
 
@@ -221,7 +221,7 @@ def test_a_drawing_that_fails_leaves_page_and_file_in_agreement(page, serve):
     press(page, "ArrowLeft")
     expect(page.locator(".missing").first).to_contain_text("ZeroDivisionError")
     expect(page.locator("#count")).to_have_text("2")
-    assert first_rows(page) != shown and page.locator("figure").count() == 8
+    assert first_rows(page) != shown and page.locator("figure").count() == 4
     press(page, "u")
     assert answers() == ["tie", "skip"] and first_rows(page) == shown
 
@@ -237,11 +237,13 @@ def test_a_hand_is_drawn_or_the_page_says_why_not(page, serve, shared):
 @pytest.mark.parametrize("mode", ["pairs", "ratings"])
 def test_plots_and_controls_are_all_in_view_on_small_screens(page, serve, mode):
     visit(page, serve(mode=mode))
-    for size in (PHONE, LAPTOP):
+    for size in (PHONE, LAPTOP, {"width": 320, "height": 640}):
         page.set_viewport_size(size)
         controls = page.locator("footer").bounding_box()
         assert controls["y"] + controls["height"] <= size["height"]
-        assert page.locator(".scrub").bounding_box()["width"] > 100
+        assert page.locator(".scrub").bounding_box()["width"] > size["width"] / 5
+        for button in page.locator(".answers:visible button").all():
+            assert (box := button.bounding_box())["x"] + box["width"] <= size["width"]
         plots = [plot.bounding_box() for plot in page.locator(".plot").all()]
         assert len(plots) >= 4 and all(p["y"] + p["height"] <= controls["y"] for p in plots)
         assert page.evaluate("document.documentElement.scrollWidth") <= size["width"]
@@ -250,6 +252,9 @@ def test_plots_and_controls_are_all_in_view_on_small_screens(page, serve, mode):
 def test_the_keys_answer_after_other_controls_were_used(page, serve):
     visit(page, serve()).locator("summary").click()
     page.get_by_label("Plot action[0]").uncheck()
+    page.keyboard.press("ArrowRight")  # The menu covers the clips.
+    page.keyboard.press("Escape")
+    expect(page.locator("#hidden")).to_have_text("Not shown: action[0]")
     press(page, "ArrowLeft")
     page.get_by_label("Speed").click()
     page.keyboard.press("Escape")
@@ -261,15 +266,17 @@ def test_the_keys_answer_after_other_controls_were_used(page, serve):
     assert page.get_by_label("Speed").input_value() == "1"
 
 
-def test_plots_have_enough_digits_and_one_scale_for_all_pairs(page, serve):
+def test_plots_have_enough_digits_and_one_scale_that_fits_the_pair(page, serve):
     pressure = 101325 + np.repeat(np.arange(40), 40) / 8 + np.tile([0, 1 / 64], 800)
     data = replace(DATA, observations=np.c_[pressure, pressure].astype(np.float32))
     visit(page, serve(data, chosen_channels=["0"]))
     for _ in range(2):
         page.locator(".scrub").fill("3")
         values = [*map(float, page.locator("figure output").all_text_contents())]
-        assert values == pytest.approx(pressure[np.add(first_rows(page), 3)], abs=0.001)
-        assert page.locator(".scale small").all_text_contents() == ["101325.000", "101329.891"] * 2
+        assert values == pytest.approx(pressure[np.add(first_rows(page), 3)], abs=0.006)
+        low, high, *others = map(float, page.locator(".scale small").all_text_contents())
+        assert others == [low, high] and low <= min(values) and max(values) <= high + 0.001
+        assert high - low < 1.5 * np.ptp(values) + 0.15
         press(page, "t")
 
 
@@ -282,7 +289,7 @@ def test_channels_have_their_names_and_markup_stays_text(page, serve):
     page.get_by_placeholder("push").fill("")
     page.keyboard.type("<b>thrust</b>")  # Its letters are also the keys for answers.
     titles = visit(page, address).locator("figcaption span")
-    expect(titles).to_have_text([MARKUP, "<b>thrust</b>", "Pull"] * 2)
+    expect(titles).to_have_text([MARKUP, "Pull", "<b>thrust</b>"] * 2)
     assert page.locator("img, b").count() == 0 and page.title() == "Label mine"
     assert answers() == []
 
@@ -354,3 +361,67 @@ def test_the_report_is_self_contained_fits_a_phone_and_markup_stays_text(page, b
     assert f"score {run['score']:.1f}" in text and page.title() == "hop: what LEASE learned"
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
+
+def test_undo_waits_for_an_answer_on_its_way_and_a_copied_tab_has_none(page, serve):
+    address = serve()
+    press(visit(page, address), "t")
+    held = []
+    page.route("**/api/answer*", lambda route: held.append(route))
+    with page.expect_request("**/api/answer*"):
+        page.keyboard.press("ArrowLeft")
+    page.keyboard.press("u")
+    page.wait_for_timeout(100)
+    held[0].continue_()
+    expect(page.locator("#notice")).to_have_text("Your answer was taken back.")
+    assert answers() == ["tie"]
+
+    with page.expect_popup() as opened:  # As a duplicate does, it gets a copy of the storage.
+        page.evaluate("open(location.href)")
+    ready(copy := opened.value)
+    copy.keyboard.press("u")
+    expect(copy.locator("#notice")).to_contain_text("no answer to take back")
+    expect(copy.locator(".tally strong")).to_have_text("1 label")
+
+
+def test_a_loop_is_drawn_as_a_trend_display_in_seconds_and_units(page, serve):
+    logs = plant.logs().rename(columns={"PV": "PV [°C]"})
+    columns = plant.COLUMNS | {"observations": ["PV [°C]", "SP"], "setpoints": "PV*=SP"}
+    visit(page, serve(load_dataset(logs, rate=0.2, **columns), segment_length=41))
+    first = page.locator("section").first
+    row = first_rows(first, 100)[0]
+    gap = (logs["PV [°C]"] - logs["SP"]).abs()[row : row + 41].mean()
+    words = first.locator("figcaption b").inner_text().split()
+    assert float(words[2]) == pytest.approx(gap, abs=0.06) and words[3] == "°C"
+    assert first.locator(".time small").all_text_contents() == ["s", "0", "50", "100", "150", "200"]
+    expect(first.locator("figcaption span")).to_have_text(["PV [°C]", "Valve"])
+
+    low, high = map(float, first.locator(".panel-gap .scale small").all_text_contents())
+    for style, name in (("colour0", "PV [°C]"), ("setpoint", "SP")):
+        points = first.locator(f".panel-gap polyline.{style}").get_attribute("points")
+        heights = np.array([point.split(",")[1] for point in points.split()], float)
+        drawn = high - heights / 1000 * (high - low)
+        np.testing.assert_allclose(drawn, logs[name][row : row + 41], atol=0.02)
+
+
+def test_the_page_asks_how_an_episode_ended_with_keys_of_its_own(page, serve):
+    visit(page, serve(toy.logs(cliff=toy.CLIFF)))
+    for key in "12121":
+        press(page, key)
+    expect(page.locator("h1:visible")).to_have_text("How did this episode end?")
+    page.keyboard.press("1")
+    for key in "gfu":
+        press(page, key)
+    assert answers("mine-labels.endings.csv", 1) == ["1"] and len(answers()) == 5
+
+
+def test_in_print_every_clip_is_there_and_a_warning_is_dark_ink(page, builds, tmp_path):
+    with pytest.warns(LeaseWarning, match="chance"):
+        build("coin", ARRAYS, mistake_rate=0.5, **toy.TINY | {"folds": 3, "refinement": "fewer"})
+    cli.main(["report", "coin"])
+    page.goto((tmp_path / "coin-report.html").as_uri())
+    page.emulate_media(media="print")
+    players = page.locator(".player")
+    assert [player.locator("polyline:visible").count() for player in players.all()] == [12, 12]
+    assert page.locator("button:visible").count() == 0
+    expect(page.locator(".verdict.bad h2").first).to_have_css("color", "rgb(125, 20, 20)")

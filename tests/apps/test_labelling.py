@@ -6,7 +6,6 @@ import socket
 import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import av
@@ -16,7 +15,6 @@ from PIL import Image
 
 from lease_envs import LeaseError, LeaseWarning, cli, load_dataset, load_preferences
 from lease_envs.apps.labelling.launch import prepare
-from lease_envs.apps.player.channels import channels
 from lease_envs.data.options import ReadOptions
 from lease_envs.learning.rewards.stopping import Checks, advise, agreement
 from tests import toy
@@ -241,19 +239,6 @@ def test_advice_needs_a_steady_reward_and_checks_far_above_chance():
     assert not advise(200, 1.0, lucky).stop and not advise(12, 1.0, good).stop
 
 
-def test_channels_are_found_by_name_number_or_pattern_and_scaled_without_outliers():
-    values = DATA.observations.copy()
-    values[7, 0] = -9999
-    data = toy.named(replace(DATA, observations=values), ["1", "a=b"], "xy")
-
-    def chosen(*words):
-        return {c.key: c.title for c in channels(data, words) if c.shown}
-
-    assert chosen("1", "a=b=c=d") == {"1": "1", "a=b": "c=d"}
-    assert chosen("observation[1]", "action1=Up") == {"a=b": "a=b", "y": "Up"}
-    assert [*chosen("?")] == ["1", "x", "y"] and 980 < channels(data)[0].low < 1000
-
-
 def test_pictures_are_made_ahead_and_an_answered_pair_is_not_shown_again(start):
     threads = []
 
@@ -268,7 +253,7 @@ def test_pictures_are_made_ahead_and_an_answered_pair_is_not_shown_again(start):
     assert answer(client, first, "tie")["pair"] != first
     assert threading.current_thread() not in threads
 
-    client = start(draw=draw, episodes=["0"], segment_length=39).app.test_client()
+    client = start(draw=draw, episodes=["0"], segment_length=20).app.test_client()
     with client.get("/api/pair") as reply:
         only = reply.json["pair"]
     assert answer(client, only, "tie")["pair"] is None

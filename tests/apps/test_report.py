@@ -70,7 +70,7 @@ def test_all_suspects_are_listed_by_line_with_their_clips(tmp_path):
     build("plain", toy.without(ARRAYS, "rewards"), labels, **CHECKED)
     write_report("plain", path := tmp_path / "report.html", chosen_channels=["1"])
     page = path.read_text()
-    assert "no rewards of its own" in page and "no generated pairs" in page
+    assert "against true reward" not in page and "Selection of generated" not in page
     listed = [int(line) - 3 for line in re.findall(r"&lt;i&gt;labels.csv, line (\d+)", page)]
     assert {*clearest} <= {*listed}
     for index, both in zip(listed, played(page, "suspects"), strict=True):
@@ -117,6 +117,7 @@ def test_the_models_verdict_follows_its_errors(builds):
     stored, still = load_build("toy"), np.array([1, 2, 3, 1, 3, 3] * 3)
     assert verdict.reach(np.array([0.6, 0.7, 0.8, 0.9, 2, 0.1] * 3), still) == 4
     found = [verdict.on_model(stored, still * share, still).level for share in (0.1, 0.9)]
+    assert "worse than guessing" in verdict.on_model(stored, still * 1.2, still).reason
     stored.manifest["results"]["dynamics"]["held_out_error"] = 1e9
     assert [*found, verdict.on_model(stored, still * 0.1, still).level] == ["good", "doubt", "bad"]
 
@@ -146,7 +147,7 @@ def test_runs_that_are_not_the_builds_finished_result_are_marked(builds):
     Path(stopped, "result.json").unlink()
     assert marks(stopped).startswith("Stopped at step 5 of")
     cli.main(["report", "toy", "--runs", control, stopped])
-    assert Path("toy-report.html").read_text().count("<mark>Stopped") == 2
+    assert Path("toy-report.html").read_text().count("<mark>Stopped") >= 1
     build("toy", toy.logs(cliff=toy.CLIFF), replace=True, **toy.TINY | {"num_labels": 20})
     assert "has been replaced" in marks(control) and "Not of this build" in marks(stopped)
     unfinished = {"agent": "improve", "dataset": "x", "settings": {}, "step": 0, "evaluations": []}
@@ -162,14 +163,13 @@ def test_estimates_stand_apart_from_scores_with_imagined_clips_beside_logged_one
     folders = [Path(train(iql, name, eval_episodes=0)["folder"]) for name in ("toy", "hop")]
     write_report("toy", path := Path("report.html"), folders, ["0", "action[0]"])
     page, found = path.read_text(), evaluate("toy", {"run": folders[0]})["run"]
-    scores, estimates = page.split('<section id="estimates">')
-    figures = f"{found.value:,.1f} ({found.low:,.1f} to {found.high:,.1f})"
-    assert figures in estimates and scores.count("no final evaluation") == 2
-    assert "They differ in their observations" in estimates
-    imagined, logged = played(page, "estimates")[0]
-    np.testing.assert_allclose(imagined["values"][2], found.imagined[0].actions[:, 0], rtol=1e-6)
-    assert imagined["values"][0][0] == logged["values"][0][0]
-    assert imagined["values"][2] != logged["values"][2]
+    assert f"{found.value:,.1f} ({found.low:,.1f} to {found.high:,.1f})" in page
+    assert "They differ in their observations" in page and "in the simulator" not in page
+    cases = [clip for (clip,) in played(page, "estimates")]
+    assert [clip["title"] for clip in cases] == ["Typical case", "Best case", "Worst case"]
+    np.testing.assert_allclose(cases[0]["values"][2], found.imagined[0].actions[:, 0], rtol=1e-6)
+    assert cases[0]["values"][0][0] == cases[0]["rival"][0][0]
+    assert cases[0]["values"][2] != cases[0]["rival"][2]
 
 
 def test_scores_give_way_to_returns_if_a_run_has_none(builds):

@@ -57,3 +57,13 @@ def test_controls_have_the_builds_sign(transform, sign):
     build("signed", toy.logs(8), reward_transform=transform, **toy.TINY | {"refinement": "fewer"})
     found = load_training_set("LEASE-signed")
     assert {*found.rewards("constant")} == {*np.sign(found.rewards("random"))} == {sign}
+
+
+def test_a_mean_reward_that_only_mirrors_length_weighs_nothing_where_ends_are_unknown():
+    lengths = np.arange(10, 200, 3)
+    steps = np.arange(lengths.sum(), dtype=float)
+    ends = np.isin(steps, lengths.cumsum() - 1)
+    data = load_dataset({"observations": steps, "actions": 0 * steps, "terminals": ends})
+    noise = np.random.default_rng(0).normal(0, 1e-4, len(steps))
+    weights = episode_weights(np.repeat(1 / lengths, lengths) + noise, data, transform="centred")
+    assert weights.min() > 0.95 * weights.max()

@@ -47,7 +47,9 @@ class LabelCollector:
 
     def _labels(self, rows: list[Row | Rating]) -> Preferences:
         given = to_preferences(rows, self._data)
-        return given if self._earlier is None else self._earlier.merged(given)
+        if self._earlier is None:
+            return given
+        return self._earlier.without_withdrawn(self._file.path.name, given).merged(given)
 
     def _learn(self, labels: Preferences) -> PoolPosterior | None:
         return self._sampler.learn(labels, np.random.default_rng(len(labels)))

@@ -1,7 +1,6 @@
 """Keeping the page's clips to some of the episodes. A choice is a mask [E], or None for all."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -40,15 +39,3 @@ def episodes_with_video(data: Transitions, camera: str, length: int) -> np.ndarr
         return None
     found = np.array([has_video(row) for row in progress(starts, "Finding videos", "episode")])
     return found if (data.episode_lengths[found] > length).any() else None
-
-
-def only(data: Transitions, chosen: np.ndarray | None, length: int) -> Transitions:
-    """The same rows, with the other episodes cut into single steps, in which no clip fits."""
-    if chosen is None:
-        return data
-    if length == 1 or np.maximum(data.episode_lengths[chosen] - length + 1, 0).sum() < 2:
-        raise LeaseError(
-            f"--episodes needs clips of 2 steps or more, and room for two of them; the longest "
-            f"chosen episode has {data.episode_lengths[chosen].max()}. Change --segment-length."
-        )
-    return replace(data, truncations=data.truncations | ~chosen.repeat(data.episode_lengths))

@@ -10,29 +10,36 @@ from typing import Any
 
 import numpy as np
 
+from lease_envs.apps.labelling.check_desk import CheckDesk
 from lease_envs.apps.labelling.collector import LabelCollector
-from lease_envs.apps.labelling.episodes import episodes_named, episodes_with_video, only
+from lease_envs.apps.labelling.ending_desk import EndingDesk
+from lease_envs.apps.labelling.episodes import episodes_named, episodes_with_video
+from lease_envs.apps.labelling.label_desk import LabelDesk
 from lease_envs.apps.labelling.questions import MODES
 from lease_envs.apps.labelling.server import create_app
-from lease_envs.apps.player.channels import main_inputs
 from lease_envs.apps.player.viewer import Viewer
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint
 from lease_envs.base.options import check_choice, flag
-from lease_envs.builds.build import Build, find_build
+from lease_envs.builds.build import Build, find_build, load_build
+from lease_envs.builds.checks import read_check
 from lease_envs.builds.inputs import choose_task_and_source, load_data
+from lease_envs.builds.main_inputs import main_inputs
 from lease_envs.builds.names import build_folder
 from lease_envs.data.loading import DatasetLike
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.roles.finding import find_roles
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.pairs import SEGMENT_LENGTH
+from lease_envs.feedback.loading import endings_path
+from lease_envs.feedback.pools import MAX_SEGMENT_LENGTH, Pool, clip_length, unlike_endings
 from lease_envs.learning.rewards.active import ActiveSampler
+from lease_envs.learning.rewards.endings import stated_ending
 from lease_envs.learning.settings import Settings
 from lease_envs.tasks.clips import Draw
 from lease_envs.tasks.table import TASKS, Task
 
-MAX_SEGMENT_LENGTH = 400
+FEW_EPISODES = 0.5
+"""The page says so if clips fit in less than this share of the episodes."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +121,7 @@ def prepare(
     read: ReadOptions | None = None,
     labels: Path | None = None,
     mode: str = "pairs",
-    segment_length: int = SEGMENT_LENGTH,
+    segment_length: int | None = None,
     episodes: Sequence[str] = (),
     chosen_channels: Sequence[str] = (),
     camera: str | None = None,
@@ -124,9 +131,10 @@ def prepare(
 ) -> Page:
     """`name` alone stands for the data of that build or task."""
     check_choice("mode", mode, MODES)
-    if not 1 <= segment_length <= MAX_SEGMENT_LENGTH or (seed or 0) < 0:
+    if segment_length not in (None, *range(1, MAX_SEGMENT_LENGTH + 1)) or (seed or 0) < 0:
         raise LeaseError(
-            f"Pass a --segment-length from 1 to {MAX_SEGMENT_LENGTH}, and a --seed of 0 or more."
+            f"Pass a --segment-length from 1 to {MAX_SEGMENT_LENGTH}, and a --seed of 0 or more. "
+            "To rate whole episodes, pass --mode episodes."
         )
     logs = _open(name, task, source, dataset, read or ReadOptions())
     data = logs.data if logs.built or logs.task else find_roles(logs.data)
@@ -138,22 +146,86 @@ def prepare(
     if "--replace" in logs.command:
         notes.append(f"The build {name} is of other data. The command below replaces it whole.")
 
-    asked = episodes_named(data, episodes) if episodes else None
-    if asked is None and viewer.camera and segment_length > 1:
-        asked = episodes_with_video(data, viewer.camera, segment_length)
-        if asked is not None:
-            notes.append(
-                f"Only {asked.sum():,} of the {len(asked):,} episodes can be shown on video, so "
-                "the clips come from there. --episodes chooses others."
-            )
+    length = segment_length or clip_length(data)
+    chosen, remarks = _chosen_episodes(viewer, episodes, 1 if mode == "episodes" else length)
     rng = np.random.default_rng(seed)
-    sampler = ActiveSampler(only(data, asked, segment_length), segment_length, rng)
+    if mode == "episodes":
+        pool = Pool.of_episodes(data, rng, chosen)
+    else:
+        pool = Pool.of_clips(data, length, rng, chosen)
+    sampler = ActiveSampler(data, pool, rng)
 
     # Every refusal comes before the file is made.
-    path = labels or Path(f"{name}-{'labels' if mode == 'pairs' else mode}.csv")
-    questions = MODES[mode](data, path, sampler, segment_length, rng)
+    path = labels or Path(f"{name}-{'labels' if mode == 'pairs' else 'ratings'}.csv")
+    questions = MODES[mode](data, path, sampler, rng)
     collector = LabelCollector(data, questions, sampler, built.preferences if built else None)
+    endings = None
+    if built.ending.reason == "unknown" if built else stated_ending(data, None) is None:
+        asked = unlike_endings(data, chosen)
+        endings = EndingDesk(viewer, asked, length, endings_path(path.expanduser()))
     known = built.fingerprint if built else data.fingerprint
-    session = "s" + fingerprint(known, str(questions.file.path), mode)[:16]
-    app = create_app(name, collector, viewer, session, host)
-    return Page(app, path, shlex.join([*logs.command, "--labels", str(path)]), tuple(notes))
+    app = create_app(
+        LabelDesk(collector, viewer),
+        endings,
+        setup={"name": name, **viewer.setup()},
+        session="s" + fingerprint(known, str(questions.file.path), mode)[:16],
+        host=host,
+    )
+    return Page(app, path, shlex.join([*logs.command, "--labels", str(path)]), (*notes, *remarks))
+
+
+def _chosen_episodes(
+    viewer: Viewer, names: Sequence[str], length: int
+) -> tuple[np.ndarray, list[str]]:
+    """[E]: those that clips come from, and what to say of that."""
+    data = viewer.data
+    total = len(data.episode_lengths)
+    chosen = episodes_named(data, names) if names else np.ones(total, bool)
+    notes = []
+    filmed = episodes_with_video(data, viewer.camera, length) if viewer.camera else None
+    if filmed is not None and not names:
+        chosen = filmed
+        notes.append(
+            f"Only {chosen.sum():,} of the {total:,} episodes can be shown on video, so the clips "
+            "come from there. --episodes chooses others."
+        )
+    fitting = int((data.episode_lengths[chosen] >= length).sum())
+    if fitting < FEW_EPISODES * chosen.sum():
+        notes.append(
+            f"Only {fitting:,} of {chosen.sum():,} episodes hold a clip of {length} steps. Lower "
+            "--segment-length to see the others, or rate whole ones with --mode episodes."
+        )
+    return chosen, notes
+
+
+def prepare_check(
+    name: str,
+    run: Path,
+    *,
+    chosen_channels: Sequence[str] = (),
+    draw: Draw | None = None,
+    host: str = "127.0.0.1",
+    seed: int | None = None,
+) -> Page:
+    """The blind check of a run's policy, on the build `name`."""
+    from lease_envs.builds.checking import open_check  # Only a check needs torch.
+
+    if (seed or 0) < 0:
+        raise LeaseError("Pass a --seed of 0 or more.")
+    build = load_build(name)
+    # An imagined episode has no video, so the logged one must have none either.
+    data = replace(build.data, videos={}, file=None)
+    viewer = Viewer(data, build.task, chosen_channels, main=main_inputs(build), draw=draw)
+    path = open_check(build, run, seed or 0)
+    app = create_app(
+        CheckDesk(path, viewer),
+        None,
+        setup={"name": f"{name}: {run}", **viewer.setup(), "note": ""},
+        session="s" + fingerprint(str(path.resolve()))[:16],
+        host=host,
+    )
+    command = ["lease", "build", name, "--update", "--labels", str(run)]
+    if name in TASKS:
+        command = ["lease", "evaluate", name, str(run)]
+    tally = read_check(path).tally
+    return Page(app, path, shlex.join(command), (str(tally),) * tally.finished)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lease_envs.apps.labelling.desk import PAIRS, RATINGS, Form
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.csv_labels import Clip, Pair, Rating, Row, parse_rating, parse_row
 from lease_envs.feedback.csv_table import COLUMNS
@@ -24,8 +25,7 @@ CHECK_EVERY = 3
 """Every third pair is random. Active pairs are the hardest, so only these measure fairly."""
 RECENT_CHECKS = 20
 STARS = (1, 2, 3, 4, 5)
-_RIVALS = 25
-_TRIES = 50
+_RIVALS = 50
 
 
 def subject_of(row: Row | Rating) -> Subject:
@@ -37,10 +37,7 @@ def clips_of(subject: Subject) -> list[Clip]:
 
 
 class Questions(ABC):
-    mode: str
-    asks: str
-    """With `answers`, the keys under which a request holds the subject and what was said of it."""
-    answers: str
+    form: Form
     titles: tuple[str, ...]
     file_type: type[LabelFile | RatingFile]
 
@@ -49,14 +46,12 @@ class Questions(ABC):
         data: Transitions,
         path: Path,
         sampler: ActiveSampler,
-        length: int,
         rng: np.random.Generator,
     ) -> None:
         self._data = data
         self._sampler = sampler
-        self._length = length
         self._rng = rng
-        self.file = self.file_type(path, data)
+        self.file = self.file_type(path, data, whole_episodes=sampler.pool.whole)
 
     @abstractmethod
     def parse(self, cells: Mapping[str, str]) -> Row | Rating: ...
@@ -73,9 +68,7 @@ class Questions(ABC):
 
 
 class PairQuestions(Questions):
-    mode = "pairs"
-    asks = "pair"
-    answers = "preferred"
+    form = PAIRS
     titles = ("First", "Second")
     file_type = LabelFile
 
@@ -89,7 +82,8 @@ class PairQuestions(Questions):
         starts = self._sampler.propose(None if check else posterior, taken, self._rng)
         if starts is None:
             return None
-        pair = Pair(*self._data.locate(starts[0]), *self._data.locate(starts[1]), self._length)
+        length = self._sampler.pool.length_at(starts[0])
+        pair = Pair(*self._data.locate(starts[0]), *self._data.locate(starts[1]), length)
         if not check or posterior is None:
             return pair, ""
         return pair, "second" if self._sampler.probability(posterior, starts) > 0.5 else "first"
@@ -109,19 +103,13 @@ class PairQuestions(Questions):
 class RatingQuestions(Questions):
     """Clips are drawn at random, so each is a check. The guess is its chance of beating another."""
 
-    mode = "ratings"
-    asks = "clip"
-    answers = "rating"
+    form = RATINGS
     titles = ("Clip",)
     file_type = RatingFile
 
     @cached_property
     def _rivals(self) -> np.ndarray:
-        return np.array(self._draw(_RIVALS))
-
-    def _draw(self, pairs: int) -> list[int]:
-        drawn = (self._sampler.propose(None, set(), self._rng) for _ in range(pairs))
-        return [int(start) for pair in drawn if pair is not None for start in pair]
+        return self._rng.choice(self._sampler.pool.starts, _RIVALS)
 
     def parse(self, cells: Mapping[str, str]) -> Rating:
         row = parse_rating(
@@ -134,13 +122,14 @@ class RatingQuestions(Questions):
     def propose(
         self, posterior: PoolPosterior | None, taken: Taken, number: int
     ) -> tuple[Clip, str] | None:
-        fresh = [start for start in self._draw(_TRIES) if frozenset([start]) not in taken]
+        starts = self._rng.permutation(self._sampler.pool.starts).tolist()
+        fresh = [start for start in starts if frozenset([start]) not in taken]
         if not fresh:
             return None
         # A clip of a new episode teaches more than another of the same one.
         seen = {self._data.locate(*starts)[0] for starts in taken if len(starts) == 1}
         start = min(fresh, key=lambda row: self._data.locate(row)[0] in seen)
-        clip = Clip(*self._data.locate(start), self._length)
+        clip = Clip(*self._data.locate(start), self._sampler.pool.length_at(start))
         if posterior is None:
             return clip, ""
         against = np.stack([self._rivals, np.full_like(self._rivals, start)])
@@ -158,4 +147,8 @@ class RatingQuestions(Questions):
         return Checks(len(points), correlation * (len(points) - 1) ** 0.5, text)
 
 
-MODES: dict[str, type[Questions]] = {"pairs": PairQuestions, "ratings": RatingQuestions}
+MODES: dict[str, type[Questions]] = {
+    "pairs": PairQuestions,
+    "ratings": RatingQuestions,
+    "episodes": RatingQuestions,
+}

@@ -2,17 +2,15 @@
 
 import ipaddress
 import socket
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from lease_envs.apps.labelling.collector import LabelCollector
-from lease_envs.apps.labelling.lookahead import Lookahead
-from lease_envs.apps.labelling.questions import Subject, subject_of
-from lease_envs.apps.player.viewer import STATIC, Viewer
+from lease_envs.apps.labelling.desk import Cells, Desk
+from lease_envs.apps.player.viewer import STATIC
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.extras import missing_extra
-from lease_envs.feedback.csv_labels import Rating, Row
 
 try:
     import flask
@@ -20,6 +18,8 @@ try:
 except ImportError as error:
     raise missing_extra("label", error) from error
 
+LABELS_BEFORE_ENDINGS = 5
+"""By then the person knows what the clips look like."""
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -49,14 +49,22 @@ def _refuse_other_sites(host: str) -> None:
         )
 
 
+@contextmanager
+def _understood() -> Iterator[None]:
+    try:
+        yield
+    except LeaseError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        flask.abort(400, f"Send the question as it was shown, and the answer: {error}")
+
+
 def create_app(
-    name: str, collector: LabelCollector, viewer: Viewer, session: str, host: str = "127.0.0.1"
+    main: Desk, endings: Desk | None, *, setup: Mapping[str, Any], session: str, host: str
 ) -> flask.Flask:
     """`session` stands for the data and the file. It goes out with each question, and an answer
-    that comes back with another is refused."""
+    that comes back with another is refused. Only a client that asks for `endings` gets them."""
     app = flask.Flask(__name__)
-    questions = collector.questions
-    ahead = Lookahead(collector, viewer)
     app.config["MAX_CONTENT_LENGTH"] = 4096
     app.register_blueprint(flask.Blueprint("player", __name__, STATIC, "/player"))
 
@@ -68,37 +76,49 @@ def create_app(
                 "Reload this page.",
             )
 
-    def showing(subject: Subject | None = None, **outcome: bool) -> flask.Response:
-        """A reply with `subject`, or else with a new question."""
-        camera = flask.request.args.get("camera", viewer.camera) if viewer.camera else None
-        subject, clips = ahead.show(subject, camera) if subject else ahead.next(camera)
-        asked = {questions.asks: subject and asdict(subject) | {"session": session}}
-        response = flask.jsonify(**asked, clips=clips, status=collector.status(), **outcome)
-        response.call_on_close(lambda: ahead.prepare(camera))
+    def camera() -> str | None:
+        return setup["camera"] and flask.request.args.get("camera", setup["camera"])
+
+    def question(again: tuple[Desk, Cells] | None) -> dict[str, Any]:
+        """The one that `again` names, or else a new one."""
+        status = main.status()
+        desk = main
+        shown = None
+        if again:
+            desk, cells = again
+            shown = desk.show(cells, camera())
+        elif endings and "endings" in flask.request.args:
+            ending = endings.next(camera()) if status["labels"] >= LABELS_BEFORE_ENDINGS else None
+            if ending and ending.subject:
+                desk = endings
+                shown = ending
+        subject, clips = shown or main.next(camera())
+        asked = {desk.form.asks: subject and subject | {"session": session}}
+        return asked | {"form": desk.form._asdict(), "clips": clips, "status": status}
+
+    def reply(content: Mapping[str, Any], changed: bool = False) -> flask.Response:
+        response = flask.jsonify(content)
+        chosen = camera()
+        response.call_on_close(lambda: main.after_reply(chosen, changed))
         return response
 
-    def after_change(subject: Subject | None, **outcome: bool) -> flask.Response:
+    def after_change(again: tuple[Desk, Cells] | None, **outcome: bool) -> flask.Response:
         """The file has changed, so the reply must say so even if nothing more can be shown."""
         try:
-            response = showing(subject, **outcome)
+            content = question(again)
         except (LeaseError, OSError) as error:
             saved = "That was saved. " * any(outcome.values())
             problem = f"{saved}The page cannot go on: {error}"
-            response = flask.jsonify(
-                {questions.asks: None, "clips": [], "problem": problem} | outcome
-            )
-        response.call_on_close(collector.refit)  # Afterwards, so that it cannot slow the reply.
-        return response
+            content = {main.form.asks: None, "clips": [], "problem": problem}
+        return reply(content | outcome, changed=True)
 
-    def posted(answer: str | None = None) -> tuple[Row | Rating, str | None]:
-        """The row, with `answer` if the request holds none, and the tab that sent it."""
+    def posted(answer: str | None = None) -> tuple[Desk, Cells, str | None]:
+        """Its cells have `answer` if the request holds none. The last is the tab that sent it."""
         body = flask.request.get_json()
-        try:
-            cells = {questions.answers: answer, **body, **body[questions.asks]}
-            require_session(cells.get("session"))
-            return questions.parse({k: str(v) for k, v in cells.items()}), body.get("tab")
-        except (KeyError, TypeError, ValueError) as error:
-            flask.abort(400, f"Send the {questions.asks} as it was shown, and the answer: {error}")
+        desk = endings if endings and endings.form.asks in body else main
+        cells = {desk.form.answers: answer, **body, **body[desk.form.asks]}
+        require_session(cells.get("session"))
+        return desk, {key: str(value) for key, value in cells.items()}, body.get("tab")
 
     app.before_request(lambda: _refuse_other_sites(host))
     app.before_request(lambda: require_session(flask.request.args.get("session")))
@@ -122,27 +142,31 @@ def create_app(
         return app.send_static_file("index.html")
 
     @app.get("/api/setup")
-    def setup() -> dict[str, object]:
-        asking = {"mode": questions.mode, "asks": questions.asks, "answers": questions.answers}
-        return {"name": name, "session": session, **asking, **viewer.setup()}
+    def settings() -> dict[str, object]:
+        return {**setup, **main.form._asdict(), "session": session}
 
     @app.get("/api/pair")
     def pair() -> flask.Response:
-        return showing()
+        return reply(question(None))
 
     @app.post("/api/show")
     def show() -> flask.Response:
-        return showing(subject_of(posted("skip")[0]))
+        with _understood():
+            desk, cells, _ = posted("skip")
+            return reply(question((desk, cells)))
 
     @app.post("/api/answer")
     def answer() -> flask.Response:
-        stored, own = collector.answer(*posted())
-        return after_change(None, stored=stored, own=own)
+        with _understood():
+            desk, cells, tab = posted()
+            receipt = desk.answer(cells, tab)
+        return after_change(None, **receipt._asdict())
 
     @app.post("/api/undo")
     def undo() -> flask.Response:
-        row, tab = posted("skip")
-        removed = collector.undo(row, tab)
-        return after_change(subject_of(row) if removed or tab is None else None, removed=removed)
+        with _understood():
+            desk, cells, tab = posted("skip")
+            removed = desk.undo(cells, tab)
+        return after_change((desk, cells) if removed or tab is None else None, removed=removed)
 
     return app

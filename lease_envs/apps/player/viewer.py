@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from lease_envs.apps.player.channels import channels
+from lease_envs.apps.player.panels import USUAL_PANELS, panels
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.options import check_choice
 from lease_envs.data.transitions import Transitions
@@ -23,7 +24,8 @@ STATIC = Path(__file__).with_name("static")
 MAX_PICTURES = 400
 """A longer clip shows this many of its steps."""
 STEPS_A_SECOND = 30
-MAIN_CHANNELS = 4
+MAX_POINTS = 2000
+"""A longer clip plots this many of its steps."""
 _DECODED_AT_ONCE = 100
 NOT_THE_PICTURE = "The reward sees only the logged channels, not the picture."
 
@@ -33,7 +35,10 @@ class Clip(TypedDict):
     place: str
     length: int
     values: list[list[float]]
-    """[O + A, length]"""
+    """[O + A, length], or `MAX_POINTS` steps that are spread evenly."""
+    rival: NotRequired[list[list[float]]]
+    """Another episode's values, to draw in the same plots."""
+    rivalLength: NotRequired[int]
     images: NotRequired[list[str]]
     shapes: NotRequired[list[list[pictures.Shape]]]
     missing: NotRequired[str]
@@ -43,6 +48,10 @@ class Clip(TypedDict):
 def place(data: Transitions, row: int) -> str:
     episode, step = data.place(row)
     return f"episode {episode}, from step {step}"
+
+
+def _spread(length: int, most: int) -> np.ndarray:
+    return np.linspace(0, length - 1, min(length, most)).round().astype(int)
 
 
 class Viewer:
@@ -61,10 +70,9 @@ class Viewer:
     ) -> None:
         """`main` holds the inputs to plot if none are chosen. Images are cut down to `width`."""
         self.data = data
-        self.channels = channels(data, chosen_channels)
-        count = MAIN_CHANNELS // 2 if data.cameras and not draw else MAIN_CHANNELS
-        loops = [column for pair in data.channels.setpoints.items() for column in pair]
-        self.main = list(main)[:count] or [*dict.fromkeys(loops + self._widest(count))][:count]
+        self.channels = channels(data)
+        count = USUAL_PANELS // 2 if data.cameras or task or draw else USUAL_PANELS
+        self.panels = panels(data, chosen_channels, main, count)
         if camera is not None:
             if draw is not None or not data.cameras:
                 raise LeaseError("--camera needs logs with a camera, and no --draw. Leave it out.")
@@ -72,6 +80,7 @@ class Viewer:
         self.cameras = () if draw else data.cameras
         self.camera = camera or next(iter(self.cameras), None)
         self._draw = draw
+        self._task = task
         self._width = width
         self._lock = threading.Lock()
         self._robot: Frames | None = None
@@ -80,13 +89,6 @@ class Viewer:
             draw_image(draw, data.observations[0])
         elif self.camera is None:
             self._robot, self.note = _find_robot(data, task)
-
-    def _widest(self, count: int) -> list[int]:
-        """The inputs that move most, observations first, so not a robot's idle joints."""
-        width = self.data.observations.shape[1]
-        spans = [c.high - c.low for c in self.channels]
-        ranked = sorted(range(len(spans)), key=lambda i: (not spans[i], i >= width, -spans[i]))
-        return sorted(ranked[:count])
 
     @property
     def has_images(self) -> bool:
@@ -99,7 +101,8 @@ class Viewer:
     def setup(self) -> dict[str, object]:
         return {
             "channels": [*map(asdict, self.channels)],
-            "main": self.main,
+            "panels": [*map(asdict, self.panels)],
+            "seconds": self.data.rate and 1 / self.data.rate,
             "pictures": self.has_pictures,
             "note": self.note,
             "cameras": self.cameras,
@@ -109,14 +112,14 @@ class Viewer:
         }
 
     def plots(self, title: str, start: int, length: int) -> Clip:
-        values = self.data.inputs(slice(start, start + length)).T.tolist()
+        values = self.data.inputs(start + _spread(length, MAX_POINTS)).T.tolist()
         return Clip(title=title, place=place(self.data, start), length=length, values=values)
 
     def clip(self, title: str, start: int, length: int, camera: str | None = None) -> Clip:
         """A picture that fails leaves the plots, and its reason."""
         clip = self.plots(title, start, length)
         camera = camera or self.camera
-        steps = np.linspace(0, length - 1, min(length, MAX_PICTURES)).round().astype(int)
+        steps = _spread(length, MAX_PICTURES)
         rows = start + steps
         try:
             # Neither a renderer nor a user's function can be expected to be safe in threads.
@@ -135,6 +138,24 @@ class Viewer:
             clip["missing"] = str(error)
         return clip
 
+    def unlogged(self, title: str, steps: np.ndarray) -> Clip:
+        """Of readings and actions side by side [L, O + A], with no place and no camera."""
+        readings, actions = np.split(steps, [self.data.observations.shape[1]], axis=1)
+        last = np.arange(len(steps)) == len(steps) - 1
+        episode = Transitions(
+            observations=readings,
+            actions=actions,
+            next_observations=readings,
+            terminations=np.zeros(len(steps), bool),
+            truncations=last,
+            has_next=~last,
+            channels=self.data.channels,
+        )
+        with self._lock:
+            clip = Viewer(episode, self._task, ["0"], draw=self._draw).clip(title, 0, len(steps))
+        clip["place"] = ""
+        return clip
+
     def _addresses(self, images: Iterable[Image.Image]) -> list[str]:
         found = []
         for image in images:
@@ -147,7 +168,7 @@ class Viewer:
 def _find_robot(data: Transitions, task: Task | None) -> tuple[Frames | None, str]:
     """What draws the robot, or why nothing does."""
     if task is None:
-        return None, "No picture: the logs hold no camera, and no --task names a known robot."
+        return None, ""
     try:
         frames = robot_frames(data, task)
     except LeaseError as error:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lease_envs.apps.player.channels import main_inputs
 from lease_envs.apps.player.viewer import Clip, Viewer
 from lease_envs.builds.build import Build
+from lease_envs.builds.main_inputs import main_inputs
+from lease_envs.builds.verdicts import suspects_count
+from lease_envs.feedback.pools import MAX_SEGMENT_LENGTH
 from lease_envs.feedback.teacher import random_starts
 
 CLIPS_OF_A_KIND = 3
-PLOTS = 3
 PICTURE_BYTES = 40_000_000
 LEFT_OUT = "No picture: the report holds as many as a browser opens with ease."
 
@@ -25,14 +26,9 @@ class Reel:
         self.viewer = Viewer(
             build.data, build.task, chosen_channels, main=main, camera=camera, width=400
         )
-        chosen = [i for i, channel in enumerate(self.viewer.channels) if channel.shown]
-        self._plotted = chosen or self.viewer.main[:PLOTS]
+        shown = (panel for panel in self.viewer.panels if panel.shown)
+        self._plotted = {column for panel in shown for column in panel.columns}
         self._room = PICTURE_BYTES
-
-    def setup(self) -> dict[str, object]:
-        channels = enumerate(self.viewer.channels)
-        listed = [vars(channel) | {"shown": i in self._plotted} for i, channel in channels]
-        return self.viewer.setup() | {"channels": listed}
 
     def trimmed(self, clip: Clip) -> Clip:
         clip["values"] = [
@@ -53,7 +49,11 @@ class Reel:
 def extreme_clips(build: Build) -> dict[str, list[slice]]:
     """The best and the worst of a thousand random segments, each from an episode of its own."""
     data = build.states
-    length = min(int(build.preferences.lengths.max()), 100, max(data.episode_lengths.max() - 1, 1))
+    length = min(
+        int(build.preferences.lengths.max()),
+        MAX_SEGMENT_LENGTH,
+        max(data.episode_lengths.max() - 1, 1),
+    )
     starts = random_starts(data, 1000, length, np.random.default_rng(0))
     rows = starts[:, None] + np.arange(length)
     ranked = starts[build.reward(data.observations[rows], data.actions[rows]).sum(1).argsort()]
@@ -81,6 +81,8 @@ class Doubted:
 
 
 def suspects(build: Build, reel: Reel) -> list[Doubted]:
+    if not suspects_count(build):
+        return []
     labels = build.preferences
     results = build.manifest["results"]
 

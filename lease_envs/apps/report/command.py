@@ -16,7 +16,7 @@ class Report:
     runs: tuple[Path, ...] = ()
     """Run folders to show."""
     channels: tuple[str, ...] = ()
-    """Values to plot in the clips, by name or number, with or without a title: "knee=Knee"."""
+    """What to plot in the clips, as for `lease label`."""
     against: str | None = None
     """Another build of the same logs, to compare with on the same labels."""
     camera: str | None = None
@@ -29,5 +29,6 @@ class Report:
         verdicts = write_report(
             self.name, path, self.runs, self.channels, self.against, self.camera
         )
-        print(*(f"{verdict.headline}." for verdict in verdicts), sep="\n")
+        for verdict in verdicts:
+            print(f"{verdict.headline}.", *verdict.command.splitlines(), sep="\n  ")
         print(f"Wrote {path}")

@@ -5,18 +5,20 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from lease_envs.apps.player.channels import main_features
 from lease_envs.apps.player.viewer import STATIC
 from lease_envs.apps.report.clips import Reel, extremes, suspects
 from lease_envs.apps.report.effects import curve
+from lease_envs.apps.report.responses import responses
 from lease_envs.apps.report.runs import common_unit, read_run
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.extras import missing_extra
 from lease_envs.base.files import write_atomically
 from lease_envs.builds.build import Build, load_build
 from lease_envs.builds.comparison import compare
+from lease_envs.builds.main_inputs import main_features
 from lease_envs.builds.summary import facts
-from lease_envs.builds.verdicts import Verdict, next_step, on_model, on_reward
+from lease_envs.builds.verdicts import Verdict, next_step, on_model, on_reward, suspects_count
+from lease_envs.learning.judging.estimates import shown_titles
 
 try:
     import jinja2
@@ -45,15 +47,25 @@ def _is_report(path: Path) -> bool:
     return not start or _SIGN in start
 
 
-def _static(suffix: str) -> str:
-    files = STATIC / f"player.{suffix}", _HERE / "static" / f"report.{suffix}"
+def _style() -> str:
+    files = STATIC / "player.css", _HERE / "static" / "report.css"
     return "\n".join(file.read_text(encoding="utf-8") for file in files)
+
+
+def _script() -> str:
+    """The player's modules as one, since the report needs no other file."""
+    names = ("elements", "scales", "plots", "pictures", "player")
+    files = *(STATIC / f"{name}.js" for name in names), _HERE / "static" / "report.js"
+    lines = (line for file in files for line in file.read_text(encoding="utf-8").splitlines())
+    return "\n".join(line for line in lines if not line.startswith("import "))
 
 
 def _title(build: Build, reel: Reel, column: int) -> str:
     """A plain channel has the title that the user gave it."""
     name = build.reward_features.names[column]
-    return next((channel.title for channel in reel.viewer.channels if channel.key == name), name)
+    names = build.data.input_names
+    titled = (p for p in reel.viewer.panels if p.title and p.kind == "trend")
+    return next((p.title for p in titled if [names[c] for c in p.columns] == [name]), name)
 
 
 def _effects(build: Build, reel: Reel) -> list[tuple[str, float, str]]:
@@ -101,7 +113,8 @@ def write_report(
     errors = build.world.errors_by_horizon(build.states, build.held_out_rows)
     reward = on_reward(build)
     model = on_model(build, *errors)
-    verdicts = [reward, model, next_step(build, reward, model, bool(runs))]
+    verdicts = [reward, model, next_step(build, reward, model)]
+    seconds = build.data.rate and 1 / build.data.rate
     with matplotlib.rc_context(plots.STYLE):
         drawn = {
             "selection": plots.selection(build),
@@ -110,19 +123,27 @@ def write_report(
         }
         figures = {key: figure and plots.address(figure) for key, figure in drawn.items()}
         effects = _effects(build, reel)
+        stepped = [
+            (caption, plots.address(plots.step_response(changes, seconds)))
+            for caption, changes in responses(build)
+        ]
         against_true = _against_true(build)
 
     best_and_worst = extremes(build, reel)
     judged = None
     if runs:
         from lease_envs.apps.report.estimates import judge  # Only this part needs torch.
+        from lease_envs.builds.decision import decide
 
         judged = judge(build, runs, reel)
+        decision = decide(build, judged[1])
+        advice = [] if decision.command else [next_step(build, reward, model, trained=True)]
+        verdicts = [decision, *advice, reward, model]
 
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    script = _static("js")
+    script = _script()
     page = pages.get_template("template.html").render(
         name=name,
         verdicts=verdicts,
@@ -138,8 +159,11 @@ def write_report(
         judged=judged,
         unit=unit,
         colours=plots.COLOURS,
-        setup=reel.setup(),
-        style=_static("css"),
+        setup=reel.viewer.setup(),
+        stepped=stepped,
+        suspects_count=suspects_count(build),
+        shown_titles=shown_titles,
+        style=_style(),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )

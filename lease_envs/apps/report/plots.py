@@ -101,6 +101,18 @@ def selection(build: Build) -> Figure | None:
     return figure
 
 
+def step_response(changes: np.ndarray, seconds: float | None) -> Figure:
+    """The median over starts [starts, steps + 1], and the band that holds eight in ten."""
+    figure, axes = _figure(2.3)
+    times = np.arange(changes.shape[1]) * (seconds or 1)
+    low, middle, high = np.quantile(changes, [0.1, 0.5, 0.9], axis=0)
+    axes.axhline(0, color=GREY, linewidth=0.8)
+    axes.fill_between(times, low, high, color=BLUE, alpha=0.2, linewidth=0)
+    axes.plot(times, middle, color=BLUE)
+    axes.set(xlabel="Seconds" if seconds else "Steps", ylabel="Change", xlim=(0, times[-1]))
+    return figure
+
+
 def model_error(model: np.ndarray, still: np.ndarray) -> Figure:
     figure, axes = _figure()
     steps = np.arange(1, len(model) + 1)

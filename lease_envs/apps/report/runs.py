@@ -3,7 +3,7 @@
 import json
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -30,6 +30,15 @@ class _Provenance(BaseModel):
     fingerprint: str
 
 
+class Candidate(BaseModel):
+    value: float
+    low: float
+    high: float
+    verdict: str
+    why: str = ""
+    """Why it was kept, or was not. A run of format 1 does not say."""
+
+
 class _Record(BaseModel, extra="allow"):
     """The part of a result or a checkpoint that every agent writes."""
 
@@ -41,6 +50,7 @@ class _Record(BaseModel, extra="allow"):
     build: _Provenance | None = None
     chosen: str | None = None
     """The candidate that `improve` ended with."""
+    candidates: dict[str, Candidate] = {}
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,13 @@ class Run:
     """In a real simulator."""
     final: dict[str, float] = field(default_factory=dict)
     """By unit. Empty for a run that was stopped or not evaluated."""
+    chosen: str | None = None
+    candidates: dict[str, Candidate] = field(default_factory=dict)
+
+    @property
+    def has_current_estimates(self) -> bool:
+        """Whether its candidates' figures are what today's judge of this build would give."""
+        return not self.marks and all(candidate.why for candidate in self.candidates.values())
 
 
 def _read(folder: Path) -> _Record:
@@ -102,13 +119,19 @@ def read_run(folder: Path, build: Build) -> Run:
         total = f" of {settings.steps:,}" if settings.steps else ""
         marks.append(f"Stopped at step {record.step:,}{total}")
     source = record.dataset or settings.env_id or settings.dataset_id
-    title = f"{folder.resolve().name} ({record.agent} on {source})"
+    run = Run(
+        folder=folder,
+        title=f"{folder} ({record.agent} on {source})",
+        marks=marks,
+        chosen=record.chosen,
+        candidates=record.candidates,
+    )
     if "LEASE-" in (settings.eval_env_id or ""):
-        return Run(folder, title, [*marks, "Evaluated only in a learned env"])
+        return replace(run, marks=[*marks, "Evaluated only in a learned env"])
     ended = {unit: getattr(record, unit, None) for unit in ("score", "return") if not stopped}
     final = {unit: value for unit, value in ended.items() if isinstance(value, int | float)}
     real = [point for point in record.evaluations if {"step", "return"} <= point.keys()]
-    return Run(folder, title, marks, real, final)
+    return replace(run, evaluations=real, final=final)
 
 
 def common_unit(runs: Sequence[Run]) -> Unit:

@@ -12,10 +12,9 @@ from lease_envs.data.readers.video import by_part
 from lease_envs.data.transitions import Numbering, Transitions
 
 
-def join(parts: Mapping[str, Transitions]) -> Transitions:
-    """The sources' episodes, one source after the other, with the first one's channels."""
+def matched(parts: Mapping[str, Transitions]) -> list[Transitions]:
+    """Each source with its channels in the first one's order."""
     first_name, first = next(iter(parts.items()))
-    every = []
     for name, part in parts.items():
         if odd := sorted({*part.input_names} ^ {*first.input_names}):
             raise LeaseError(
@@ -24,13 +23,19 @@ def join(parts: Mapping[str, Transitions]) -> Transitions:
             )
         if {*part.action_names} != {*first.action_names} or part.discrete != first.discrete:
             raise LeaseError(f"{first_name} and {name} differ in their actions. Name the same.")
-        every.append(_in_order_of(first, part))
-    rates = [part.rate for part in every if part.rate]
+    rates = [part.rate for part in parts.values() if part.rate]
     if rates and max(rates) > 1.1 * min(rates):
         raise LeaseError(
             f"The logs were recorded at {min(rates):g} to {max(rates):g} steps a second, so a "
             "step does not mean the same in all. Resample them to one rate, or use some of them."
         )
+    return [_in_order_of(first, part) for part in parts.values()]
+
+
+def join(parts: Mapping[str, Transitions]) -> Transitions:
+    """The sources' episodes, one source after the other, with the first one's channels."""
+    every = matched(parts)
+    first = every[0]
 
     def joined(field: str) -> np.ndarray:
         return np.concatenate([getattr(part, field) for part in every])
@@ -53,7 +58,7 @@ def join(parts: Mapping[str, Transitions]) -> Transitions:
         ),
         outcomes=np.concatenate(outcomes) if any(map(np.any, outcomes)) else None,
         rewards=joined("rewards") if all(part.rewards is not None for part in every) else None,
-        rate=rates[0] if rates else None,
+        rate=next((part.rate for part in every if part.rate), None),
         numbering=Numbering(np.concatenate(own), np.concatenate(steps), files),
         videos={camera: by_part(lengths, partial(_frames, every, camera)) for camera in cameras},
         format=f"{len(every)} x " + " or ".join(dict.fromkeys(part.format for part in every)),

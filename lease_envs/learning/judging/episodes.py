@@ -10,6 +10,7 @@ import torch
 from lease_envs.data.transitions import Transitions
 from lease_envs.learning.devices import CPU, hidden_type
 from lease_envs.learning.policies.cloning import Imitator
+from lease_envs.learning.rewards.reward import scale_and_offset
 from lease_envs.learning.training import with_hidden_type
 from lease_envs.learning.world.model import WorldModel
 
@@ -65,6 +66,17 @@ def logged_episodes(
         steps=steps,
         succeeded=ended & (all_succeed | (data.end_reasons[episodes] == "succeeded")),
     )
+
+
+def valuations(episodes: Episodes, world: WorldModel, data: Transitions, length: int) -> np.ndarray:
+    """[valuations, N]. An end of unknown reason is valued both as a failure and as a success:
+    each step of `length` that it leaves out counts as it would under that reason's transform."""
+    if world.ends.reason != "unknown":
+        return episodes.returns[None]
+    usual = world.logged_rewards(data, data.spread_rows(10_000))
+    transforms = (scale_and_offset(usual, name) for name in ("positive", "negative"))
+    zeros = [-offset / scale for scale, offset in transforms]
+    return episodes.returns + np.outer(zeros, length - episodes.lengths)
 
 
 @torch.no_grad()

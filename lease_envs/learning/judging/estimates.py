@@ -1,6 +1,6 @@
 """What the judge says of policies."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,6 +24,9 @@ class Imagined(NamedTuple):
     actions: np.ndarray
     logged_episode: int
     """The one whose start it has."""
+    logged_length: int
+    case: str
+    """`typical`, `best` or `worst`, by its gain over that one."""
 
 
 def chance(returns: np.ndarray) -> float:
@@ -45,8 +48,14 @@ class Estimate:
     verdict: str = ""
     reason: str = ""
     """Why it is not to be trusted."""
+    model_trusted: bool = True
+    """False if `reason` lies in the model, and not only in the reward."""
+    check: str = ""
+    """What the run's blind check found, if it has one."""
     error: float = 0.0
     """The standard error of `value` within the model."""
+    allowance: float = 0.0
+    """How large a gain the model's own errors could give."""
     measures: dict[str, Measure] = field(default_factory=dict)
     imagined: list[Imagined] = field(default_factory=list, repr=False, compare=False)
     returns: np.ndarray = field(
@@ -83,7 +92,8 @@ class Estimate:
 
     def __str__(self) -> str:
         span = f"{self.value:,.1f} ({self.low:,.1f} to {self.high:,.1f})"
-        return f"estimated learned return {span}: {self.verdict}. {self.reason}".strip()
+        remarks = f"{self.check} {self.reason}".strip()
+        return f"estimated learned return {span}: {self.verdict}. {remarks}".strip()
 
 
 class Estimates(dict[str, Estimate]):
@@ -105,16 +115,27 @@ class Estimates(dict[str, Estimate]):
             rows.append(
                 (name, f"{found.value:,.1f}", interval, f"{found.length:.0f}", off, found.verdict)
             )
-        lines = [*aligned(rows), ""]
-        if titles := self._shown_measures():
-            table = [(name, *(str(e.measures[title]) for title in titles)) for name, e in everyone]
-            lines += [*aligned([("POLICY", *titles), *table]), ""]
-        doubts = [f"{k}: {e.reason}" for k, e in self.items() if e.reason not in ("", self.check)]
+        table = measure_table({name: found.measures for name, found in everyone})
+        remarks = [
+            f"{name}: {remark}"
+            for name, found in self.items()
+            for remark in (found.check, found.reason)
+            if remark not in ("", self.check)
+        ]
         note = "These are estimates of the learned reward from a learned model, not real scores."
-        return "\n".join([*lines, note, self.check, *doubts, *self.notes])
+        return "\n".join([*aligned(rows), "", *table, note, self.check, *remarks, *self.notes])
 
-    def _shown_measures(self) -> list[str]:
-        """A robot's many joints would make the table too wide."""
-        kinds = {title: measure.kind for title, measure in self.logs.measures.items()}
-        few = [*kinds.values()].count("travel") <= MAX_SHOWN_TRAVELS
-        return [title for title, kind in kinds.items() if few or kind != "travel"]
+
+def measure_table(measures: Mapping[str, Mapping[str, Measure]]) -> list[str]:
+    """Lines, with a row for each policy."""
+    if not (titles := shown_titles(next(iter(measures.values())))):
+        return []
+    rows = [(name, *(str(own[title]) for title in titles)) for name, own in measures.items()]
+    return [*aligned([("POLICY", *titles), *rows]), ""]
+
+
+def shown_titles(measures: Mapping[str, Measure]) -> list[str]:
+    """A robot's many joints would make a table too wide."""
+    kinds = {title: measure.kind for title, measure in measures.items()}
+    few = [*kinds.values()].count("travel") <= MAX_SHOWN_TRAVELS
+    return [title for title, kind in kinds.items() if few or kind != "travel"]

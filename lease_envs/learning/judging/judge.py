@@ -10,7 +10,7 @@ from lease_envs.base.errors import LeaseError
 from lease_envs.data.features import Features
 from lease_envs.data.transitions import Act, Transitions
 from lease_envs.learning.devices import CPU
-from lease_envs.learning.judging.episodes import Episodes, imagine, logged_episodes
+from lease_envs.learning.judging.episodes import Episodes, imagine, logged_episodes, valuations
 from lease_envs.learning.judging.estimates import (
     BETTER,
     UNKNOWN,
@@ -23,7 +23,6 @@ from lease_envs.learning.judging.estimates import (
 from lease_envs.learning.judging.measures import Measure, measures, standard_error
 from lease_envs.learning.policies.cloning import Imitator
 from lease_envs.learning.policies.coverage import Coverage
-from lease_envs.learning.rewards.reward import scale_and_offset
 from lease_envs.learning.world.model import WorldModel
 
 EPISODES = 32
@@ -43,11 +42,15 @@ class _Baseline:
 
     episodes: np.ndarray
     """[members x EPISODES]: the logged episodes whose starts are taken."""
+    own_logs: Episodes
+    """Those episodes themselves."""
     logs: Episodes
     miss: float
     """How far the judge is off on the logs' own behaviour."""
     doubt: str
     """Why no estimate is to be trusted."""
+    sound: bool
+    """Whether the model passed its check."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,28 +105,32 @@ class Judge:
         own_logs = logged_episodes(self._data, self.world, starts, self.length)
         baseline = _Baseline(
             episodes=starts,
+            own_logs=own_logs,
             logs=logs,
             miss=abs(float(imitate(starts, True).returns.mean() - own_logs.returns.mean())),
             doubt="" if sound and not self.reward_doubt else check,
+            sound=sound,
         )
         estimates = Estimates()
         for name, policy in policies.items():
-            getattr(policy, "reset", lambda: None)()
-            estimates[name] = self._estimate(run(self._checked(name, policy)), baseline)
+            imagined = self.episodes(name, policy, starts, seed, device)
+            estimates[name] = self._estimate(imagined, baseline)
         estimates.clone = self._estimate(imitate(starts, False), baseline)
         estimates.logs = self._of_logs(logs)
         estimates.check = check
         return estimates
 
+    def episodes(
+        self, name: str, policy: Act, starts: np.ndarray, seed: int, device: torch.device = CPU
+    ) -> Episodes:
+        """From the first states of the logged episodes `starts`, a third in each member."""
+        getattr(policy, "reset", lambda: None)()
+        world = replace(self.world, fixed_elites=True)
+        act = self._checked(name, policy)
+        return imagine(world, self._data, starts, act, length=self.length, seed=seed, device=device)
+
     def _valuations(self, episodes: Episodes) -> np.ndarray:
-        """[valuations, N]. An end of unknown reason is valued both as a failure and as a success:
-        each step that it leaves out counts as it would under that reason's transform."""
-        if self.world.ends.reason != "unknown":
-            return episodes.returns[None]
-        usual = self.world.logged_rewards(self._data, self._data.spread_rows(10_000))
-        transforms = (scale_and_offset(usual, name) for name in ("positive", "negative"))
-        zeros = [-offset / scale for scale, offset in transforms]
-        return episodes.returns + np.outer(zeros, self.length - episodes.lengths)
+        return valuations(episodes, self.world, self._data, self.length)
 
     def _measures(self, episodes: Episodes) -> dict[str, Measure]:
         return measures(
@@ -144,10 +151,15 @@ class Judge:
 
     def _estimate(self, episodes: Episodes, baseline: _Baseline) -> Estimate:
         by_member = (self.world.dynamics.size, EPISODES)
-        valuations = self._valuations(episodes).reshape(-1, *by_member)
+        valued = self._valuations(episodes).reshape(-1, *by_member)
+        logged = self._valuations(baseline.logs)
+        allowance = baseline.miss
+        if self.world.ends.reason != "none":
+            # A model errs most in when episodes end, and passes its check with this much.
+            allowance += TOLERANCE * float(abs(logged.mean(axis=1)).min())
         verdicts = {
-            _verdict(returns, logged, baseline.miss)
-            for returns, logged in zip(valuations, self._valuations(baseline.logs), strict=True)
+            _verdict(returns, usual, allowance)
+            for returns, usual in zip(valued, logged, strict=True)
         }
         unfamiliar = self._unfamiliar(episodes)
         reason = baseline.doubt
@@ -164,17 +176,12 @@ class Judge:
             unfamiliar=unfamiliar,
             verdict=verdicts.pop() if len(verdicts) == 1 and not reason else UNKNOWN,
             reason=reason,
+            model_trusted=baseline.sound and unfamiliar <= MAX_UNFAMILIAR,
             error=error,
+            allowance=allowance,
             measures=self._measures(episodes),
-            imagined=[
-                Imagined(
-                    observations=episodes.observations[row, episodes.steps[row]],
-                    actions=episodes.actions[row, episodes.steps[row]],
-                    logged_episode=int(baseline.episodes[row]),
-                )
-                for row in range(0, self._count, EPISODES)
-            ],
-            returns=valuations,
+            imagined=_cases(episodes, baseline),
+            returns=valued,
         )
 
     def _unfamiliar(self, episodes: Episodes) -> float:
@@ -252,7 +259,22 @@ class Judge:
         return bool(model < still)
 
 
-def _verdict(returns: np.ndarray, logged: np.ndarray, miss: float) -> str:
+def _cases(episodes: Episodes, baseline: _Baseline) -> list[Imagined]:
+    ranked = np.argsort(episodes.returns - baseline.own_logs.returns)
+    rows = {"typical": ranked[len(ranked) // 2], "best": ranked[-1], "worst": ranked[0]}
+    return [
+        Imagined(
+            observations=episodes.observations[row, episodes.steps[row]],
+            actions=episodes.actions[row, episodes.steps[row]],
+            logged_episode=int(baseline.episodes[row]),
+            logged_length=int(baseline.own_logs.steps[row].sum()),
+            case=case,
+        )
+        for case, row in rows.items()
+    ]
+
+
+def _verdict(returns: np.ndarray, logged: np.ndarray, allowance: float) -> str:
     gain = returns.mean() - logged.mean()
-    needed = 2 * np.hypot(chance(returns), standard_error(logged)) + miss
+    needed = 2 * np.hypot(chance(returns), standard_error(logged)) + allowance
     return BETTER if gain > needed else WORSE if gain < -needed else UNKNOWN

@@ -18,8 +18,9 @@ def effective_episodes(weights: np.ndarray, lengths: np.ndarray) -> float:
 
 
 def _beyond_length(means: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    sizes = np.log(lengths) - np.log(lengths).mean()
-    return means - sizes * (sizes @ means) / max(sizes @ sizes, 1e-9)
+    """A way that every episode covers gives a mean reward that goes as one over the length."""
+    trends = np.column_stack([np.ones(len(lengths)), np.log(lengths), lengths.min() / lengths])
+    return means - trends @ np.linalg.lstsq(trends, means, rcond=1e-6)[0] + means.mean()
 
 
 def episode_weights(
@@ -43,7 +44,9 @@ def episode_weights(
         transform = "centred"
     ended = data.terminations[data.episode_ends - 1]
     returns = np.add.reduceat(rewards, data.episode_starts)
+    least_spread = 0.0
     if transform == "centred":
+        least_spread = np.ptp(returns / lengths)  # What is left may be noise, and must stay small.
         returns = _beyond_length(returns / lengths, lengths)
     else:
         returns += ~ended * (lengths.max() - lengths) * rewards.mean()
@@ -51,7 +54,7 @@ def episode_weights(
         # Staying alive pays, so no fall counts for more than the average episode without one.
         ceiling = np.average(returns[~ended], weights=lengths[~ended])
         returns = np.where(ended, np.minimum(returns, ceiling), returns)
-    spread = np.ptp(returns)
+    spread = max(np.ptp(returns), least_spread)
     if spread <= 1e-9 * abs(returns).max():
         return np.ones(len(returns))
     scaled = (returns - returns.max()) / spread

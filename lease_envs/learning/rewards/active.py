@@ -7,13 +7,13 @@ import numpy as np
 from lease_envs.base.arrays import sigmoid
 from lease_envs.base.console import progress
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.pairs import Preferences, check_label_count
+from lease_envs.feedback.pairs import SEGMENT_LENGTH, Preferences, check_label_count
+from lease_envs.feedback.pools import Pool
 from lease_envs.feedback.teacher import Teacher, answer, draw_mistakes, random_starts
 from lease_envs.learning.rewards.bayesian_training import Basis
 from lease_envs.learning.rewards.relations import with_relations
 from lease_envs.learning.rewards.trust import with_mistakes
 
-POOL_SEGMENTS = 1000
 CANDIDATE_PAIRS = 4000
 SAMPLES = 128
 RANDOM_FIRST = 4
@@ -46,15 +46,18 @@ class PoolPosterior:
 
 
 class ActiveSampler:
-    """Proposes pairs of segments of `length` steps. A proposal's cost does not grow with the data,
-    because the segments come from a pool that is drawn once."""
+    """Proposes clips from a pool that is drawn once, so a proposal's cost does not grow with the
+    data."""
 
-    def __init__(self, data: Transitions, length: int, rng: np.random.Generator) -> None:
+    def __init__(self, data: Transitions, pool: Pool, rng: np.random.Generator) -> None:
         self._data = data = data.with_past(0)
-        self._starts = np.unique(random_starts(data, POOL_SEGMENTS, length, rng))
+        self.pool = pool
         self._basis = Basis.draw(data, with_relations(data), rng)
-        pool = data.inputs(self._starts[:, None] + np.arange(length))
-        self._sums = self._basis.sums(pool, np.ones(pool.shape[:2], bool))
+        counted = SEGMENT_LENGTH if np.ptp(pool.lengths) else pool.lengths[0]
+        clips = (data.inputs(rows)[None] for rows in map(slice, pool.starts, pool.ends))
+        self._sums = np.vstack(
+            [self._basis.sums(c, np.full(c.shape[:2], counted / c.shape[1])) for c in clips]
+        )
 
     def learn(self, preferences: Preferences, rng: np.random.Generator) -> PoolPosterior | None:
         """From labels of any kind. None while there are too few to choose by."""
@@ -67,17 +70,18 @@ class ActiveSampler:
         self, posterior: PoolPosterior | None, asked: set[frozenset[int]], rng: np.random.Generator
     ) -> np.ndarray | None:
         """The first rows [2], in random order, of the most informative pair that is not in `asked`;
-        of a random one without a `posterior`. None if there seems to be none left."""
-        pairs = rng.integers(len(self._starts), size=(CANDIDATE_PAIRS, 2))
-        pairs = pairs[pairs[:, 0] != pairs[:, 1]]
+        of a random one without a `posterior`. Its clips share no step. None if none is left."""
+        starts = self.pool.starts
+        pairs = rng.integers(len(starts), size=(CANDIDATE_PAIRS, 2))
+        pairs = pairs[self.pool.ends[pairs].min(axis=1) <= starts[pairs].max(axis=1)]
         if posterior is not None:
             pairs = pairs[np.argsort(-information_gain(posterior.answers(*pairs.T)))]
-        fresh = (pair for pair in self._starts[pairs] if frozenset(pair.tolist()) not in asked)
+        fresh = (pair for pair in starts[pairs] if frozenset(pair.tolist()) not in asked)
         return next(fresh, None)
 
     def probability(self, posterior: PoolPosterior, starts: np.ndarray) -> float:
         """That the answer to a proposed pair will be "second"."""
-        return float(posterior.answers(*np.searchsorted(self._starts, starts)).mean())
+        return float(posterior.answers(*np.searchsorted(self.pool.starts, starts)).mean())
 
 
 def active_preferences(
@@ -90,7 +94,7 @@ def active_preferences(
 ) -> Preferences:
     """As `scripted_preferences`, but each pair is chosen in the light of the answers so far."""
     check_label_count(count, length)
-    sampler = ActiveSampler(data, length, rng)
+    sampler = ActiveSampler(data, Pool.of_clips(data, length, rng), rng)
     wrong = draw_mistakes(count, mistake_rate, rng)
     starts = np.zeros((2, count), np.int64)
     labels = np.zeros(count)

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from lease_envs.data.transitions import Transitions
+from lease_envs.feedback.pairs import SUCCESS, Preferences
 from lease_envs.learning.rewards.reward import Reward
 
 Reason = Literal["none", "failure", "success", "both", "unknown"]
@@ -37,6 +38,7 @@ class Ending(NamedTuple):
 
 
 BY_LABELS = "the labels"
+BY_FLAGS = "the success flags"
 BY_TRANSFORM = "--reward-transform"
 UNKNOWN = Ending("unknown", "nothing")
 
@@ -59,9 +61,22 @@ def stated_ending(data: Transitions, transform: str | None) -> Ending | None:
     return logged
 
 
-def find_ending(data: Transitions, reward: Reward, transform: str | None = None) -> Ending:
-    """As stated, or else by where the last steps stand among all others under `reward`."""
-    if stated := stated_ending(data, transform):
+def flagged_ending(data: Transitions, labels: Preferences) -> Ending | None:
+    """By the success flags of clips that terminate. None if there are too few to say."""
+    lasts = labels.first[np.arange(len(labels)), labels.lengths - 1]
+    flagged = (labels.label_scales == SUCCESS) & data.terminations[lasts]
+    if labels.grades is None or flagged.sum() < MIN_ENDS:
+        return None
+    if np.ptp(flags := labels.grades[flagged]):
+        return UNKNOWN  # A few examples cannot tell which of the other ends are which.
+    return Ending("success" if flags[0] else "failure", BY_FLAGS)
+
+
+def find_ending(
+    data: Transitions, reward: Reward, labels: Preferences, transform: str | None = None
+) -> Ending:
+    """As stated or flagged, or else by where the last steps stand among all under `reward`."""
+    if stated := stated_ending(data, transform) or flagged_ending(data, labels):
         return stated
     rows = data.spread_rows(10_000)
     ends = np.flatnonzero(data.terminations)

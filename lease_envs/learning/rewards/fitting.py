@@ -9,6 +9,7 @@ from lease_envs.base.errors import LeaseError
 from lease_envs.data.features import Features
 from lease_envs.data.roles.finding import find_roles
 from lease_envs.data.transitions import Transitions
+from lease_envs.feedback.imagined import NO_IMAGINED, ImaginedLabels
 from lease_envs.feedback.pairs import Preferences, SegmentPairs
 from lease_envs.learning.rewards import bayesian_training
 from lease_envs.learning.rewards.endings import TRANSFORMS, find_ending
@@ -45,12 +46,17 @@ def fit_reward(
     states = data.with_past(features.channels.memory)
     reward = pretrain(states, labels.segments(states), resolved, features)
     if resolved.reward.reward_transform is None:
-        reason = find_ending(states, reward).reason
+        reason = find_ending(states, reward, labels).reason
         reward = reward.transformed(states, TRANSFORMS[reason])
     return reward
 
 
-def choose_features(data: Transitions, labels: Preferences, settings: Settings) -> Features:
+def choose_features(
+    data: Transitions,
+    labels: Preferences,
+    settings: Settings,
+    imagined: ImaginedLabels = NO_IMAGINED,
+) -> Features:
     """What the reward is to see. Among so many relations some fit by chance, so they are kept only
     if they predict labels that they were not fitted to. With a change among them, the features'
     channels have a memory of at least one step."""
@@ -60,7 +66,7 @@ def choose_features(data: Transitions, labels: Preferences, settings: Settings) 
     states = data.with_past(0 if data.channels.memory == 0 or data.discrete else 1)
     every = with_relations(states)
     every = with_changes(states, every) if states.has_past else every
-    pairs = labels.segments(states)
+    pairs = imagined.after(labels.segments(states), states)
     shares = feature_shares(
         pretrain(states, pairs, settings, every), states, settings.stream("inputs")
     )

@@ -40,7 +40,8 @@ def advise(labels: int, steadiness: float | None, checks: Checks) -> Advice:
         return Advice(False, "Keep going: it is too early to tell", checks.text)
     evidence = f"{checks.text} The latest labels reordered {1 - steadiness:.0%} of pairs."
     if checks.made >= MIN_CHECKS and checks.above_chance < HOPEFUL:
-        return Advice(False, "The reward cannot predict your answers", evidence)
+        cause = "If they are consistent, the logs may lack a channel that you judge by."
+        return Advice(False, "The reward cannot predict your answers", f"{cause} {checks.text}")
     if steadiness < STEADY:
         return Advice(False, "More labels will help: the reward is still changing", evidence)
     if checks.above_chance < SURE:

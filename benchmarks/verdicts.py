@@ -1,0 +1,93 @@
+"""The verdicts and choices of the field and walker benchmarks, against the real scores."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from benchmarks.field.table import SPOILED
+from benchmarks.records import Row, read_entries
+from lease_agents.improve import CLONE
+
+BETTER = "better than the logs"
+LARGE_GAIN = 10
+NORMALISED = ("dmsd", "rocket", "safety-cheetah", "pipe")
+"""With the walkers, these score in points. For the others a point is 1% of the logs' score."""
+
+
+@dataclass(frozen=True)
+class Run:
+    gains: dict[str, float]
+    """Each candidate's real score less the logs', in points."""
+    candidates: dict[str, dict[str, Any]]
+    chosen: str
+
+    @classmethod
+    def of(cls, entry: dict[str, Any], logs: float, point: float) -> "Run":
+        found = entry["candidates"]
+        gains = {name: (candidate["score"] - logs) / point for name, candidate in found.items()}
+        return cls(gains, found, entry["chosen"])
+
+    @property
+    def rank_correlation(self) -> float:
+        estimates = [candidate["estimate"] for candidate in self.candidates.values()]
+        ranks = np.argsort(np.argsort([estimates, [*self.gains.values()]]))
+        return float(np.corrcoef(ranks)[0, 1])
+
+
+def _groups() -> dict[str, list[Run]]:
+    groups = defaultdict(list)
+    for key, entry in read_entries("field").items():
+        name = key.split("/")[0]
+        logs = entry["logs"]["score"]
+        point = 1 if name.startswith(NORMALISED) else abs(logs) / 100
+        groups["Spoiled rewards" if name in SPOILED else "Field"].append(Run.of(entry, logs, point))
+    for entry in read_entries("improve").values():
+        if "candidates" in entry:
+            groups["Walkers"].append(Run.of(entry, entry["logs"], 1))
+    return {
+        **dict(sorted(groups.items())),
+        "**All**": [r for runs in groups.values() for r in runs],
+    }
+
+
+def _record(runs: list[Run], field: str) -> Row:
+    said = [
+        (candidate[field] == BETTER, run.gains[name])
+        for run in runs
+        for name, candidate in run.candidates.items()
+        if field in candidate
+    ]
+    false = [gain <= 0 for better, gain in said if better]
+    found = [better for better, gain in said if gain >= LARGE_GAIN]
+    return str(len(said)), f"{sum(false)} of {len(false)}", f"{sum(found)} of {len(found)}"
+
+
+def verdicts() -> Iterator[Row]:
+    yield "Runs", "By", "Candidates", '"Better" was false', "Gains of 10 points called better"
+    for title, runs in _groups().items():
+        for by, field in (("estimate", "verdict"), ("check", "check")):
+            if (record := _record(runs, field))[0] != "0":
+                yield title, by, *record
+
+
+def choices() -> Iterator[Row]:
+    yield (
+        "Runs",
+        "Number",
+        "Rank correlation",
+        "Kept less the clone, at worst",
+        "Best less the kept, on average",
+    )
+    for title, runs in _groups().items():
+        ranked = [run.rank_correlation for run in runs if len(run.gains) > 2]
+        yield (
+            title,
+            str(len(runs)),
+            f"{fmean(ranked):.2f} ({len(ranked)} runs)" if ranked else "",
+            f"{min(run.gains[run.chosen] - run.gains[CLONE] for run in runs):.1f}",
+            f"{fmean(max(run.gains.values()) - run.gains[run.chosen] for run in runs):.1f}",
+        )

@@ -1,0 +1,123 @@
+"""Which channels share a plot, and in which order: as the user says, or as their roles do."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from lease_envs.apps.player.channels import columns_named
+from lease_envs.base.errors import LeaseError
+from lease_envs.base.text import suggestion
+from lease_envs.data.roles.layout import actuators, planar_pairs
+from lease_envs.data.transitions import Transitions
+
+USUAL_PANELS = 4
+MAX_PANELS = 6
+
+
+@dataclass(frozen=True)
+class Panel:
+    kind: Literal["trend", "gap", "path"]
+    """A gap has a measurement and its set point. A path has x and y, of one thing or several."""
+    columns: tuple[int, ...]
+    title: str = ""
+    """By default its channels' names."""
+    shown: bool = False
+
+
+def _trend(data: Transitions, columns: Sequence[int]) -> Panel:
+    """A measurement brings its set point."""
+    for loop in data.channels.setpoints.items():
+        if {*columns} in ({loop[0]}, {*loop}):
+            return Panel("gap", loop)
+    return Panel("trend", tuple(columns))
+
+
+def _together(data: Transitions, text: str) -> Panel | None:
+    """Of A+B, X:Y, or X:Y+U:V."""
+    parts = [part.strip() for part in re.split("[+,]", text)]
+    if all(named := [columns_named(data, part) for part in parts]):
+        return _trend(data, [column for columns in named for column in columns])
+    axes = [[columns_named(data, axis.strip()) for axis in part.split(":")] for part in parts]
+    if all([*map(len, pair)] == [1, 1] for pair in axes):
+        return Panel("path", tuple(axis[0] for pair in axes for axis in pair))
+    return None
+
+
+def _named(data: Transitions, text: str) -> list[Panel]:
+    # A name can hold an equals sign of its own.
+    for cut in [len(text), *(found.start() for found in re.finditer("=", text))]:
+        name = text[:cut].strip()
+        found = [_trend(data, [column]) for column in columns_named(data, name)]
+        if found := found or [*filter(None, [_together(data, name)])]:
+            return [replace(panel, title=text[cut + 1 :].strip()) for panel in found]
+    name = text.partition("=")[0].strip()
+    unknown = [part for part in re.split("[+,:]", name) if not columns_named(data, part.strip())]
+    name = unknown[0] if unknown else name
+    raise LeaseError(
+        f"There is no channel {name!r}. {suggestion(name, data.input_names)}Write NAME, A+B or "
+        f"X:Y, perhaps with =Title. A name is observation[N] with N up to "
+        f"{data.observations.shape[1] - 1}, action[N] with N up to {data.actions.shape[1] - 1}, "
+        f"or one of: {', '.join(data.input_names)}."
+    )
+
+
+def _chosen(data: Transitions, texts: Sequence[str]) -> list[Panel]:
+    listed = [panel for text in texts for panel in _named(data, text)]
+    under_a_gap = [panel.columns[1:] for panel in listed if panel.kind == "gap"]
+    unique = {(panel.kind, panel.columns): panel for panel in listed}
+    return [panel for panel in unique.values() if panel.title or panel.columns not in under_a_gap]
+
+
+def _by_roles(data: Transitions, main: Sequence[int]) -> Iterator[Panel]:
+    """What matters, most of all first."""
+    channels = data.channels
+    loops = sorted(channels.setpoints, key=lambda column: column not in main)
+    driven = actuators(data)
+    for column in loops:
+        yield _trend(data, [column])
+        if column in driven:
+            yield Panel("trend", (len(channels.readings) + driven[column],))
+    if pairs := planar_pairs(data):
+        yield Panel("path", tuple(column for pair in pairs for column in pair))
+    for column in (*channels.kept, *main, *channels.turns):
+        yield _trend(data, [column])
+
+
+def _liveliest(data: Transitions) -> list[int]:
+    """Readings before actions, and none that is idle or follows from others."""
+    described = (*data.channels.readings, *data.channels.actions)
+    spans = np.ptp(np.quantile(data.inputs(data.spread_rows(20_000)), [0.01, 0.99], axis=0), axis=0)
+    useful = [i for i, c in enumerate(described) if spans[i] and not (c.idle or c.terms)]
+    return sorted(useful, key=lambda i: (described[i].role == "action", -spans[i]))
+
+
+def _usual(data: Transitions, main: Sequence[int], count: int) -> list[Panel]:
+    found: list[Panel] = []
+
+    def is_new(column: int) -> bool:
+        return all(column not in panel.columns for panel in found)
+
+    for panel in _by_roles(data, main):
+        found += [panel] * is_new(panel.columns[0])
+    if data.channels.setpoints:
+        return found[:MAX_PANELS]
+    if found and found[0].kind == "path":
+        return found[:count]
+    others = [*filter(is_new, _liveliest(data))][: max(count - len(found), 0)]
+    return (found + [_trend(data, [column]) for column in sorted(others)])[:count]
+
+
+def panels(
+    data: Transitions, chosen: Sequence[str], main: Sequence[int], count: int = USUAL_PANELS
+) -> list[Panel]:
+    """Those to show, and then a hidden one for each channel that has no plot of its own.
+
+    Without `chosen`, about `count` follow from the roles and the reward's `main` inputs.
+    """
+    shown = _chosen(data, chosen) if chosen else _usual(data, main, count)
+    plotted = {column for panel in shown if panel.kind != "path" for column in panel.columns}
+    hidden = [column for column in range(len(data.input_names)) if column not in plotted]
+    return [*(replace(panel, shown=True) for panel in shown), *(_trend(data, [c]) for c in hidden)]

@@ -1,0 +1,37 @@
+// Scales with round ends, and numbers as they are written on them.
+
+const LEAST_SHARE = 0.02; // A scale covers this share of a channel's range, so noise stays small.
+
+function roundStep(span, count) {
+  const power = 10 ** Math.floor(Math.log10(span / count));
+  return power * [1, 2, 5, 10].find((factor) => power * factor * count >= span);
+}
+
+export class Scale {
+  constructor(values, usualSpan) {
+    const least = values.reduce((a, b) => Math.min(a, b));
+    const most = values.reduce((a, b) => Math.max(a, b));
+    const span = Math.max(most - least, LEAST_SHARE * usualSpan) || Math.abs(most) / 10 || 1;
+    const middle = (least + most) / 2;
+    this.step = roundStep(span, 12);
+    this.low = Math.floor((middle - span / 2) / this.step + 1e-6) * this.step;
+    this.high = Math.ceil((middle + span / 2) / this.step - 1e-6) * this.step;
+  }
+
+  share(value) {
+    return (value - this.low) / (this.high - this.low);
+  }
+
+  // With `extra` more digits than its ends need.
+  written(value, extra = 0) {
+    const decimals = Math.ceil(-Math.log10(this.step) - 1e-6) + extra;
+    const text = value.toFixed(Math.min(Math.max(decimals, 0), 50));
+    return Number(text) === 0 ? text.replace("-", "") : text;
+  }
+}
+
+export function timeTicks(duration) {
+  const step = roundStep(duration || 1, 4);
+  const count = Math.floor(duration / step + 1e-6) + 1;
+  return Array.from({ length: count }, (_, index) => Number((index * step).toPrecision(6)));
+}

@@ -1,0 +1,72 @@
+"""Which channels belong together in a picture. Nothing is learned from this."""
+
+import re
+
+import numpy as np
+
+from lease_envs.base.arrays import moments
+from lease_envs.data.transitions import Transitions
+
+MAX_PATHS = 3
+FOLLOWS = 0.9
+"""The correlation above which an action is a reading's target position."""
+_X = re.compile(r"(?<![A-Za-z])[xX](?![A-Za-z])|(?<=[a-z])X$")
+_NO_POSITION = re.compile(
+    r"vel|speed|acc|gyr|quat|rot|ori|ang|force|torque|(?<![a-z])[vdqw].?x", re.IGNORECASE
+)
+
+
+def _correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    left, right = ((values - moments(values)[0]) / moments(values)[1] for values in (first, second))
+    return left.T @ right / len(left)
+
+
+def actuators(data: Transitions) -> dict[int, int]:
+    """From each measurement with a set point to the action that answers most to their gap."""
+    loops = data.channels.setpoints
+    if not loops or data.discrete:
+        return {}
+    rows = data.spread_rows(20_000)
+    rows = rows[data.ages[rows] > 0]
+    steps = data.inputs(rows) - data.inputs(rows - 1)
+    gaps = steps[:, [*loops]] - steps[:, [*loops.values()]]
+    strengths = abs(_correlations(gaps, steps[:, -data.actions.shape[1] :]))
+    found = {}
+    for _ in range(min(strengths.shape)):
+        loop, action = np.unravel_index(strengths.argmax(), strengths.shape)
+        found[[*loops][loop]] = int(action)
+        strengths[loop] = -1
+        strengths[:, action] = -1
+    return found
+
+
+def planar_pairs(data: Transitions) -> list[tuple[int, int]]:
+    """Readings that are the x and y of something: by their names, or else by the actions."""
+    return (_by_name(data.channels.reading_names) or _by_targets(data))[:MAX_PATHS]
+
+
+def _by_name(names: tuple[str, ...]) -> list[tuple[int, int]]:
+    pairs = []
+    for column, name in enumerate(names):
+        other = _X.sub(lambda found: "y" if found[0] == "x" else "Y", name)
+        if other != name and other in names and not _NO_POSITION.search(name):
+            pairs.append((column, names.index(other)))
+    return pairs
+
+
+def _by_targets(data: Transitions) -> list[tuple[int, int]]:
+    """Where two actions say where to go, two readings follow them. Other neighbours that roam the
+    same area are places too."""
+    if data.actions.shape[1] != 2 or data.discrete or data.channels.setpoints:
+        return []
+    rows = data.spread_rows(20_000)
+    readings = data.readings[rows]
+    actions = data.actions[rows]
+    low, high = np.quantile(readings, [0.01, 0.99], axis=0)
+    side = np.ptp(actions)
+    inside = (low > actions.min() - side / 10) & (high < actions.max() + side / 10)
+    places = np.flatnonzero(inside & (high - low > side / 4)).tolist()
+    places = [column for column in places if column not in data.channels.turns]
+    pairs = [(x, y) for x, y in zip(places[::2], places[1::2], strict=False) if y == x + 1]
+    follows = _correlations(readings, actions) > FOLLOWS
+    return pairs if any(follows[x, 0] and follows[y, 1] for x, y in pairs) else []
