@@ -102,21 +102,17 @@ def overworked(estimates: Estimates, build: Build) -> list[str]:
 
 
 def choose(estimates: Mapping[str, Estimate]) -> str:
-    """The clone, or the last candidate in turn that beats both it and the one kept until then.
+    """The clone, or the last candidate in turn that surely beats it, and beats the one kept so far.
 
-    The list begins with the most reliable. Among estimates that the judge cannot tell apart, the
-    highest is often just the most overrated.
+    The clone owes nothing to the model, so a gain that errors could give is none. The list begins
+    with the most reliable. Among estimates that the judge cannot tell apart, the highest is often
+    just the most overrated.
     """
     kept = CLONE
     for name, found in estimates.items():
-        if is_above_clone(found, estimates[CLONE]) and found.beats(estimates[kept]):
+        if found.surely_beats(estimates[CLONE]) and found.beats(estimates[kept]):
             kept = name
     return kept
-
-
-def is_above_clone(found: Estimate, clone: Estimate) -> bool:
-    """The clone owes nothing to the model, so a gain that the model's errors could give is none."""
-    return found.trusted and found.lead(clone) > found.allowance
 
 
 def why(name: str, estimates: Estimates, chosen: str, left_out: list[str]) -> str:
@@ -128,7 +124,7 @@ def why(name: str, estimates: Estimates, chosen: str, left_out: list[str]) -> st
         return "It works the actuators much harder than the logs do."
     if name != CLONE and not estimates[name].trusted:
         return "Its estimate cannot be trusted."
-    if name != CLONE and not is_above_clone(estimates[name], estimates[CLONE]):
+    if name != CLONE and not estimates[name].surely_beats(estimates[CLONE]):
         return "It is not clearly better than the clone."
     if estimates[chosen].beats(estimates[name]):
         return f"The judge finds {chosen} better."

@@ -8,12 +8,12 @@ from benchmarks.field.neorl2 import DMSD
 from benchmarks.field.plants import HEATERS, Heaters, Step, heater_loops
 from benchmarks.field.sets import record
 
-GENTLE_POWER = 75
-"""The logged loops pass it in about one step of 300, so hardly any labelled clip does."""
+GENTLE_POWER = 80
+"""The logged loops pass it in about one step of 600, so hardly any labelled clip does."""
 
 
 def wear(powers: np.ndarray) -> np.ndarray:
-    return 0.8 * np.maximum(powers - GENTLE_POWER, 0).mean(axis=-1)
+    return 6 * np.maximum(powers - GENTLE_POWER, 0).mean(axis=-1)
 
 
 class GentleHeaters(Heaters):

@@ -154,3 +154,9 @@ def column_range(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     low, high = wide.min(0, initial=np.inf), wide.max(0, initial=-np.inf)
     low, high = (np.vstack([side.reshape(64, width), values[whole:]]) for side in (low, high))
     return low.min(axis=0), high.max(axis=0)
+
+
+def squared_distances(x: Array, points: np.ndarray) -> Array:
+    xp = namespace(x)
+    own = xp.sum(x * x, axis=1, keepdims=True)
+    return xp.maximum(own + x @ (-2 * points.T) + (points * points).sum(1), 0)

@@ -22,6 +22,7 @@ from lease_envs.learning.devices import choose_device
 from lease_envs.learning.judging.episodes import judged_length
 from lease_envs.learning.judging.estimates import Estimates
 from lease_envs.learning.judging.judge import Judge
+from lease_envs.learning.judging.rivals import Rivals
 from lease_envs.learning.judging.training import fit_judge, judge_settings
 from lease_envs.learning.judging.trials import Trial, compare_trial
 from lease_envs.learning.policies.cloning import Imitator, Network
@@ -63,6 +64,7 @@ def judge_of(build: Build, device: torch.device) -> Judge:
         imitator=Imitator(build.states, part(Network, "imitator"), arrays["styles"]),
         held_out=arrays["held_out"],
         length=judged_length(build.states, build.max_episode_steps),
+        rivals=Rivals.of(build.reward, build.states, build.preferences, build.imagined_labels),
         reward_doubt=build.reward_doubt,
     )
 

@@ -75,7 +75,7 @@ class ImaginedLabels:
         """`labelled`, and then these pairs with the past that `states` have."""
         if not len(self):
             return labelled
-        pairs = [self._learned_steps(pair, states) for pair in range(len(self))]
+        pairs = [self._thinned(pair, states) for pair in range(len(self))]
         lengths = np.array([[*map(len, pair)] for pair in pairs]).T
         longest = max(lengths.max(), labelled.first.shape[1])
 
@@ -94,7 +94,12 @@ class ImaginedLabels:
             scales=np.r_[labelled.label_scales, np.full(len(self), PAIR)],
         )
 
-    def _learned_steps(self, pair: int, states: Transitions) -> list[np.ndarray]:
+    def learned_steps(self, states: Transitions) -> np.ndarray:
+        """Those of all imagined episodes, one after the other."""
+        episodes = (self._thinned(pair, states)[IMAGINED] for pair in range(len(self)))
+        return np.vstack([states.inputs(slice(0)), *episodes])
+
+    def _thinned(self, pair: int, states: Transitions) -> list[np.ndarray]:
         stride = max(self.lengths[pair].max() / LEARNED_STEPS, 1)
         sides = []
         for side in (LOGGED, IMAGINED):

@@ -24,6 +24,7 @@ from lease_envs.builds.evaluation import judge_of
 from lease_envs.integrations.d3rlpy import to_d3rlpy
 from lease_envs.learning.devices import CPU
 from lease_envs.learning.judging.episodes import calibrate, judged_length, logged_episodes
+from lease_envs.learning.judging.rivals import Rivals
 from tests import toy
 from tests.agents.test_agents import train
 
@@ -182,3 +183,27 @@ def test_a_run_without_a_simulator_ends_in_an_estimate_that_is_never_a_score(cap
     cli.main(["evaluate", "toy", result["folder"]])
     row = capsys.readouterr().out.splitlines()[3]
     assert row.startswith(result["folder"]) and f"{expected.value:.1f}" in row
+
+
+def test_a_gain_on_steps_unlike_any_labelled_clip_is_not_counted():
+    stored = load_build("toy")
+    heights = stored.data.observations[:, 1]
+    labels = stored.preferences
+    low = labels[(np.maximum(heights[labels.first], heights[labels.second]) < 1000.5).all(axis=1)]
+    rivals = Rivals.of(stored.reward, stored.states, low, stored.imagined_labels)
+    rivals = replace(rivals, squared_radius=judge_of(stored, CPU).rivals.squared_radius)
+    steps = stored.data.inputs(np.argsort(heights)[-10:])
+    assert rivals.unlabelled_gain(steps) == pytest.approx(rivals.gains(steps).mean(), rel=0.01)
+    assert rivals.unlabelled_gain(stored.data.inputs(low.first[0])) == 0
+
+
+def test_a_gain_that_rival_rewards_dispute_is_neither_better_nor_chosen():
+    judge = judge_of(load_build("toy"), CPU)
+    policies = {"up": push(2.5, 3.2), "still": push(2.5, 2.5)}
+    sure = judge(policies)
+    assert sure["up"].verdict == "better than the logs" and sure["up"].surely_beats(sure["still"])
+    judge.rivals.reward.model.weights[::2] *= 3
+    judge.rivals.reward.model.weights[1::2] *= -1
+    found = judge(policies)
+    assert found["up"].value == sure["up"].value and found["up"].verdict == "cannot tell"
+    assert found["up"].beats(found["still"]) and not found["up"].surely_beats(found["still"])

@@ -17,6 +17,7 @@ from lease_envs.learning.world.model import WorldModel
 MAX_EPISODE_STEPS = 2000
 NOISE_SCALES = np.array([0, 0.3, 0.6, 1], np.float32)
 CALIBRATION_EPISODES = 60
+PROBE_EVERY = 10
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Episodes:
     """[N, T]: which steps were taken."""
     succeeded: np.ndarray
     """[N]"""
+    probes: np.ndarray | None = None
+    """One imagined step in `PROBE_EVERY`, with its past and its action."""
 
 
 def judged_length(data: Transitions, limit: int) -> int:
@@ -105,6 +108,7 @@ def imagine(
     returns = np.zeros(len(episodes))
     observations = []
     actions = []
+    probes = []
     steps: list[np.ndarray] = []
     while running.any() and len(steps) < length:
         seen = states.cpu().numpy()
@@ -112,6 +116,8 @@ def imagine(
         step = world.step(states, wanted, generator, rows=rows)
         observations.append(seen[:, : len(data.channels.readings)])
         actions.append(step.transition.actions.cpu().numpy())
+        probed = running & ((np.arange(len(running)) + len(steps)) % PROBE_EVERY == 0)
+        probes.append(np.hstack([seen[probed], actions[-1][probed]]))
         steps.append(running)
         returns += step.rewards.cpu().numpy() * running
         ended = step.terminations.cpu().numpy() & running
@@ -129,6 +135,7 @@ def imagine(
         actions=np.stack(actions, axis=1),
         steps=np.stack(steps, axis=1),
         succeeded=succeeded,
+        probes=np.vstack(probes),
     )
 
 

@@ -14,6 +14,9 @@ WORSE = "worse than the logs"
 UNKNOWN = "cannot tell"
 NINE_IN_TEN = 1.28
 """Standard errors."""
+RIVAL_DEVIATIONS = 3
+"""A gain must be this many of its deviations over the reward's members. Two is too few: they share
+one form, and agree with each other more than with the person."""
 MAX_SHOWN_TRAVELS = 4
 
 
@@ -63,6 +66,8 @@ class Estimate:
     )
     """[valuations, members, episodes]. Where nobody knows why episodes end, there are two
     valuations: with an end as a failure, and as a success."""
+    rivals: np.ndarray = field(default_factory=lambda: np.zeros(2), repr=False, compare=False)
+    """Its gain over the logs, under each member of the reward."""
 
     @property
     def trusted(self) -> bool:
@@ -80,6 +85,11 @@ class Estimate:
     def beats(self, other: "Estimate") -> bool:
         """Whether the judge supports this policy over another."""
         return self.trusted and self.lead(other) > 0
+
+    def surely_beats(self, other: "Estimate") -> bool:
+        """`beats`, by more than the errors of the model and of the reward could give."""
+        doubt = RIVAL_DEVIATIONS * float((self.rivals - other.rivals).std(ddof=1))
+        return self.trusted and self.lead(other) > self.allowance + doubt
 
     def effort(self, other: "Estimate") -> float:
         """How many times as far as the other's its actuators travel, on their average."""

@@ -8,11 +8,12 @@ import torch
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.features import Features
-from lease_envs.data.transitions import Act, Transitions
+from lease_envs.data.transitions import Act, Transitions, spread
 from lease_envs.learning.devices import CPU
 from lease_envs.learning.judging.episodes import Episodes, imagine, logged_episodes, valuations
 from lease_envs.learning.judging.estimates import (
     BETTER,
+    RIVAL_DEVIATIONS,
     UNKNOWN,
     WORSE,
     Estimate,
@@ -21,6 +22,7 @@ from lease_envs.learning.judging.estimates import (
     chance,
 )
 from lease_envs.learning.judging.measures import Measure, measures, standard_error
+from lease_envs.learning.judging.rivals import Rivals
 from lease_envs.learning.policies.cloning import Imitator
 from lease_envs.learning.policies.coverage import Coverage
 from lease_envs.learning.world.model import WorldModel
@@ -32,8 +34,7 @@ MAX_UNFAMILIAR = 0.3
 TOLERANCE = 0.15
 """By how much of a logged episode's return or length the judge may miss, beyond chance."""
 MIN_HELD_OUT = 2
-CHECK_EVERY = 10
-"""Of a policy's steps, one in this many is tested for lying outside the data."""
+MAX_PROBES = 4096
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class Judge:
     held_out: np.ndarray
     length: int
     """Of its episodes, at most."""
+    rivals: Rivals | None = None
+    """Estimates need them, and training does not."""
     reward_doubt: str = ""
 
     @property
@@ -150,6 +153,9 @@ class Judge:
         )
 
     def _estimate(self, episodes: Episodes, baseline: _Baseline) -> Estimate:
+        assert episodes.probes is not None and self.rivals is not None
+        probes = episodes.probes[spread(len(episodes.probes), MAX_PROBES)]
+        length = float(episodes.lengths.mean())
         by_member = (self.world.dynamics.size, EPISODES)
         valued = self._valuations(episodes).reshape(-1, *by_member)
         logged = self._valuations(baseline.logs)
@@ -157,11 +163,11 @@ class Judge:
         if self.world.ends.reason != "none":
             # A model errs most in when episodes end, and passes its check with this much.
             allowance += TOLERANCE * float(abs(logged.mean(axis=1)).min())
-        verdicts = {
-            _verdict(returns, usual, allowance)
-            for returns, usual in zip(valued, logged, strict=True)
-        }
-        unfamiliar = self._unfamiliar(episodes)
+        rivals = length * self.rivals.gains(probes)
+        doubt = RIVAL_DEVIATIONS * rivals.std(ddof=1) + length * self.rivals.unlabelled_gain(probes)
+        gains = valued - self._valuations(baseline.own_logs).reshape(valued.shape)
+        verdicts = {_verdict(gain, baseline.episodes, allowance, doubt) for gain in gains}
+        unfamiliar = self._unfamiliar(probes)
         reason = baseline.doubt
         if not reason and unfamiliar > MAX_UNFAMILIAR:
             reason = f"{unfamiliar:.0%} of its steps lie outside the data."
@@ -172,7 +178,7 @@ class Judge:
             value=value,
             low=value - half_width,
             high=value + half_width,
-            length=float(episodes.lengths.mean()),
+            length=length,
             unfamiliar=unfamiliar,
             verdict=verdicts.pop() if len(verdicts) == 1 and not reason else UNKNOWN,
             reason=reason,
@@ -182,14 +188,12 @@ class Judge:
             measures=self._measures(episodes),
             imagined=_cases(episodes, baseline),
             returns=valued,
+            rivals=rivals,
         )
 
-    def _unfamiliar(self, episodes: Episodes) -> float:
-        tested = slice(CHECK_EVERY // 2, None, CHECK_EVERY)
-        readings = episodes.observations[:, tested][episodes.steps[:, tested]]
-        if not len(readings):
-            return 0.0
-        features = Features.of_readings(self._data.channels)(readings)
+    def _unfamiliar(self, probes: np.ndarray) -> float:
+        channels = self._data.channels
+        features = Features.of_readings(channels)(probes[:, : len(channels.readings)])
         return float((Coverage.of(self._data).familiarity(features) < 0.5).mean())
 
     def _checked(self, name: str, policy: Act) -> Act:
@@ -274,7 +278,13 @@ def _cases(episodes: Episodes, baseline: _Baseline) -> list[Imagined]:
     ]
 
 
-def _verdict(returns: np.ndarray, logged: np.ndarray, allowance: float) -> str:
-    gain = returns.mean() - logged.mean()
-    needed = 2 * np.hypot(chance(returns), standard_error(logged)) + allowance
-    return BETTER if gain > needed else WORSE if gain < -needed else UNKNOWN
+def _verdict(gains: np.ndarray, starts: np.ndarray, allowance: float, doubt: float) -> str:
+    """`gains` [members, episodes] are over the logged episodes `starts`, which may repeat.
+
+    `doubt` is the reward's. A warning need not be so sure, so only a gain has to exceed it.
+    """
+    _, same, counts = np.unique(starts, return_inverse=True, return_counts=True)
+    error = max(chance(gains), standard_error(np.bincount(same, gains.ravel()) / counts))
+    needed = 2 * error + allowance
+    gain = gains.mean()
+    return BETTER if gain > needed + doubt else WORSE if gain < -needed else UNKNOWN

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from lease_envs.base.arrays import Array, chunks, moments, namespace
+from lease_envs.base.arrays import Array, chunks, moments, namespace, squared_distances
 from lease_envs.data.features import Features
 from lease_envs.data.transitions import Transitions
 
@@ -45,7 +45,7 @@ class Coverage:
                 [self.familiarity(features[r]) for r in chunks(len(features), 4096)]
             )
         standardised = ((features - self.mean) / self.std).clip(-1e4, 1e4)
-        nearest = xp.min(_squared_distances(standardised, self.points), axis=1)
+        nearest = xp.min(squared_distances(standardised, self.points), axis=1)
         return xp.exp(nearest * (-np.log(2, dtype=np.float32) / self.radius**2))
 
 
@@ -57,13 +57,13 @@ def _cover(data: Transitions) -> Coverage:
         (features(data.readings[rows]) - mean) / std for rows in (seed_rows, probe_rows, pool_rows)
     )
     count = min(NEIGHBOURS, len(pool))
-    points = pool[_squared_distances(seeds, pool).argpartition(count - 1)[:, :count]].mean(axis=1)
+    points = pool[squared_distances(seeds, pool).argpartition(count - 1)[:, :count]].mean(axis=1)
     own = data.episode_of_row[seed_rows]
     others = data.episode_of_row[probe_rows]
     if len(np.unique(own)) < 3:  # Too few episodes to tell from, so each tenth counts as one.
         own = 10 * seed_rows // len(data)
         others = 10 * probe_rows // len(data)
-    squares = np.where(others[:, None] == own, np.inf, _squared_distances(probes, points))
+    squares = np.where(others[:, None] == own, np.inf, squared_distances(probes, points))
     radius = np.quantile(np.nan_to_num(squares.min(axis=1), posinf=1), 0.99) ** 0.5
     return Coverage(points, np.array([max(radius, 0.01)], np.float32), mean, std).blurred()
 
@@ -71,9 +71,3 @@ def _cover(data: Transitions) -> Coverage:
 def _seed(points: np.ndarray) -> list[int]:
     """From what no file holds, so that the moves cannot be drawn again and undone."""
     return points.view(np.uint32).ravel()[:: points.size // 64 + 1].tolist()
-
-
-def _squared_distances(x: Array, points: np.ndarray) -> Array:
-    xp = namespace(x)
-    own = xp.sum(x * x, axis=1, keepdims=True)
-    return xp.maximum(own + x @ (-2 * points.T) + (points * points).sum(1), 0)
