@@ -1,72 +1,96 @@
 """Take the docs' pictures of the labelling page and the report, in Chromium.
 
-python -m benchmarks.pictures
+    python -m benchmarks.pictures
+
+They show the field benchmark's heaters, and reuse its build and its run if there are any.
 """
 
+import contextlib
 import io
 import shutil
 import tempfile
 import threading
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 from playwright.sync_api import Page, sync_playwright
 
 import lease_envs
+from benchmarks.field import job
+from benchmarks.field.plants import HEATERS
 from benchmarks.records import ROOT
+from lease_agents import improve
 from lease_envs.apps.labelling.launch import prepare
 from lease_envs.apps.report.page import write_report
 
 IMAGES = ROOT / "docs" / "images"
-TASK = "hopper-medium-expert"
-SPEED = 5
-CHANNELS = [f"{SPEED}=Forward speed (m/s)", "0=Height (m)"]
+FOLDER = Path("runs/field/heaters-21-2.5-1")
+SEED = 21
+ANSWERS = 45
 READY = "body[aria-busy=false]"
 
 
-def capture(page: Page, width: int) -> Image.Image:
-    image = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
-    return image.resize((width, width * image.height // image.width), Image.Resampling.LANCZOS)
-
-
-def labelling(page: Page, folder: Path) -> None:
-    """A script answers by speed; the pictures show the pairs after its first 45 answers."""
-    server = prepare(TASK, labels=folder / "labels.csv", chosen_channels=CHANNELS, seed=0).listen(
-        "127.0.0.1", 0
+def with_units(data: lease_envs.Transitions) -> lease_envs.Transitions:
+    """As the header and the time column of a table would give them."""
+    channels = replace(
+        data.channels,
+        readings=tuple(replace(channel, unit="°C") for channel in data.channels.readings),
+        actions=tuple(replace(channel, unit="%") for channel in data.channels.actions),
     )
+    return replace(data, channels=channels.as_stated(), rate=1 / 5)
+
+
+def save(page: Page, name: str) -> None:
+    Image.open(io.BytesIO(page.screenshot())).convert("RGB").save(IMAGES / name, quality=90)
+
+
+def labelling(page: Page, data: lease_envs.Transitions) -> None:
+    """The pair after a script's first answers."""
+    server = prepare("heaters-page", dataset=data, seed=0).listen("127.0.0.1", 0)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    page.set_viewport_size({"width": 1160, "height": 680})
+    page.set_viewport_size({"width": 1160, "height": 720})
     with page.expect_response("**/api/pair*") as reply:
         page.goto(f"http://127.0.0.1:{server.socket.getsockname()[1]}")
-    frames = []
-    for count in range(48):
+    assert HEATERS.teacher is not None
+    for _ in range(ANSWERS):
         page.wait_for_selector(READY)
-        for step in range(0, 50, 2) if count >= 45 else ():
-            page.locator(".scrub").fill(str(step))
-            page.wait_for_timeout(40)
-            frames.append(capture(page, 760))
-        first, second = (sum(clip["values"][SPEED]) for clip in reply.value.json()["clips"])
+        clips = (np.transpose(clip["values"]) for clip in reply.value.json()["clips"])
+        first, second = (HEATERS.teacher(clip[:, :4], clip[:, 4:]).sum() for clip in clips)
         with page.expect_response("**/api/answer*") as reply:
             page.keyboard.press("1" if first > second else "2")
     page.wait_for_selector(READY)
-    page.screenshot(path=IMAGES / "labelling.png")
-    frames[0].save(
-        IMAGES / "labelling.webp", save_all=True, append_images=frames[1:], duration=66, loop=0
-    )
+    save(page, "labelling.webp")
     server.shutdown()
 
 
-def report(page: Page, folder: Path) -> None:
-    write_report(lease_envs.build(TASK).name, folder / "report.html", chosen_channels=CHANNELS)
-    page.set_viewport_size({"width": 920, "height": 1400})
-    page.goto((folder / "report.html").as_uri())
-    page.wait_for_timeout(800)
-    capture(page, 920).save(IMAGES / "report.webp", quality=85)
+def report(page: Page, name: str) -> None:
+    run = Path("runs/best")
+    lease_envs.check(name, run, teacher=HEATERS.teacher, mistake_rate=0.15)
+    write_report(name, path := Path("report.html"), [run])
+    page.set_viewport_size({"width": 920, "height": 1500})
+    page.goto(path.resolve().as_uri())
+    page.wait_for_selector("polyline")
+    save(page, "report.webp")
+
+
+def main() -> None:
+    build = job.make_build("heaters", HEATERS, HEATERS.logs(), SEED, FOLDER)
+    args = improve.Args(minutes=2.5, seed=SEED, workers=1, eval_episodes=0)
+    run = Path(job.improved(build, args, FOLDER)["folder"]).resolve()
+    data = with_units(build.data)
+    lease_envs.build(build.name, data, FOLDER / "labels.csv", seed=SEED)
+    with (
+        sync_playwright() as playwright,
+        tempfile.TemporaryDirectory() as scratch,
+        contextlib.chdir(scratch),
+    ):
+        shutil.copytree(run, "runs/best")
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        labelling(browser.new_page(), data)
+        report(browser.new_page(), build.name)
 
 
 if __name__ == "__main__":
-    IMAGES.mkdir(exist_ok=True)
-    with sync_playwright() as playwright, tempfile.TemporaryDirectory() as scratch:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        labelling(browser.new_page(), Path(scratch))
-        report(browser.new_page(), Path(scratch))
+    main()

@@ -11,6 +11,7 @@ import numpy as np
 import lease_envs
 from benchmarks.field.sets import Arrays, FieldSet, episode_ends
 from lease_agents import improve
+from lease_agents.results import Result
 
 TEST_PAIRS = 1000
 HEADER = ("first_episode", "first_start", "second_episode", "second_start", "length", "preferred")
@@ -80,20 +81,24 @@ def scoring_seed(seed: int) -> int:
     return 1_000_000 + 1000 * seed
 
 
-def run(name: str, chosen: FieldSet, args: improve.Args, folder: Path) -> dict[str, Any]:
+def improved(build: lease_envs.Build, args: improve.Args, folder: Path) -> Result:
     """`args` hold the seed and the budget. A run in `folder` that was stopped goes on."""
+    lease_envs.evaluate(build, {})  # The judge is trained before the clock starts.
+    run_folder = folder / "run"
+    args = replace(args, env_id=f"LEASE-{build.name}", run_folder=run_folder)
+    return improve.train(replace(args, resume=run_folder) if run_folder.exists() else args)
+
+
+def run(name: str, chosen: FieldSet, args: improve.Args, folder: Path) -> dict[str, Any]:
     logs = chosen.logs()
     started = time.monotonic()
     build = make_build(name, chosen, logs, args.seed, folder)
     build_seconds = time.monotonic() - started
-    lease_envs.evaluate(build, {})  # The judge is trained before the clock starts.
-    run_folder = folder / "run"
-    args = replace(args, env_id=f"LEASE-{build.name}", run_folder=run_folder)
-    result = improve.train(replace(args, resume=run_folder) if run_folder.exists() else args)
+    result = improved(build, args, folder)
 
     candidates = {}
     for title, estimate in result["candidates"].items():
-        own = run_folder / "candidates" / title
+        own = Path(result["folder"], "candidates", title)
         policy = build.guide if title == improve.CLONE else lease_envs.load_policy(own)
         candidates[title] = {
             "score": chosen.real_score(policy, scoring_seed(args.seed)),

@@ -19,7 +19,7 @@ from lease_envs.data.transitions import FAILED
 from lease_envs.feedback.imagined import ImaginedLabels
 from lease_envs.feedback.loading import LabelPaths, describe_source, label_paths, load_preferences
 from lease_envs.feedback.pairs import Preferences
-from lease_envs.learning.rewards.endings import BY_FLAGS, BY_LABELS, UNKNOWN
+from lease_envs.learning.rewards.endings import BY_TRANSFORM, TRANSFORMS
 from lease_envs.learning.rewards.fitting import check_labels
 
 MoreLabels = LabelPaths | Preferences | ImaginedLabels
@@ -28,9 +28,10 @@ MoreLabels = LabelPaths | Preferences | ImaginedLabels
 def stored_inputs(built: Build) -> BuildInputs:
     manifest = built.manifest
     settings = built.settings
-    inferred = built.ending.source in (BY_FLAGS, BY_LABELS, UNKNOWN.source)
-    if inferred and settings.reward.reward_transform != "raw":
-        settings = settings.updated(reward_transform=None)  # More labels may tell why episodes end.
+    reason, source = built.ending
+    is_derived = source != BY_TRANSFORM and settings.reward.reward_transform == TRANSFORMS[reason]
+    if is_derived and "structure" in manifest:
+        settings = settings.updated(reward_transform=None)  # What is added may give another reason.
     channels = built.channels
     if not channels.memory and "memory" not in channels.settled:
         channels = replace(channels, memory=None)  # More labels may mind an action's change.

@@ -10,7 +10,7 @@ from lease_envs.learning.world.model import WorldModel
 
 STARTS = 60
 STEP_SHARE = 0.1
-"""Of an action's range."""
+"""Of an action's range, rounded to one digit."""
 
 
 class Response(NamedTuple):
@@ -33,7 +33,8 @@ def step_responses(world: WorldModel, data: Transitions, steps: int) -> list[Res
         )
         return found.observations.reshape(-1, found.observations.shape[-1])
 
-    sizes = STEP_SHARE * (data.action_high - data.action_low)
+    ranges = data.action_high - data.action_low
+    sizes = np.array([f"{STEP_SHARE * width:.1g}" for width in ranges], np.float32)
     units = np.eye(len(sizes), dtype=np.float32)
     held = np.minimum(data.actions[rows], data.action_high - sizes)
     if data.discrete:

@@ -67,8 +67,8 @@ export class Player {
     if (clip.pictures) section.append(added(screen(clip, this.setup.canvas)));
     else if (clip.missing) section.append(make("p", { className: "screen missing" }, clip.missing));
 
-    const view = { channels: this.setup.channels, clips: this.clips, steps: this.steps };
     const shown = this.setup.panels.filter((panel) => panel.shown);
+    const view = { channels: this.setup.channels, panels: shown, clips: this.clips, steps: this.steps };
     const figures = shown.map((panel) => added((panel.kind === "path" ? path : trend)(clip, panel, view)));
     const lastTrend = shown.findLastIndex((panel) => panel.kind !== "path");
     if (lastTrend >= 0) figures.splice(lastTrend + 1, 0, timeAxis(this.steps, this.setup.seconds));

@@ -1,9 +1,10 @@
 // A panel of a clip as a figure. Each comes with `paint`, which moves it to a step.
 import { atStep, make, makeSvg } from "./elements.js";
-import { Scale, timeTicks } from "./scales.js";
+import { Scale, extremes, timeTicks } from "./scales.js";
 
 const SIZE = 1000;
 const COLOURS = 4;
+const ALIKE = 3; // The greatest ratio between ranges of like size.
 
 export function panelName(panel, channels) {
   const names = panel.columns.map((column) => channels[column].key);
@@ -29,19 +30,27 @@ function legend(entries) {
   return entries.map(([name, className]) => make("small", { className: `key ${className}`, dir: "auto" }, name));
 }
 
-// `view` holds the channels, all clips in view, and the steps of the longest.
+// Loops of one unit and like size get equally wide scales, so that their gaps can be compared.
+function sharedSpan(channel, view) {
+  const isAlike = ({ unit, span }) => unit === channel.unit && span < ALIKE * channel.span && channel.span < ALIKE * span;
+  const loops = view.panels.filter(({ kind, columns }) => kind === "gap" && isAlike(view.channels[columns[0]]));
+  const ends = loops.map(({ columns }) => extremes(seriesOf(view.clips, columns)));
+  return Math.max(0, ...ends.map(([least, most]) => most - least));
+}
+
+// `view` holds the channels, the panels and clips in view, and the steps of the longest.
 export function trend(clip, panel, view) {
   const channels = panel.columns.map((column) => view.channels[column]);
   const { unit, span, limits, turn } = channels[0];
   const values = seriesOf(view.clips, panel.columns);
-  const scale = new Scale(values, span);
+  const isGap = panel.kind === "gap";
+  const scale = new Scale(values, span, isGap ? sharedSpan(channels[0], view) : 0);
   const height = (value) => (SIZE * (1 - scale.share(value))).toFixed(1);
   const points = (series, length = clip.length) => {
     const width = (SIZE * (length - 1)) / Math.max(view.steps - 1, 1);
     return series.map((value, index) => [((width * index) / Math.max(series.length - 1, 1)).toFixed(1), height(value)]);
   };
   const own = panel.columns.map((column) => clip.values[column]);
-  const isGap = panel.kind === "gap";
   const styles = isGap ? ["colour0", "setpoint"] : own.map((_, index) => `colour${index % COLOURS}`);
 
   const drawing = makeSvg("svg", { viewBox: `0 0 ${SIZE} ${SIZE}`, preserveAspectRatio: "none" });
@@ -61,7 +70,9 @@ export function trend(clip, panel, view) {
   if (own.length > 1) {
     caption.append(...legend(channels.map(({ key }, index) => [key, styles[index]]).slice(isGap ? 1 : 0)));
   }
-  if (isGap) caption.append(make("b", {}, `mean gap ${withUnit(scale.written(meanGap(own, turn), 1))}`));
+  const gapOf = (episode) => withUnit(scale.written(meanGap(panel.columns.map((column) => episode[column]), turn), 1));
+  if (isGap) caption.append(make("b", {}, `mean gap ${gapOf(clip.values)}`));
+  if (isGap && clip.rival) caption.append(make("b", { className: "rival" }, `logged ${gapOf(clip.rival)}`));
   const reading = make("output", { ariaLive: "off" });
   caption.append(reading);
   const cursor = make("div", { className: "cursor" });

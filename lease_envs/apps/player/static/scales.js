@@ -7,11 +7,14 @@ function roundStep(span, count) {
   return power * [1, 2, 5, 10].find((factor) => power * factor * count >= span);
 }
 
+export function extremes(values) {
+  return [values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b))];
+}
+
 export class Scale {
-  constructor(values, usualSpan) {
-    const least = values.reduce((a, b) => Math.min(a, b));
-    const most = values.reduce((a, b) => Math.max(a, b));
-    const span = Math.max(most - least, LEAST_SHARE * usualSpan) || Math.abs(most) / 10 || 1;
+  constructor(values, usualSpan, leastSpan = 0) {
+    const [least, most] = extremes(values);
+    const span = Math.max(most - least, LEAST_SHARE * usualSpan, leastSpan) || Math.abs(most) / 10 || 1;
     const middle = (least + most) / 2;
     this.step = roundStep(span, 12);
     this.low = Math.floor((middle - span / 2) / this.step + 1e-6) * this.step;

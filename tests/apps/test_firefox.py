@@ -1,0 +1,64 @@
+"""The main path in real headless Firefox: label, build, and read the report."""
+
+import shutil
+import socket
+import threading
+from pathlib import Path
+
+import pytest
+
+from lease_envs import build, cli, load_dataset
+from lease_envs.apps.labelling.launch import prepare
+from tests import plant
+
+driver = pytest.importorskip("marionette_driver")
+By, Wait, Keys = driver.By, driver.Wait, driver.keys.Keys
+
+
+@pytest.fixture
+def firefox(tmp_path):
+    if (program := shutil.which("firefox-esr") or shutil.which("firefox")) is None:
+        pytest.skip("Firefox is not installed")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    browser = driver.marionette.Marionette(
+        bin=Path(program).resolve(), port=port, headless=True, gecko_log=str(tmp_path / "log.txt")
+    )
+    browser.start_session()
+    yield browser
+    browser.cleanup()
+
+
+def test_label_undo_build_and_report(firefox):
+    def texts(selector):
+        return [found.text for found in firefox.find_elements(By.CSS_SELECTOR, selector)]
+
+    def press(key, count):
+        firefox.actions.sequence("key", "keyboard").send_keys(key).perform()
+        Wait(firefox, 30).until(lambda _: texts("[aria-busy=false] #count") == [str(count)])
+
+    data = load_dataset(plant.logs(), **plant.COLUMNS)
+    server = prepare("tank", dataset=data, seed=0).listen("127.0.0.1", 0)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    firefox.navigate(f"http://127.0.0.1:{server.port}/")
+    Wait(firefox, 30).until(lambda _: texts("[aria-busy=false] #count") == ["0"])
+    for count in range(1, 9):
+        first, second = (float(text.split()[-1]) for text in texts("figcaption b"))
+        press(Keys.LEFT if first < second else Keys.RIGHT, count)
+    firefox.refresh()
+    Wait(firefox, 30).until(lambda _: texts("[aria-busy=false] #count") == ["8"])
+    press("u", 7)
+    server.shutdown()
+
+    built = build(
+        "tank", data, "tank-labels.csv", **plant.SMALL | {"dynamics_steps": 30, "folds": 0}
+    )
+    labels = built.preferences
+    errors = [abs(data.readings[rows] @ [1, -1]).mean(1) for rows in (labels.first, labels.second)]
+    assert len(labels) == 7 and ((errors[0] > errors[1]) == labels.labels).all()
+    cli.main(["report", "tank"])
+    firefox.navigate(Path("tank-report.html").resolve().as_uri())
+    Wait(firefox, 30).until(lambda _: len(texts("#extremes figcaption b")) == 6)
+    gaps = [float(text.split()[-1]) for text in texts("#extremes figcaption b")]
+    assert max(gaps[:3]) < min(gaps[3:])
+    assert firefox.find_element(By.CSS_SELECTOR, "#extremes polygon").rect["width"] > 100
