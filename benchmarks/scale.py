@@ -30,6 +30,7 @@ from pyarrow import csv
 import lease_envs
 from benchmarks.records import RESULTS, Results
 from lease_envs import load_task_data
+from lease_envs.feedback.pools import Pool
 from lease_envs.learning.rewards.active import ActiveSampler
 
 JOINTS = 26
@@ -132,7 +133,8 @@ def measure(folder: str) -> dict[str, float]:
     built = lease_envs.build("large", f"{folder}/logs.hdf5", dynamics_steps=100, cloning_steps=100)
     seconds = time.perf_counter() - start
     peak = peak_gb()
-    sampler = ActiveSampler(built.data, 50, rng := np.random.default_rng(0))
+    rng = np.random.default_rng(0)
+    sampler = ActiveSampler(built.data, Pool.of_clips(built.data, 50, rng), rng)
     start = time.perf_counter()
     learned = sampler.learn(built.preferences, rng)
     refitted = time.perf_counter()

@@ -68,7 +68,7 @@ def test_making_an_env_leaves_the_allocator_alone():
     code = """
 import sys, gymnasium, lease_envs
 from tests import toy
-lease_envs.PRESETS["fast"] = lease_envs.PRESETS["fast"].updated(bundled_steps=500, **toy.TINY)
+lease_envs.PRESETS["fast"] = lease_envs.PRESETS["fast"].updated(bundled_steps=500, **toy.QUICK)
 sys.addaudithook(lambda event, arguments: event == "ctypes.dlsym" and print(arguments[1]))
 gymnasium.make("LEASE-hopper-medium-v0")
 print("made")

@@ -85,6 +85,19 @@ def test_the_readme_runs_from_a_built_wheel(tmp_path, whole):
     ).exists()
 
 
+HIDING = """
+import sys
+from importlib.machinery import PathFinder
+
+class Hiding(PathFinder):
+    @classmethod
+    def find_spec(cls, name, *rest):
+        return None if name in {hidden} else super().find_spec(name, *rest)
+
+sys.meta_path[sys.meta_path.index(PathFinder)] = Hiding
+"""
+
+
 def test_the_readmes_install_line_brings_all_that_its_commands_import(tmp_path):
     """The commands run here with every package hidden that the line would not install."""
     extras = re.search(r'pip install "\.\[(.*?)]"', (ROOT / "README.md").read_text())[1].split(",")
@@ -100,9 +113,7 @@ def test_the_readmes_install_line_brings_all_that_its_commands_import(tmp_path):
         if not installed & {*map(canonicalize_name, owners)}
     ]
     assert {"zarr", "d3rlpy", "onnxruntime"} <= {*hidden}
-    Path("sitecustomize.py").write_text(
-        f"import sys\nsys.modules.update(dict.fromkeys({{*{hidden}}} - {{*sys.modules}}))"
-    )
+    Path("sitecustomize.py").write_text(HIDING.format(hidden=hidden))
     logs = plant.logs().assign(MODE="AUTO")
     logs.to_csv("plant.csv", index=False)
     episodes = {

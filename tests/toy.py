@@ -27,6 +27,13 @@ TINY = {
     "refit_steps": 5,
     "termination_steps": 600,
 }
+QUICK = TINY | {
+    "refinement": "fewer",
+    "structure": "stated",
+    "dynamics_steps": 60,
+    "termination_steps": 40,
+}
+"""For tests that need no good model, and no search for roles."""
 CLIFF = 1003.0
 HEADER = "first_episode,first_start,second_episode,second_start,length,preferred"
 

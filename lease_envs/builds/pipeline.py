@@ -73,7 +73,7 @@ def build(
         (found_task, source) == (TASKS[name], TASKS[name].default_source)
         and labels is None
         and teacher is None
-        and chosen == PRESETS["fast"]
+        and chosen == preset_settings("fast")
         and read == ReadOptions()
     ):
         raise LeaseError(

@@ -58,7 +58,7 @@ def test_the_labels_steer_the_policy(agent, weighting, tmp_path):
     own = {"inverse_temperature": 10} if agent is iql else {"cloning_weight": 0, "cql_weight": 0.1}
     for reverse in (False, True):
         labels = toy.write_labels(tmp_path / "labels.csv", arrays, reverse=reverse)
-        lease_envs.build(name := f"taught-{reverse}", arrays, labels, **toy.TINY)
+        lease_envs.build(name := f"taught-{reverse}", arrays, labels, **toy.QUICK)
         options = {} if weighting else {"episode_weighting": False, "target_rate": 0.1, **own}
         policy = load_policy(train(agent, name, steps=500, **options)["folder"])
         pushes.append(policy(np.float32([1000, 1000]))[1])

@@ -27,7 +27,7 @@ def die_afterwards(*args, **kwargs):
     return result
 
 setattr(owner, name, die_afterwards)
-lease_envs.build(sys.argv[3], toy.logs(), replace=True, **toy.TINY)
+lease_envs.build(sys.argv[3], toy.logs(), replace=True, **toy.QUICK)
 """
 
 
@@ -50,7 +50,7 @@ def test_a_killed_build_leaves_nothing_half_done_and_blocks_nothing(
     kill_after(function, call, "victim")
     assert build_names() == ["victim"] * finished
     assert not minari.list_local_datasets()
-    build("victim", toy.logs(), **toy.TINY)
+    build("victim", toy.logs(), **toy.QUICK)
     assert minari.load_dataset("lease/victim-v0").total_steps == 1600
     assert not list(tmp_path.glob("*/*/.*.draft"))
 
@@ -67,7 +67,7 @@ from lease_envs.builds import pipeline
 from lease_envs.learning.settings import PRESETS
 from tests import toy
 
-PRESETS["fast"] = PRESETS["fast"].updated(bundled_steps=2000, **toy.TINY)
+PRESETS["fast"] = PRESETS["fast"].updated(bundled_steps=2000, **toy.QUICK)
 learn = pipeline.learn
 pipeline.learn = lambda *args, **options: print("trained") or learn(*args, **options)
 start, _ = gymnasium.make("LEASE-hopper-medium-v0").reset(seed=0)

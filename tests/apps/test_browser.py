@@ -300,7 +300,7 @@ def test_clips_are_rated_with_the_number_keys(page, serve):
     for key in "4s1u2":
         press(page, key)
     assert answers("mine-ratings.csv", 1) == ["4", "skip", "2"]
-    labels = build("rated", ARRAYS, "mine-ratings.csv", **toy.TINY).preferences
+    labels = build("rated", ARRAYS, "mine-ratings.csv", **toy.QUICK).preferences
     assert labels.grades.tolist() == [4, 2] and labels.first[0, 0] == row
 
 
@@ -321,7 +321,7 @@ def test_the_frame_shown_is_the_rows_frame_on_the_page_and_in_the_report(page, s
     for key in "121":
         assert_frames_are_the_rows(page, 4)
         press(page, key)
-    build("filmed", logs, "mine-labels.csv", **toy.TINY | {"refinement": "fewer"})
+    build("filmed", logs, "mine-labels.csv", **toy.QUICK)
     cli.main(["report", "filmed", "--channels", "state.x"])
     page.goto((tmp_path / "filmed-report.html").as_uri())
     (player := page.locator(".player").first).scroll_into_view_if_needed()
@@ -417,7 +417,7 @@ def test_the_page_asks_how_an_episode_ended_with_keys_of_its_own(page, serve):
 
 def test_in_print_every_clip_is_there_and_a_warning_is_dark_ink(page, builds, tmp_path):
     with pytest.warns(LeaseWarning, match="chance"):
-        build("coin", ARRAYS, mistake_rate=0.5, **toy.TINY | {"folds": 3, "refinement": "fewer"})
+        build("coin", ARRAYS, mistake_rate=0.5, **toy.QUICK | {"folds": 3})
     cli.main(["report", "coin"])
     page.goto((tmp_path / "coin-report.html").as_uri())
     page.emulate_media(media="print")

@@ -15,8 +15,6 @@ from lease_envs.feedback.pools import Pool, clip_length, unlike_endings
 from tests import plant, toy
 from tests.apps.test_labelling import answer, honest
 
-FEWER = toy.TINY | {"refinement": "fewer", "dynamics_steps": 20, "termination_steps": 20}
-
 
 def shown(data, *words, main=()):
     names = data.input_names
@@ -116,7 +114,7 @@ def test_a_few_ends_are_asked_about_and_give_the_build_its_reason(flags, reason)
         body = {"ending": reply["ending"], "success": flag}
         reply = client.post("/api/answer?endings", json=body).json
     assert reply["pair"] and reply["status"]["labels"] == 5
-    assert lease_envs.build("mine", logs, "mine-labels.csv", **FEWER).ending.reason == reason
+    assert lease_envs.build("mine", logs, "mine-labels.csv", **toy.QUICK).ending.reason == reason
 
 
 def test_a_rare_kind_of_end_is_among_those_asked_about():
@@ -129,7 +127,7 @@ def test_a_rare_kind_of_end_is_among_those_asked_about():
 def test_an_undone_answer_leaves_the_build_but_a_new_file_of_that_name_takes_none_out():
     logs = toy.logs()
     path = toy.write_labels(Path("mine-labels.csv"), logs, 20)
-    lease_envs.build("mine", logs, path, **FEWER)
+    lease_envs.build("mine", logs, path, **toy.QUICK)
     header, *lines = path.read_text().splitlines()
     path.write_text("\n".join([header, *lines[:-1]]))
     with pytest.warns(LeaseWarning, match="no longer hold 1 of"):

@@ -21,7 +21,7 @@ from tests import toy
 from tests.agents.test_agents import iql, train
 
 ARRAYS = toy.logs()
-FEWER = toy.TINY | {"refinement": "fewer"}
+FEWER = toy.QUICK
 CHECKED = FEWER | {"folds": 3}
 
 

@@ -132,7 +132,7 @@ print(json.dumps([alone, envs, score, source, last.observations.tolist(), last.r
 
 def test_a_cut_off_step_without_a_successor_is_not_exported():
     arrays = toy.without(toy.logs(20, cliff=toy.CLIFF), "next_observations")
-    build("short", arrays, **toy.TINY)
+    build("short", arrays, **toy.QUICK)
     dataset = minari.load_dataset("lease/short-v0")
     assert dataset.total_steps == len(arrays["actions"]) - arrays["timeouts"].sum()
     assert sum(episode.terminations[-1] for episode in dataset) == arrays["terminals"].sum()

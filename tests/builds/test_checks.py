@@ -212,7 +212,6 @@ def test_new_logs_are_added_once_and_the_labels_stay():
 
 
 def test_the_first_ends_in_new_logs_are_not_taken_for_falls():
-    settings = toy.TINY | {"refinement": "fewer", "dynamics_steps": 20, "termination_steps": 20}
-    assert lease_envs.build("endless", toy.logs(), **settings).ending.reason == "none"
+    assert lease_envs.build("endless", toy.logs(), **toy.QUICK).ending.reason == "none"
     new = toy.logs(10, seed=5, cliff=toy.CLIFF)
     assert lease_envs.update_build("endless", dataset=new).ending.reason == "unknown"

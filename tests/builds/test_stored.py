@@ -24,7 +24,7 @@ from tests import toy
 from tests.builds.test_released import ARCHIVE
 from tests.data.test_readers import pictures, shades, write_lerobot
 
-QUICK = toy.TINY | {"dynamics_steps": 10, "cloning_steps": 5, "refinement": "fewer"}
+QUICK = toy.QUICK | {"dynamics_steps": 10, "cloning_steps": 5}
 SCRIPTED = QUICK | {"num_labels": 10, "test_labels": 0, "segment_length": 3}
 pytestmark = pytest.mark.filterwarnings("ignore::lease_envs.LeaseWarning")
 

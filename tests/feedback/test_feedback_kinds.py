@@ -19,6 +19,7 @@ from lease_envs import (
 )
 from lease_envs.base.arrays import sigmoid
 from lease_envs.feedback.pairs import RANKING, SUCCESS
+from lease_envs.feedback.pools import Pool
 from lease_envs.learning.rewards import likelihoods, posterior
 from lease_envs.learning.rewards.active import ActiveSampler
 from lease_envs.learning.rewards.reward import Reward
@@ -219,7 +220,8 @@ def test_a_liking_for_long_clips_does_not_leak_into_the_reward(model):
 
 
 def test_active_queries_learn_from_ratings():
-    sampler, rng = ActiveSampler(DATA, 10, default_rng(0)), default_rng(1)
+    rng = default_rng(1)
+    sampler = ActiveSampler(DATA, Pool.of_clips(DATA, 10, rng), rng)
     learned = sampler.learn(load_preferences(write(*FILES["ratings"]), DATA), rng)
     pairs = [sampler.propose(None, set(), rng) for _ in range(40)]
     truth = [DATA.rewards[b : b + 10].sum() > DATA.rewards[a : a + 10].sum() for a, b in pairs]

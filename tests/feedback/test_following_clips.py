@@ -73,7 +73,7 @@ def test_other_data_of_the_same_shape_is_refused_everywhere():
         lambda: load_preferences(PATH, OTHER),
         lambda: LabelFile(PATH, OTHER),
         lambda: fit_reward(OTHER, labels),
-        lambda: build("other", OTHER, labels, **toy.TINY),
+        lambda: build("other", OTHER, labels, **toy.QUICK),
         lambda: labels.segments(OTHER),
     ):
         with pytest.raises(LeaseError, match="given on other data"):

@@ -83,7 +83,8 @@ def test_training_stops_when_the_held_out_error_stops_falling():
     data = load_dataset(
         {"observations": noise, "actions": noise, "timeouts": np.arange(400) % 20 == 19}
     )
-    settings = Settings().updated(**toy.TINY | {"dynamics_steps": 100_000})
+    small = {"dynamics_members": 1, "dynamics_elites": 1, "dynamics_depth": 1}
+    settings = Settings().updated(**toy.TINY | {"dynamics_steps": 100_000, **small})
     # Each gain by chance renews the patience, so the step varies twofold with the draws.
     assert fit_dynamics(data, settings.dynamics, 0)[1]["steps"] < 20_000
     plain = replace(settings.dynamics, dynamics_training="paper")

@@ -222,7 +222,7 @@ def test_discrete_actions_are_whole_numbers_for_teachers_and_stored_rewards(mode
     assert reward(data.observations[0], int(choices[0])) == pytest.approx(rewards[0], abs=1e-4)
     with pytest.raises(LeaseError, match="3 is not one of the 3"):
         reward(data.observations[0], 3)
-    assert dict(facts(load_build("keys")))["Main inputs"].startswith("right")
+    assert dict(facts(load_build("keys")))["Main inputs"].startswith("the action")
 
 
 def test_a_model_no_better_than_no_change_is_called_so(builds):

@@ -50,12 +50,12 @@ def mirror(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::lease_envs.LeaseWarning")
 def test_the_d4rl_source_downloads_once_and_takes_the_crowds_first_hundred(mirror):
-    stored = build("paper", task="hopper-medium", source="d4rl", **toy.TINY)
+    stored = build("paper", task="hopper-medium", source="d4rl", **toy.QUICK)
     labels = stored.manifest["labels"]
     assert (labels["origin"], labels["count"], labels["held_out"]) == ("Uni-RLHF's crowd", 100, 200)
     assert (stored.manifest["source"], stored.preferences.first.shape) == ("d4rl", (100, 200))
     shutil.rmtree(mirror)
-    again = build("paper", task="hopper-medium", source="d4rl", **toy.TINY)
+    again = build("paper", task="hopper-medium", source="d4rl", **toy.QUICK)
     assert again.fingerprint == stored.fingerprint
 
 

@@ -47,7 +47,7 @@ def test_a_task_builds_passes_both_checkers_and_trains(task, request):
 def test_the_door_crowd_builds_from_minari_and_trains_both_agents(shared, door_minari, capsys):
     labels = ["--labels", str(shared / DOOR_CROWD), "--num-labels", "100", "--test-labels", "200"]
     data = ["--task", "door-human", "--dataset", door_minari]
-    cli.main(["build", "door-crowd", *data, *labels, *toy.flags(toy.TINY)])
+    cli.main(["build", "door-crowd", *data, *labels, *toy.flags(toy.QUICK)])
     printed, stored = capsys.readouterr().out, load_build("door-crowd")
     accuracy = stored.manifest["results"]["held_out"]["accuracy"]["pretrained"]
     assert accuracy > 0.7 and f"{accuracy:.3f} before refinement" in printed

@@ -38,6 +38,25 @@ def chance(returns: np.ndarray) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Allowance:
+    """How large a difference the model's own errors could give."""
+
+    miss: float = 0.0
+    """How far it is off on the logs' own behaviour."""
+    steps: float = 0.0
+    """By how many it may misjudge an episode's length."""
+    step_worths: tuple[float, ...] = (0.0,)
+    """What one more step adds, under each valuation."""
+    risk: float = 0.0
+    """What a new policy may lose by ends that no model foresees."""
+
+    def for_gains(self, longer_by: float) -> np.ndarray:
+        """[valuations], for episodes that are longer by this many steps. For losses, negate it."""
+        doubted = np.clip(longer_by, -self.steps, self.steps)
+        return self.miss + np.maximum(doubted * np.array(self.step_worths), 0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Estimate:
     """Of an episode's mean return under the learned reward. It is never a real score."""
 
@@ -57,8 +76,7 @@ class Estimate:
     """What the run's blind check found, if it has one."""
     error: float = 0.0
     """The standard error of `value` within the model."""
-    allowance: float = 0.0
-    """How large a gain the model's own errors could give."""
+    allowance: Allowance = field(default_factory=Allowance, repr=False, compare=False)
     measures: dict[str, Measure] = field(default_factory=dict)
     imagined: list[Imagined] = field(default_factory=list, repr=False, compare=False)
     returns: np.ndarray = field(
@@ -79,8 +97,11 @@ class Estimate:
 
         Episodes are compared in pairs, so what a start or a member gives to both cancels.
         """
+        return float(self._leads(other).min())
+
+    def _leads(self, other: "Estimate") -> np.ndarray:
         gains = self.returns - other.returns
-        return min(float(gain.mean()) - NINE_IN_TEN * chance(gain) for gain in gains)
+        return np.array([gain.mean() - NINE_IN_TEN * chance(gain) for gain in gains])
 
     def beats(self, other: "Estimate") -> bool:
         """Whether the judge supports this policy over another."""
@@ -89,7 +110,8 @@ class Estimate:
     def surely_beats(self, other: "Estimate") -> bool:
         """`beats`, by more than the errors of the model and of the reward could give."""
         doubt = RIVAL_DEVIATIONS * float((self.rivals - other.rivals).std(ddof=1))
-        return self.trusted and self.lead(other) > self.allowance + doubt
+        allowed = self.allowance.for_gains(self.length - other.length) + self.allowance.risk
+        return self.trusted and bool((self._leads(other) > allowed + doubt).all())
 
     def effort(self, other: "Estimate") -> float:
         """How many times as far as the other's its actuators travel, on their average."""

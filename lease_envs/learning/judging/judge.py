@@ -16,6 +16,7 @@ from lease_envs.learning.judging.estimates import (
     RIVAL_DEVIATIONS,
     UNKNOWN,
     WORSE,
+    Allowance,
     Estimate,
     Estimates,
     Imagined,
@@ -33,6 +34,8 @@ MAX_UNFAMILIAR = 0.3
 """The share of a policy's imagined steps that may lie outside the data."""
 TOLERANCE = 0.15
 """By how much of a logged episode's return or length the judge may miss, beyond chance."""
+RISK = 0.05
+"""Where episodes terminate, the share of a return that a policy must gain to replace the clone."""
 MIN_HELD_OUT = 2
 MAX_PROBES = 4096
 
@@ -46,8 +49,7 @@ class _Baseline:
     own_logs: Episodes
     """Those episodes themselves."""
     logs: Episodes
-    miss: float
-    """How far the judge is off on the logs' own behaviour."""
+    allowance: Allowance
     doubt: str
     """Why no estimate is to be trusted."""
     sound: bool
@@ -110,7 +112,7 @@ class Judge:
             episodes=starts,
             own_logs=own_logs,
             logs=logs,
-            miss=abs(float(imitate(starts, True).returns.mean() - own_logs.returns.mean())),
+            allowance=self._allowance(imitate(starts, True), own_logs),
             doubt="" if sound and not self.reward_doubt else check,
             sound=sound,
         )
@@ -131,6 +133,18 @@ class Judge:
         world = replace(self.world, fixed_elites=True)
         act = self._checked(name, policy)
         return imagine(world, self._data, starts, act, length=self.length, seed=seed, device=device)
+
+    def _allowance(self, imitated: Episodes, logs: Episodes) -> Allowance:
+        miss = abs(float(imitated.returns.mean() - logs.returns.mean()))
+        if self.world.ends.reason == "none":
+            return Allowance(miss=miss)
+        worths: tuple[float, ...] = (1.0, -1.0)
+        if self.world.ends.reason != "unknown":
+            steps = self._data.inputs(self._data.spread_rows(2000))
+            worths = (float(self.world.reward.of(steps).mean()),)
+        length = float(logs.lengths.mean())
+        risk = RISK * length * abs(worths[0])
+        return Allowance(miss=miss, steps=TOLERANCE * length, step_worths=worths, risk=risk)
 
     def _valuations(self, episodes: Episodes) -> np.ndarray:
         return valuations(episodes, self.world, self._data, self.length)
@@ -158,22 +172,23 @@ class Judge:
         length = float(episodes.lengths.mean())
         by_member = (self.world.dynamics.size, EPISODES)
         valued = self._valuations(episodes).reshape(-1, *by_member)
-        logged = self._valuations(baseline.logs)
-        allowance = baseline.miss
-        if self.world.ends.reason != "none":
-            # A model errs most in when episodes end, and passes its check with this much.
-            allowance += TOLERANCE * float(abs(logged.mean(axis=1)).min())
         rivals = length * self.rivals.gains(probes)
         doubt = RIVAL_DEVIATIONS * rivals.std(ddof=1) + length * self.rivals.unlabelled_gain(probes)
         gains = valued - self._valuations(baseline.own_logs).reshape(valued.shape)
-        verdicts = {_verdict(gain, baseline.episodes, allowance, doubt) for gain in gains}
+        longer_by = length - float(baseline.own_logs.lengths.mean())
+        ups = baseline.allowance.for_gains(longer_by) + doubt
+        downs = baseline.allowance.for_gains(-longer_by)  # A warning need not be so sure.
+        verdicts = {
+            _verdict(gain, baseline.episodes, up, down)
+            for gain, up, down in zip(gains, ups, downs, strict=True)
+        }
         unfamiliar = self._unfamiliar(probes)
         reason = baseline.doubt
         if not reason and unfamiliar > MAX_UNFAMILIAR:
             reason = f"{unfamiliar:.0%} of its steps lie outside the data."
         value = float(episodes.returns.mean())
         error = chance(episodes.returns.reshape(by_member))
-        half_width = 2 * error + baseline.miss
+        half_width = 2 * error + baseline.allowance.miss
         return Estimate(
             value=value,
             low=value - half_width,
@@ -184,7 +199,7 @@ class Judge:
             reason=reason,
             model_trusted=baseline.sound and unfamiliar <= MAX_UNFAMILIAR,
             error=error,
-            allowance=allowance,
+            allowance=baseline.allowance,
             measures=self._measures(episodes),
             imagined=_cases(episodes, baseline),
             returns=valued,
@@ -278,13 +293,10 @@ def _cases(episodes: Episodes, baseline: _Baseline) -> list[Imagined]:
     ]
 
 
-def _verdict(gains: np.ndarray, starts: np.ndarray, allowance: float, doubt: float) -> str:
-    """`gains` [members, episodes] are over the logged episodes `starts`, which may repeat.
-
-    `doubt` is the reward's. A warning need not be so sure, so only a gain has to exceed it.
-    """
+def _verdict(gains: np.ndarray, starts: np.ndarray, up: float, down: float) -> str:
+    """`gains` [members, episodes] are over the logged episodes `starts`, which may repeat. Beyond
+    chance, a gain must exceed `up`, and a loss `down`."""
     _, same, counts = np.unique(starts, return_inverse=True, return_counts=True)
     error = max(chance(gains), standard_error(np.bincount(same, gains.ravel()) / counts))
-    needed = 2 * error + allowance
     gain = gains.mean()
-    return BETTER if gain > needed + doubt else WORSE if gain < -needed else UNKNOWN
+    return BETTER if gain > 2 * error + up else WORSE if -gain > 2 * error + down else UNKNOWN

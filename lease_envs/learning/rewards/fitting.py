@@ -6,7 +6,7 @@ import numpy as np
 
 from lease_envs.base.arrays import moments
 from lease_envs.base.errors import LeaseError
-from lease_envs.data.features import Features
+from lease_envs.data.features import Feature, Features
 from lease_envs.data.roles.finding import find_roles
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.imagined import NO_IMAGINED, ImaginedLabels
@@ -67,14 +67,16 @@ def choose_features(
     every = with_relations(states)
     every = with_changes(states, every) if states.has_past else every
     pairs = imagined.after(labels.segments(states), states)
-    shares = feature_shares(
-        pretrain(states, pairs, settings, every), states, settings.stream("inputs")
-    )
+    reward = pretrain(states, pairs, settings, every)
+    shares = feature_shares(reward, states, settings.stream("inputs"))
     asked = [
         feature
         for feature, share in zip(every.listed, shares, strict=True)
         if feature not in stated.listed and share > MIN_RELATION_SHARE
     ]
+    if len(imagined):
+        # A policy is smoother than noisy logs. That it failed its check is no wish for chatter.
+        asked = [f for f in asked if f.kind != "travel" or not _rises_with(reward, states, f)]
     if not asked:
         return stated
     rivals = every, replace(stated, channels=states.channels)
@@ -85,6 +87,14 @@ def choose_features(
     if chosen.needs_past and not data.channels.memory:
         return replace(chosen, channels=states.channels)
     return chosen
+
+
+def _rises_with(reward: Reward, states: Transitions, feature: Feature) -> bool:
+    assert reward.features is not None
+    inputs = reward.seen(states.inputs(states.spread_rows(2000)))
+    without = inputs.copy()
+    without[:, reward.features.listed.index(feature)] = 0
+    return bool(reward.model.mean(inputs).mean() > reward.model.mean(without).mean())
 
 
 def _held_out_loss(
