@@ -14,9 +14,6 @@ WORSE = "worse than the logs"
 UNKNOWN = "cannot tell"
 NINE_IN_TEN = 1.28
 """Standard errors."""
-RIVAL_DEVIATIONS = 3
-"""A gain must be this many of its deviations over the reward's members. Two is too few: they share
-one form, and agree with each other more than with the person."""
 MAX_SHOWN_TRAVELS = 4
 
 
@@ -35,6 +32,14 @@ class Imagined(NamedTuple):
 def chance(returns: np.ndarray) -> float:
     """The standard error over episodes [members, episodes], or over members if that is more."""
     return max(standard_error(returns.ravel()), standard_error(returns.mean(axis=1)))
+
+
+def disputed(gains: np.ndarray) -> float:
+    """The part of a gain that the least favourable of the reward's members [M] denies.
+
+    Their deviation would not do: they often agree that there is a gain, and not on its size.
+    """
+    return float(gains.mean() - gains.min())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +114,7 @@ class Estimate:
 
     def surely_beats(self, other: "Estimate") -> bool:
         """`beats`, by more than the errors of the model and of the reward could give."""
-        doubt = RIVAL_DEVIATIONS * float((self.rivals - other.rivals).std(ddof=1))
+        doubt = disputed(self.rivals - other.rivals)
         allowed = self.allowance.for_gains(self.length - other.length) + self.allowance.risk
         return self.trusted and bool((self._leads(other) > allowed + doubt).all())
 

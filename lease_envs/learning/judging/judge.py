@@ -13,7 +13,6 @@ from lease_envs.learning.devices import CPU
 from lease_envs.learning.judging.episodes import Episodes, imagine, logged_episodes, valuations
 from lease_envs.learning.judging.estimates import (
     BETTER,
-    RIVAL_DEVIATIONS,
     UNKNOWN,
     WORSE,
     Allowance,
@@ -21,6 +20,7 @@ from lease_envs.learning.judging.estimates import (
     Estimates,
     Imagined,
     chance,
+    disputed,
 )
 from lease_envs.learning.judging.measures import Measure, measures, standard_error
 from lease_envs.learning.judging.rivals import Rivals
@@ -173,7 +173,7 @@ class Judge:
         by_member = (self.world.dynamics.size, EPISODES)
         valued = self._valuations(episodes).reshape(-1, *by_member)
         rivals = length * self.rivals.gains(probes)
-        doubt = RIVAL_DEVIATIONS * rivals.std(ddof=1) + length * self.rivals.unlabelled_gain(probes)
+        doubt = disputed(rivals) + length * self.rivals.unlabelled_gain(probes)
         gains = valued - self._valuations(baseline.own_logs).reshape(valued.shape)
         longer_by = length - float(baseline.own_logs.lengths.mean())
         ups = baseline.allowance.for_gains(longer_by) + doubt
