@@ -102,11 +102,8 @@ class Estimate:
 
         Episodes are compared in pairs, so what a start or a member gives to both cancels.
         """
-        return float(self._leads(other).min())
-
-    def _leads(self, other: "Estimate") -> np.ndarray:
         gains = self.returns - other.returns
-        return np.array([gain.mean() - NINE_IN_TEN * chance(gain) for gain in gains])
+        return min(float(gain.mean()) - NINE_IN_TEN * chance(gain) for gain in gains)
 
     def beats(self, other: "Estimate") -> bool:
         """Whether the judge supports this policy over another."""
@@ -115,8 +112,8 @@ class Estimate:
     def surely_beats(self, other: "Estimate") -> bool:
         """`beats`, by more than the errors of the model and of the reward could give."""
         doubt = disputed(self.rivals - other.rivals)
-        allowed = self.allowance.for_gains(self.length - other.length) + self.allowance.risk
-        return self.trusted and bool((self._leads(other) > allowed + doubt).all())
+        allowed = max(self.allowance.miss, self.allowance.risk)
+        return self.trusted and self.lead(other) > allowed + doubt
 
     def effort(self, other: "Estimate") -> float:
         """How many times as far as the other's its actuators travel, on their average."""

@@ -34,7 +34,7 @@ MAX_UNFAMILIAR = 0.3
 """The share of a policy's imagined steps that may lie outside the data."""
 TOLERANCE = 0.15
 """By how much of a logged episode's return or length the judge may miss, beyond chance."""
-RISK = 0.05
+RISK = 0.1
 """Where episodes terminate, the share of a return that a policy must gain to replace the clone."""
 MIN_HELD_OUT = 2
 MAX_PROBES = 4096
