@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import correlation, fmean
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ class Run:
     def rank_correlation(self) -> float:
         estimates = [candidate["estimate"] for candidate in self.candidates.values()]
         ranks = np.argsort(np.argsort([estimates, [*self.gains.values()]]))
-        return float(np.corrcoef(ranks)[0, 1])
+        return correlation(*ranks.tolist())
 
 
 def _groups() -> dict[str, list[Run]]:
