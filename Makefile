@@ -17,7 +17,7 @@ demo: install
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow"
 
-# With the long runs from end to end. Run it before a release.
+# With the longest tests. Run it before a release.
 test-all: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 

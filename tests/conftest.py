@@ -51,6 +51,13 @@ def own_store(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def short_chains(request, monkeypatch):
+    """Most tests need some reward, and not a well sampled one."""
+    if request.path.parent.name not in ("learning", "feedback", "tests"):
+        monkeypatch.setattr("lease_envs.learning.rewards.posterior.ITERATIONS", 24)
+
+
 @pytest.fixture
 def shared():
     if not SHARED.is_dir():

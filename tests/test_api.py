@@ -64,6 +64,7 @@ def test_a_tasks_dataset_that_came_without_its_build_is_never_overwritten(builds
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_making_an_env_leaves_the_allocator_alone():
     code = """
 import sys, gymnasium, lease_envs

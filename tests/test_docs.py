@@ -162,6 +162,7 @@ def closure(requirements, found=None):
     return found
 
 
+@pytest.mark.slow
 def test_the_package_runs_when_installed_from_a_git_url(builds, tmp_path):
     source = copy_source(tmp_path)
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]

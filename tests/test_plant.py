@@ -218,6 +218,7 @@ def test_improve_beats_the_logs_of_one_long_run(monkeypatch):
     assert json.loads(Path(result["folder"], "result.json").read_text())["chosen"] == first.name
 
 
+@pytest.mark.slow
 def test_a_limit_on_a_reading_is_trained_for_and_estimated():
     logs = plant.logs()
     build("kept", logs, keep="PV<55")
@@ -232,6 +233,7 @@ def test_a_limit_on_a_reading_is_trained_for_and_estimated():
     assert max(broken[1], (plant.run(lease_envs.load_policy(folder))["PV"] > 55).mean()) < 0.03
 
 
+@pytest.mark.slow
 def test_labels_that_dislike_chatter_give_a_reward_that_sees_it():
     noise = np.random.default_rng(0)
     sizes = noise.uniform(0, 15, (30, 1))
@@ -250,6 +252,7 @@ def test_other_roles_are_other_inputs():
             build("roles", plant.logs(runs=5), **settings | stated)
 
 
+@pytest.mark.slow
 def test_a_build_with_memory_is_labelled_updated_and_compared(tank):
     channels = tank.channels
     client = prepare("tank", segment_length=20, seed=0).app.test_client()

@@ -39,6 +39,7 @@ def updates(agent, device="cpu", **options):
 
 
 @both
+@pytest.mark.slow
 def test_an_update_compiles_as_one_graph_and_agrees_with_eager(agent):
     torch._dynamo.reset()
     counters = torch._dynamo.utils.counters

@@ -51,7 +51,9 @@ def test_batches_are_scaled_and_reach_the_first_and_last_row(builds):
     assert batch.observations.std(0).tolist() == pytest.approx([1, 1], abs=0.01)
 
 
-@both
+@pytest.mark.parametrize(
+    "agent", [iql, pytest.param(cql, marks=pytest.mark.slow)], ids=["iql", "cql"]
+)
 @pytest.mark.parametrize("weighting", [True, False], ids=["weighting", "critics alone"])
 def test_the_labels_steer_the_policy(agent, weighting, tmp_path):
     arrays, pushes = toy.logs(), []

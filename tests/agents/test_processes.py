@@ -44,6 +44,7 @@ def kill_after(function, call, name):
         ("lease_envs.builds.export.EpisodeBuffer", 20, True),
     ],
 )
+@pytest.mark.slow
 def test_a_killed_build_leaves_nothing_half_done_and_blocks_nothing(
     tmp_path, function, call, finished
 ):
@@ -75,6 +76,7 @@ print(start.tolist(), minari.load_dataset("lease/hopper-medium-v0").total_steps)
 """
 
 
+@pytest.mark.slow
 def test_four_processes_asking_for_one_env_make_one_build():
     command = [sys.executable, "-c", RACER]
     racers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(4)]

@@ -78,6 +78,7 @@ def test_all_suspects_are_listed_by_line_with_their_clips(tmp_path):
         np.testing.assert_allclose([clip["values"][1] for clip in both], logged, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_ratings_and_discrete_actions_are_reported_by_name():
     logs = toy.without(ARRAYS, "rewards") | {"actions": (ARRAYS["actions"][:, 1] > 2.5).astype(int)}
     stars = 1 + np.digitize(logs["actions"].reshape(40, 40).mean(axis=1), [0.2, 0.4, 0.6, 0.8])

@@ -207,3 +207,11 @@ def test_a_gain_that_rival_rewards_dispute_is_neither_better_nor_chosen():
     found = judge(policies)
     assert found["up"].value == sure["up"].value and found["up"].verdict == "cannot tell"
     assert found["up"].beats(found["still"]) and not found["up"].surely_beats(found["still"])
+
+
+@pytest.mark.parametrize(("gain", "replaces"), [(3.0, False), (5.0, True)])
+def test_where_episodes_terminate_a_small_gain_does_not_replace_the_clone(builds, gain, replaces):
+    build = load_build("toy")
+    clone = evaluate(build, {"clone": build.guide})["clone"]
+    assert 3.3 < clone.allowance.risk < 4.5  # A tenth of 38 steps, at about 1 a step.
+    assert replace(clone, returns=clone.returns + gain).surely_beats(clone) == replaces

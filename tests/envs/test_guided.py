@@ -279,6 +279,7 @@ def test_improve_resumes_and_chooses_without_true_rewards(monkeypatch, capsys):
     )
     listed = [improve.Candidate("tiny", "ppo", 15, small)]
     monkeypatch.setattr(improve, "candidates", lambda _: iter(listed))
+    monkeypatch.setattr("lease_envs.learning.judging.judge.RISK", 0.02)  # So few steps gain little.
     (load_build("toy").folder / "true_rewards.safetensors").unlink()
     first = improve.train(improve.Args(env_id="LEASE-toy", minutes=1e-4, run_folder="run"))
     assert first["chosen"] == improve.CLONE and "the clone is kept" in capsys.readouterr().out

@@ -230,6 +230,7 @@ def test_active_queries_learn_from_ratings():
 
 
 @each_model
+@pytest.mark.slow
 def test_a_build_refines_validates_and_stores_several_files(model, capsys):
     best = int(MEANS[:30].argmax())
     ratings = [(e, 1 if e == best else stars) for e, stars in FILES["ratings"][1]]

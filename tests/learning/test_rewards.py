@@ -158,6 +158,7 @@ def test_metrics_match_hand_computed_values():
     assert trust.wilson_interval(0.8, 100) == pytest.approx((0.7112, 0.8666), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_build_finds_planted_mistakes_and_the_input_that_matters():
     pairs = labels(60)
     gaps = abs(DATA.rewards[pairs.first].sum(1) - DATA.rewards[pairs.second].sum(1))
@@ -192,6 +193,7 @@ def test_a_build_warns_of_labels_no_better_than_chance():
         build("coin", DATA, mistake_rate=0.5, **toy.TINY | {"folds": 3, "refinement": "fewer"})
 
 
+@pytest.mark.slow
 def test_the_default_learns_from_the_real_door_crowd(shared):
     data = load_dataset(shared / "recorded/door-human.hdf5")
     crowd = load_preferences(shared / DOOR_CROWD, data)

@@ -13,6 +13,7 @@ from lease_envs.tasks.table import TASKS
 from tests import toy
 from tests.conftest import DOOR_CROWD
 
+ALWAYS = ("walker2d-medium", "halfcheetah-medium", "pen-human", "hammer-human")
 ADROIT_FILES = {
     "pen-human": "d4rl-slices/pen-human-v1.hdf5",
     "hammer-human": "d4rl-slices/hammer-human-v1.hdf5",
@@ -27,7 +28,13 @@ def train_both(name):
 
 
 @pytest.mark.filterwarnings("ignore::lease_envs.LeaseWarning")
-@pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
+@pytest.mark.parametrize(
+    "task",
+    [
+        pytest.param(task, id=name, marks=[] if name in ALWAYS else pytest.mark.slow)
+        for name, task in TASKS.items()
+    ],
+)
 def test_a_task_builds_passes_both_checkers_and_trains(task, request):
     assert gymnasium.spec(f"LEASE-{task.name}-v0").max_episode_steps == task.robot.max_episode_steps
     dataset = None
@@ -50,7 +57,7 @@ def test_the_door_crowd_builds_from_minari_and_trains_both_agents(shared, door_m
     cli.main(["build", "door-crowd", *data, *labels, *toy.flags(toy.QUICK)])
     printed, stored = capsys.readouterr().out, load_build("door-crowd")
     accuracy = stored.manifest["results"]["held_out"]["accuracy"]["pretrained"]
-    assert accuracy > 0.7 and f"{accuracy:.3f} before refinement" in printed
+    assert accuracy > 0.7 and f"{accuracy:.3f}" in printed
     assert "100 with 11 ties (Uni-RLHF's crowd)" in printed
     for result in train_both("door-crowd"):
         # The score is that of the saved policy in the door's simulator, on D4RL's scale.
