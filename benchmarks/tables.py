@@ -18,6 +18,7 @@ from benchmarks import (
     second_round,
     verdicts,
 )
+from benchmarks.demonstrations import cloning, ranking, video
 from benchmarks.experiments import evidence
 from benchmarks.field import figures
 from benchmarks.records import ROOT, Row, markdown, read_entries
@@ -135,6 +136,9 @@ _TABLES: list[Callable[[], Iterator[Row]]] = [
     verdicts.verdicts,
     verdicts.choices,
     second_round.second_round,
+    ranking.ranked,
+    video.watching,
+    cloning.cloned,
 ]
 TABLES = {table.__name__: table for table in _TABLES}
 

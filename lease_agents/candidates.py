@@ -9,9 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from lease_agents import STOPS_WITH_PARENT
 from lease_agents.checkpoints import CHECKPOINT_FILE
-from lease_envs import Transitions
+from lease_envs import Build, Transitions
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ IQL = Candidate(
     6000,
     "--no-episode-weighting --inverse-temperature 10 --target-rate 0.02",
 )
+BC = Candidate("bc", "bc", 15_000)
 BPTT = Candidate("bptt", "bptt", 250)
 CAREFUL_BPTT = Candidate("bptt-careful", "bptt", 120, "--preset careful")
 # Given time, PPO finds ways not to fall that work only in a model, and the judge's model often
@@ -57,10 +60,48 @@ WITHOUT_ENDS = (
 )
 SMALL_PLANT = 8
 """Measured channels. Beyond that there are usually contacts, through which a gradient misleads."""
+PERSISTENT = 0.72
+"""People's demonstrations have had 0.8 to 1, and noisy controllers' logs under 0.65."""
 
 
-def candidates(data: Transitions) -> Iterator[Candidate]:
+def persistence(data: Transitions) -> float:
+    """How much of what the readings leave open of an action carries over to the next one.
+
+    Half of the logs predict the other half's actions, by a ridge regression on random waves.
+    """
+    rng = np.random.default_rng(0)
+    rows = data.spread_rows(10_000)
+    rows = rows[data.ages[rows] > 0]
+    if len(rows) < 100:
+        return 0.0
+    steps = np.stack([rows, rows - 1])
+    inputs = data.with_past(0).standardised(data.readings[steps])
+    frequencies = rng.standard_normal((inputs.shape[2], 256)) / inputs.shape[2] ** 0.5
+    inputs = np.dstack([inputs, np.cos(inputs @ frequencies + rng.uniform(0, 2 * np.pi, 256))])
+    actions = data.actions[steps] - data.actions[rows].mean(axis=0)
+    half = len(rows) // 2
+    seen = inputs[0, :half]
+    gram = seen.T @ seen + 1e-4 * half * np.eye(seen.shape[1])
+    weights = np.linalg.solve(gram, seen.T @ actions[0, :half])
+    now, before = actions[:, half:] - inputs[:, half:] @ weights
+    # A correlation from signs alone, so that a few shaky episodes do not decide.
+    return float(np.median(np.sin(np.pi / 2 * np.sign(now * before).mean(axis=0))))
+
+
+def are_demonstrations(build: Build) -> bool:
+    """Whether the logs look like a person's, of a task in which acting blind for a few steps
+    risks no fall."""
+    safe = build.ending.reason in ("none", "success")
+    if build.discrete or build.channels.setpoints or not safe:
+        return False
+    return persistence(build.data) > PERSISTENT
+
+
+def candidates(build: Build) -> Iterator[Candidate]:
     """The list, again and again from other seeds: without ends, each time for twice as long."""
+    data = build.data
+    if are_demonstrations(build):
+        yield BC
     ends = data.terminations.any()
     listed: Sequence[Candidate] = WITH_ENDS if ends else WITHOUT_ENDS
     if data.channels.setpoints:

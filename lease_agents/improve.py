@@ -21,7 +21,7 @@ from annotated_types import Interval
 from joblib import cpu_count
 
 from lease_agents import flags
-from lease_agents.candidates import Candidate, candidates, launch, steps_done
+from lease_agents.candidates import BC, Candidate, candidates, launch, steps_done
 from lease_agents.checkpoints import (
     claim_folder,
     read_checkpoint,
@@ -55,6 +55,7 @@ from lease_envs import (
 
 AGENT = "improve"
 CLONE = "weighted clone"
+BETTER = "better than the logs"
 
 
 @dataclass(frozen=True)
@@ -97,35 +98,49 @@ def overworked(estimates: Estimates, build: Build) -> list[str]:
     """The candidates that work the actuators much harder, unless the labels have a say in that."""
     if build.reward_sees_travel:
         return []
-    usual = estimates.logs, estimates[CLONE]
+    usual = estimates.logs, estimates[baseline(estimates)]
     return [name for name, found in estimates.items() if min(map(found.effort, usual)) > MAX_EFFORT]
 
 
-def choose(estimates: Mapping[str, Estimate]) -> str:
-    """The clone, or the last candidate in turn that surely beats it, and beats the one kept so far.
+def baseline(estimates: Mapping[str, Estimate]) -> str:
+    """The clone that suits the logs. `bc` is trained only on demonstrations."""
+    return BC.name if BC.name in estimates else CLONE
 
-    The clone owes nothing to the model, so a gain that errors could give is none. The list begins
-    with the most reliable. Among estimates that the judge cannot tell apart, the highest is often
-    just the most overrated.
+
+def replaces_baseline(name: str, estimates: Mapping[str, Estimate]) -> bool:
+    """A clone owes nothing to the model, so a gain that errors could give is none. A model of
+    contacts can make a good clone of people look poor, so there the logs must be beaten too."""
+    found = estimates[name]
+    clone = baseline(estimates)
+    return found.surely_beats(estimates[clone]) and (clone == CLONE or found.verdict == BETTER)
+
+
+def choose(estimates: Mapping[str, Estimate]) -> str:
+    """The clone, or the last candidate in turn that may replace it, and beats the one kept so far.
+
+    The list begins with the most reliable. Among estimates that the judge cannot tell apart, the
+    highest is often just the most overrated.
     """
-    kept = CLONE
+    kept = baseline(estimates)
     for name, found in estimates.items():
-        if found.surely_beats(estimates[CLONE]) and found.beats(estimates[kept]):
+        if replaces_baseline(name, estimates) and found.beats(estimates[kept]):
             kept = name
     return kept
 
 
 def why(name: str, estimates: Estimates, chosen: str, left_out: list[str]) -> str:
     """Why a candidate was kept, or was not."""
+    clone = baseline(estimates)
     if name == chosen:
         above = "the judge finds it better than the clone, and no other clearly better still"
-        return f"Kept: {'no other is clearly better' if name == CLONE else above}."
+        return f"Kept: {'no other is clearly better' if name == clone else above}."
     if name in left_out:
         return "It works the actuators much harder than the logs do."
-    if name != CLONE and not estimates[name].trusted:
+    if name != clone and not estimates[name].trusted:
         return "Its estimate cannot be trusted."
-    if name != CLONE and not estimates[name].surely_beats(estimates[CLONE]):
-        return "It is not clearly better than the clone."
+    if name != clone and not replaces_baseline(name, estimates):
+        rivals = "the clone" if clone == CLONE else f"both {clone} and the logs"
+        return f"It is not clearly better than {rivals}."
     if estimates[chosen].beats(estimates[name]):
         return f"The judge finds {chosen} better."
     return f"The judge cannot tell it from {chosen}, which is the more reliable."
@@ -156,7 +171,7 @@ def train_candidates(
     source = ["--env-id", args.env_id] if args.env_id else ["--dataset-id", str(args.dataset_id)]
     workers = args.workers or (cpu_count() if device.type == "cpu" else 2)
     budget = 60 * args.minutes * (1 - JUDGING_SHARE)
-    waiting = (c for c in candidates(build.data) if steps_done(place(c)) < c.steps)
+    waiting = (c for c in candidates(build) if steps_done(place(c)) < c.steps)
     running: dict[Candidate, subprocess.Popen] = {}
     try:
         with progress(None, "Improving", "s", initial=round(save()), total=round(budget)) as bar:
@@ -186,9 +201,7 @@ def train_candidates(
         for process in running.values():
             process.kill()
             _reaped(process)
-    tried = (
-        c for c in itertools.islice(candidates(build.data), MAX_CANDIDATES) if place(c).exists()
-    )
+    tried = (c for c in itertools.islice(candidates(build), MAX_CANDIDATES) if place(c).exists())
     return {c.name: done for c in tried if (done := steps_done(place(c)))}
 
 
@@ -205,8 +218,10 @@ def conclusion(estimates: Estimates, chosen: str, left_out: list[str]) -> Iterat
         yield "No candidate was trained in this time, so the clone is kept. Pass more --minutes."
     elif chosen == CLONE:
         yield "No candidate is clearly better than the weighted clone, so the clone is kept."
+    elif chosen == BC.name:
+        yield f"Kept {chosen}, the clone for people's demonstrations. No other is clearly better."
     else:
-        yield f"Kept {chosen}, which the judge finds better than the weighted clone."
+        yield f"Kept {chosen}, which the judge finds better than the clone."
 
 
 def train(args: Args) -> Result:

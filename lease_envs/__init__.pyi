@@ -1,3 +1,4 @@
+from .apps.ranking.job import rank
 from .base.console import plain_errors, progress, share_cores
 from .base.errors import LeaseError, LeaseWarning
 from .base.extras import optional_module
@@ -27,9 +28,11 @@ from .feedback.pairs import Preferences
 from .learning.devices import choose_device, hidden_type
 from .learning.judging.estimates import Estimate, Estimates
 from .learning.judging.trials import Trial
+from .learning.policies.chunking import Chunking
 from .learning.policies.policy import Policy, load_policy
 from .learning.policies.remembering import Remembering
 from .learning.policies.weighting import effective_episodes, episode_weights
+from .learning.ranking.ranking import Ranking
 from .learning.rewards.fitting import fit_reward
 from .learning.rewards.reward import Reward
 from .learning.settings import PRESETS, Settings
@@ -43,6 +46,7 @@ __all__ = [
     "Build",
     "Channels",
     "Check",
+    "Chunking",
     "Count",
     "Estimate",
     "Estimates",
@@ -54,6 +58,7 @@ __all__ = [
     "Policy",
     "Positive",
     "Preferences",
+    "Ranking",
     "ReadOptions",
     "Refiner",
     "Remembering",
@@ -90,6 +95,7 @@ __all__ = [
     "optional_module",
     "plain_errors",
     "progress",
+    "rank",
     "remove_build",
     "require_known_format",
     "share_cores",

@@ -9,6 +9,7 @@ import tyro
 from lease_envs.apps import build_commands, policy_commands
 from lease_envs.apps.build_commands import Build
 from lease_envs.apps.labelling.command import Label
+from lease_envs.apps.ranking.command import Rank
 from lease_envs.apps.report.command import Report
 from lease_envs.base.console import plain_errors, share_cores
 from lease_envs.base.errors import LeaseError
@@ -18,6 +19,7 @@ from lease_envs.learning.settings import PRESETS
 COMMANDS: dict[str, Any] = {
     **build_commands.COMMANDS,
     "label": Label,
+    "rank": Rank,
     "report": Report,
     **policy_commands.COMMANDS,
 }

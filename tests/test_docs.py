@@ -191,7 +191,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
         assert (page.parent / target).exists()
     for line in blocks(page, "sh").replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
-        agent = re.search(r"lease_agents[./](iql|cql|ppo|rebrac|bptt|improve)", line)
+        agent = re.search(r"lease_agents[./](iql|cql|ppo|rebrac|bptt|bc|improve)", line)
         if words[:1] == ["lease"]:
             parsed = repr(cli.parse(words[1:]))  # No value is dropped on the way.
             assert all(word in parsed for word in words[2:] if not word.startswith("--"))

@@ -207,7 +207,7 @@ def test_improve_beats_the_logs_of_one_long_run(monkeypatch):
     logs = plant.logs(runs=1, steps=4000)
     built = build("long", logs)
     assert built.piece_length == 100 and len(built.data.episode_lengths) == 1
-    first = next(improve.candidates(built.data))
+    first = next(improve.candidates(built))
     short = [improve.Candidate(first.name, first.agent, 40, f"{first.flags} --rollout-steps 20")]
     monkeypatch.setattr(improve, "candidates", lambda _: iter(short))
     result = improve.train(improve.Args(env_id="LEASE-long"))

@@ -57,11 +57,11 @@ def write_labels(path: Path, chosen: FieldSet, logs: Arrays, rng: np.random.Gene
             table.writerow([episodes[0], starts[0], episodes[1], starts[1], length, word])
 
 
-def pair_accuracy(build: lease_envs.Build, logs: Arrays, length: int) -> float:
+def accuracy_of(rewards: np.ndarray, logs: Arrays, length: int) -> float:
     """On fresh pairs with exact labels."""
     clips = draw_clips(logs, TEST_PAIRS, length, np.random.default_rng(2**32))
     true = clips.leads(logs["rewards"])
-    learned = clips.leads(build.reward(build.states.observations, build.states.actions))
+    learned = clips.leads(rewards)
     return float(np.mean((learned > 0) == (true > 0), where=true != 0))
 
 
@@ -96,6 +96,7 @@ def run(name: str, chosen: FieldSet, args: improve.Args, folder: Path) -> dict[s
     build_seconds = time.monotonic() - started
     result = improved(build, args, folder)
 
+    rewards = build.reward(build.states.observations, build.states.actions)
     candidates = {}
     for title, estimate in result["candidates"].items():
         own = Path(result["folder"], "candidates", title)
@@ -115,7 +116,7 @@ def run(name: str, chosen: FieldSet, args: improve.Args, folder: Path) -> dict[s
             "score": chosen.logged_score(logs),
             "estimate": result["candidates"][improve.CLONE]["logs"],
         },
-        "accuracy": pair_accuracy(build, logs, chosen.segment_length),
+        "accuracy": accuracy_of(rewards, logs, chosen.segment_length),
         "build_seconds": build_seconds,
         "chosen": result["chosen"],
         "candidates": candidates,

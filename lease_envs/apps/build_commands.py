@@ -56,15 +56,18 @@ class Build:
     """Add --labels, newer logs with --dataset, or else its runs' checks to this build."""
     device: str | None = None
     """Where networks train. By default CUDA where present. A build opens on any device."""
+    watch: str | None = None
+    """Not for a build: see `lease rank`."""
     read: ReadFlags = field(default_factory=ReadOptions)
     settings: Annotated[Settings, tyro.conf.arg(name=""), tyro.conf.OmitArgPrefixes] = PRESETS[
         "fast"
     ]
 
     def run(self) -> None:
-        from lease_envs.builds.pipeline import build
+        from lease_envs.builds.pipeline import build, refuse_camera
         from lease_envs.builds.summary import describe
 
+        refuse_camera(self.watch)
         if self.update:
             print(describe(self._updated()))
             return

@@ -62,7 +62,6 @@ class Deploy:
         from lease_envs.builds.doubts import doubts_of_run
         from lease_envs.integrations.onnx import write_onnx
         from lease_envs.learning.policies.policy import load_policy
-        from lease_envs.learning.policies.remembering import state_size
 
         policy = replace(load_policy(self.folder), doubts=tuple(doubts_of_run(self.folder)))
         if policy.doubts and not self.force:
@@ -75,8 +74,7 @@ class Deploy:
         width = len(policy.observation_names)
         print(f"Wrote {self.output}. It maps observations [N, {width}] to {gives}.")
         print(tally_of_run(self.folder) or "Nobody has checked it: see `lease label --check`.")
-        if policy.memory.steps:
-            size = state_size(policy.memory)
+        if size := policy.state_size:
             print(f"It also takes state [N, {size}]: zeros at first, and then its last next_state.")
 
 

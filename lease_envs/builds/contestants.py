@@ -112,7 +112,7 @@ def _stored(policy: Policy, build: Build) -> Contestant:
     actions = _places(own.action_names, policy.action_names, "actions")
     choices = np.array(_places(policy.action_names, own.action_names, "actions"))
     in_order = readings + actions == [*range(len(readings)), *range(len(actions))]
-    if in_order and policy.channels.behaviour() == own.behaviour():
+    if in_order and not policy.chunking and policy.channels.behaviour() == own.behaviour():
         return Contestant(policy.act)  # It takes the env's past as its own.
 
     def act(observations: np.ndarray) -> np.ndarray:

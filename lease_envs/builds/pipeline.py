@@ -32,6 +32,15 @@ from lease_envs.learning.validation import measure
 from lease_envs.tasks.table import TASKS
 
 
+def refuse_camera(camera: object) -> None:
+    if camera is not None:
+        raise LeaseError(
+            "A build takes no --watch. Its model would have to predict the picture, and its policy "
+            "to see it, and both work on the logged channels alone. Log the object's pose as a "
+            "channel, or use `lease rank --watch` to choose episodes for a trainer that sees."
+        )
+
+
 def build(
     name: str,
     dataset: DatasetLike | None = None,
@@ -64,6 +73,7 @@ def build(
         device: Where networks train. By default CUDA where present. A build opens anywhere.
         settings: Any field of the preset, such as `seed` or `num_labels`, or of `ReadOptions`.
     """
+    refuse_camera(settings.pop("watch", None))
     reading = {key: settings.pop(key) for key in OPTION_NAMES if key in settings}
     read = (read or ReadOptions()).updated(**reading)
     folder = build_folder(name)

@@ -1,17 +1,12 @@
 """A build's rewards as a table, keyed by the source's own episode and step numbers."""
 
-import csv
-import io
 from pathlib import Path
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 
 from lease_envs.base.arrays import chunks
 from lease_envs.base.errors import LeaseError, warn
-from lease_envs.base.files import draft_file
-from lease_envs.base.text import inert
+from lease_envs.base.tables import write_table
 from lease_envs.builds.build import Build
 from lease_envs.learning.policies.weighting import episode_weights
 
@@ -33,11 +28,6 @@ def reward_columns(build: Build) -> dict[str, np.ndarray]:
     }
 
 
-def _cells(values: np.ndarray) -> list[str]:
-    cells = values.astype(str).tolist()
-    return [*map(inert, cells)] if values.dtype.kind == "U" else cells
-
-
 def _is_ours(path: Path) -> bool:
     """CSV names its columns at its start, and Parquet at its end."""
     with path.open("rb") as file:
@@ -48,7 +38,7 @@ def _is_ours(path: Path) -> bool:
 
 def export_rewards(build: Build, path: Path) -> int:
     """Write Parquet or CSV, as the name ends, and return the number of rows."""
-    if (suffix := path.suffix.lower()) not in (".csv", ".parquet"):
+    if path.suffix.lower() not in (".csv", ".parquet"):
         raise LeaseError(f"Cannot tell the format of {path}. End its name in .parquet or .csv.")
     location = build.manifest.get("location")
     target = path.resolve()
@@ -61,15 +51,5 @@ def export_rewards(build: Build, path: Path) -> int:
         raise LeaseError(f"{path} exists and is not a table of rewards. Choose another name.")
     if build.reward_doubt:
         warn(build.reward_doubt)
-    columns = reward_columns(build)
-    with draft_file(path) as file:
-        if suffix == ".parquet":
-            pyarrow.parquet.write_table(pyarrow.table(columns), file)
-        else:
-            text = io.TextIOWrapper(file, "utf-8", newline="")
-            writer = csv.writer(text)
-            writer.writerow(columns)
-            for rows in chunks(len(build.data)):
-                writer.writerows(zip(*(_cells(c[rows]) for c in columns.values()), strict=True))
-            text.detach()
+    write_table(path, reward_columns(build))
     return len(build.data)

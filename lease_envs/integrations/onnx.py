@@ -10,7 +10,7 @@ from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.files import write_atomically
 from lease_envs.integrations.tracing import Graph, Symbol
 from lease_envs.learning.policies.policy import LARGEST_READING, Policy
-from lease_envs.learning.policies.remembering import next_state, recall, state_size
+from lease_envs.learning.policies.remembering import next_state, recall, state_size, within_limits
 
 PRODUCER = "lease-rl"
 OPSET = 17
@@ -34,13 +34,18 @@ def to_onnx(policy: Policy) -> ModelProto:
     given = Symbol(graph, "observations")
     sound = abs(given) < LARGEST_READING
     observations = readings = graph.where(sound, given, policy.usual_readings)
-    if policy.memory.steps:
-        inputs.append(describe("state", TensorProto.FLOAT, ["N", state_size(policy.memory)]))
+    past = state_size(policy.memory)
+    if policy.state_size:
+        inputs.append(describe("state", TensorProto.FLOAT, ["N", policy.state_size]))
         state = Symbol(graph, "state")
-        observations = recall(
-            policy.memory, readings, graph.where(abs(state) < LARGEST_READING, state, 0)
-        )
+        state = graph.where(abs(state) < LARGEST_READING, state, 0)
+        observations = recall(policy.memory, readings, state[:, :past])
     actions = policy.act(observations)
+    queues = []
+    if policy.chunking is not None:
+        actions, queue = policy.chunking.follow(actions, state[:, past:])
+        actions = within_limits(policy.memory, observations, actions)
+        queues.append(queue)
     if policy.channels.discrete:
         output("actions", actions, kind=TensorProto.INT64)
     else:
@@ -48,12 +53,9 @@ def to_onnx(policy: Policy) -> ModelProto:
     if policy.coverage is not None:
         familiarity = policy.coverage.familiarity(policy.reading_features(readings))
         output("familiarity", familiarity * graph.min(graph.where(sound, 1, 0), axis=1))
-    if policy.memory.steps:
-        output(
-            "next_state",
-            next_state(policy.channels, observations, actions),
-            state_size(policy.memory),
-        )
+    if policy.state_size:
+        remembered = next_state(policy.channels, observations, actions)
+        output("next_state", graph.concatenate([remembered, *queues], axis=1), policy.state_size)
 
     model = helper.make_model(
         helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),

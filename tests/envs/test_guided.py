@@ -259,7 +259,7 @@ def test_without_evidence_the_clone_is_kept():
 
 def test_where_episodes_end_no_candidate_trusts_the_model_or_grows_longer():
     ends, endless = (
-        [*islice(improve.candidates(load_build(name).data), 18)] for name in ("toy", "toy-paper")
+        [*islice(improve.candidates(load_build(name)), 18)] for name in ("toy", "toy-paper")
     )
     assert [(c.steps, c.seed) for c in ends[:15:5]] == [(200, 0), (200, 1000), (200, 2000)]
     assert [c.steps for c in endless[::6]] == [200, 400, 800]

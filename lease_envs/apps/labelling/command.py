@@ -42,6 +42,8 @@ class Label:
     """Take clips only from these episodes, as the logs number or name them."""
     camera: str | None = None
     """The logged camera to start with. By default the first."""
+    watch: Annotated[str | None, tyro.conf.arg(metavar="CAMERA")] = None
+    """Let the reward see this camera. The answers are then for `lease rank --watch`."""
     channels: tuple[str, ...] = ()
     """What to plot, in order: "knee*", "5=Speed", A+B on one scale, X:Y seen from above."""
     draw: str | None = None
@@ -62,7 +64,7 @@ class Label:
             print(note, file=sys.stderr)
         print(f"Open http://{host}:{server.socket.getsockname()[1]}/")
         print(f"Each answer is saved to {page.labels}. Stop with Ctrl-C, then run:")
-        print(f"  {page.build_command}", flush=True)
+        print(*(f"  {line}" for line in page.build_command.splitlines()), sep="\n", flush=True)
         server.serve_forever()
 
     def _checking(self, run: Path) -> "Page":
@@ -104,4 +106,5 @@ class Label:
             mode=self.mode,
             episodes=self.episodes,
             camera=self.camera,
+            watch=self.watch,
         )

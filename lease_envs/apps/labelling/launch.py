@@ -32,6 +32,8 @@ from lease_envs.data.roles.finding import find_roles
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.loading import endings_path
 from lease_envs.feedback.pools import MAX_SEGMENT_LENGTH, Pool, clip_length, unlike_endings
+from lease_envs.learning.ranking.sampler import RankingSampler
+from lease_envs.learning.ranking.watching import watched
 from lease_envs.learning.rewards.active import ActiveSampler
 from lease_envs.learning.rewards.endings import stated_ending
 from lease_envs.learning.settings import Settings
@@ -84,6 +86,10 @@ def _read_flags(read: ReadOptions) -> list[str]:
     return words
 
 
+def _paths(dataset: DatasetLike | None) -> list[str]:
+    return [*map(str, dataset if isinstance(dataset, list | tuple) else [dataset])]
+
+
 def _open(
     name: str, task: str | None, source: str | None, dataset: DatasetLike | None, read: ReadOptions
 ) -> _Logs:
@@ -105,8 +111,7 @@ def _open(
         if same and built.data.input_names == data.input_names:
             return _Logs(replace(data, channels=built.channels), found, built, update)
     words += ["--task", found.name] if found else []
-    paths = dataset if isinstance(dataset, list | tuple) else [dataset]
-    words += ["--dataset", *map(str, paths)] if source == "own" else ["--source", source]
+    words += ["--dataset", *_paths(dataset)] if source == "own" else ["--source", source]
     return _Logs(
         data, found, None, words + _read_flags(read) + ["--replace"] * (taken and target == name)
     )
@@ -125,6 +130,7 @@ def prepare(
     episodes: Sequence[str] = (),
     chosen_channels: Sequence[str] = (),
     camera: str | None = None,
+    watch: str | None = None,
     draw: Draw | None = None,
     host: str = "127.0.0.1",
     seed: int | None = None,
@@ -141,9 +147,12 @@ def prepare(
     built = logs.built
     notes: list[str] = []
     main = main_inputs(built) if built else []
-    viewer = Viewer(data, logs.task, chosen_channels, main=main, camera=camera, draw=draw)
+    if watch is not None and dataset is None:
+        raise LeaseError("--watch is for `lease rank`, and not for a build. Name --dataset.")
+    viewer = Viewer(data, logs.task, chosen_channels, main=main, camera=camera or watch, draw=draw)
+    viewer.note = "" if watch else viewer.note
     notes += [viewer.note] if viewer.note else []
-    if "--replace" in logs.command:
+    if "--replace" in logs.command and not watch:
         notes.append(f"The build {name} is of other data. The command below replaces it whole.")
 
     length = segment_length or clip_length(data)
@@ -153,14 +162,16 @@ def prepare(
         pool = Pool.of_episodes(data, rng, chosen)
     else:
         pool = Pool.of_clips(data, length, rng, chosen)
-    sampler = ActiveSampler(data, pool, rng)
+    ranks = dataset is not None and (mode == "episodes" or watch is not None)
+    sampler = (RankingSampler if ranks else ActiveSampler)(watched(data, watch), pool, rng)
 
     # Every refusal comes before the file is made.
     path = labels or Path(f"{name}-{'labels' if mode == 'pairs' else 'ratings'}.csv")
     questions = MODES[mode](data, path, sampler, rng)
     collector = LabelCollector(data, questions, sampler, built.preferences if built else None)
     endings = None
-    if built.ending.reason == "unknown" if built else stated_ending(data, None) is None:
+    unknown = built.ending.reason == "unknown" if built else stated_ending(data, None) is None
+    if unknown and not watch:
         asked = unlike_endings(data, chosen)
         endings = EndingDesk(viewer, asked, length, endings_path(path.expanduser()))
     known = built.fingerprint if built else data.fingerprint
@@ -171,7 +182,13 @@ def prepare(
         session="s" + fingerprint(known, str(questions.file.path), mode)[:16],
         host=host,
     )
-    return Page(app, path, shlex.join([*logs.command, "--labels", str(path)]), (*notes, *remarks))
+    commands = [] if watch else [logs.command]
+    if ranks:
+        flags = [*_read_flags(read or ReadOptions()), *(["--watch", watch] if watch else [])]
+        ranking = ["lease", "rank", "--dataset", *_paths(dataset), *flags, "--output", "ranked"]
+        commands.append(ranking)
+    lines = (shlex.join([*command, "--labels", str(path)]) for command in commands)
+    return Page(app, path, "\n".join(lines), (*notes, *remarks))
 
 
 def _chosen_episodes(

@@ -28,6 +28,10 @@ STARS = (1, 2, 3, 4, 5)
 _RIVALS = 50
 
 
+def _is_random(number: int) -> bool:
+    return number % CHECK_EVERY == CHECK_EVERY - 1
+
+
 def subject_of(row: Row | Rating) -> Subject:
     return row.pair if isinstance(row, Row) else row.clip
 
@@ -78,7 +82,7 @@ class PairQuestions(Questions):
     def propose(
         self, posterior: PoolPosterior | None, taken: Taken, number: int
     ) -> tuple[Pair, str] | None:
-        check = number % CHECK_EVERY == CHECK_EVERY - 1
+        check = _is_random(number)
         starts = self._sampler.propose(None if check else posterior, taken, self._rng)
         if starts is None:
             return None
@@ -101,7 +105,7 @@ class PairQuestions(Questions):
 
 
 class RatingQuestions(Questions):
-    """Clips are drawn at random, so each is a check. The guess is its chance of beating another."""
+    """Each clip is a check. The guess is its chance of beating another."""
 
     form = RATINGS
     titles = ("Clip",)
@@ -129,6 +133,8 @@ class RatingQuestions(Questions):
         # A clip of a new episode teaches more than another of the same one.
         seen = {self._data.locate(*starts)[0] for starts in taken if len(starts) == 1}
         start = min(fresh, key=lambda row: self._data.locate(row)[0] in seen)
+        if posterior is not None and self._sampler.pool.whole and not _is_random(number):
+            start = self._sampler.most_informative(posterior, np.array(fresh), self._rng)
         clip = Clip(*self._data.locate(start), self._sampler.pool.length_at(start))
         if posterior is None:
             return clip, ""

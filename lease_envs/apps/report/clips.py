@@ -1,14 +1,12 @@
 """The clips that a report plays: the reward's best and worst, and those of suspected mistakes."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lease_envs.apps.player.viewer import Clip, Viewer
 from lease_envs.builds.build import Build
-from lease_envs.builds.main_inputs import main_inputs
 from lease_envs.builds.verdicts import suspects_count
 from lease_envs.feedback.pools import MAX_SEGMENT_LENGTH
 from lease_envs.feedback.teacher import random_starts
@@ -16,16 +14,14 @@ from lease_envs.feedback.teacher import random_starts
 CLIPS_OF_A_KIND = 3
 PICTURE_BYTES = 40_000_000
 LEFT_OUT = "No picture: the report holds as many as a browser opens with ease."
+PICTURE_WIDTH = 400
 
 
 class Reel:
     """Makes a report's clips, with only the plotted channels, and pictures while there is room."""
 
-    def __init__(self, build: Build, chosen_channels: Sequence[str], camera: str | None) -> None:
-        main = main_inputs(build)
-        self.viewer = Viewer(
-            build.data, build.task, chosen_channels, main=main, camera=camera, width=400
-        )
+    def __init__(self, viewer: Viewer) -> None:
+        self.viewer = viewer
         shown = (panel for panel in self.viewer.panels if panel.shown)
         self._plotted = {column for panel in shown for column in panel.columns}
         self._room = PICTURE_BYTES

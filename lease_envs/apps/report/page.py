@@ -1,12 +1,10 @@
 """Gather a build's verdicts, plots and clips into one self-contained HTML file."""
 
-import base64
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from lease_envs.apps.player.viewer import STATIC
-from lease_envs.apps.report.clips import Reel, extremes, suspects
+from lease_envs.apps.player.viewer import Viewer
+from lease_envs.apps.report.clips import PICTURE_WIDTH, Reel, extremes, suspects
 from lease_envs.apps.report.effects import curve
 from lease_envs.apps.report.responses import responses
 from lease_envs.apps.report.runs import common_unit, read_run
@@ -15,20 +13,19 @@ from lease_envs.base.extras import missing_extra
 from lease_envs.base.files import write_atomically
 from lease_envs.builds.build import Build, load_build
 from lease_envs.builds.comparison import compare
-from lease_envs.builds.main_inputs import main_features
+from lease_envs.builds.main_inputs import main_features, main_inputs
 from lease_envs.builds.summary import facts
 from lease_envs.builds.verdicts import Verdict, next_step, on_model, on_reward, suspects_count
 from lease_envs.learning.judging.estimates import shown_titles
 
 try:
-    import jinja2
     import matplotlib
 
     from lease_envs.apps.report import plots
+    from lease_envs.apps.report.standalone import render
 except ImportError as error:
     raise missing_extra("report", error) from error
 
-_HERE = Path(__file__).parent
 _SIGN = b": what LEASE learned</title>"
 
 
@@ -45,19 +42,6 @@ def _is_report(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(2000)
     return not start or _SIGN in start
-
-
-def _style() -> str:
-    files = STATIC / "player.css", _HERE / "static" / "report.css"
-    return "\n".join(file.read_text(encoding="utf-8") for file in files)
-
-
-def _script() -> str:
-    """The player's modules as one, since the report needs no other file."""
-    names = ("elements", "scales", "plots", "pictures", "player")
-    files = *(STATIC / f"{name}.js" for name in names), _HERE / "static" / "report.js"
-    lines = (line for file in files for line in file.read_text(encoding="utf-8").splitlines())
-    return "\n".join(line for line in lines if not line.startswith("import "))
 
 
 def _title(build: Build, reel: Reel, column: int) -> str:
@@ -107,7 +91,15 @@ def write_report(
     _check_output(path)
     build = load_build(name)
     runs = [read_run(folder, build) for folder in dict.fromkeys(run_folders)]
-    reel = Reel(build, chosen_channels, camera)
+    viewer = Viewer(
+        build.data,
+        build.task,
+        chosen_channels,
+        main=main_inputs(build),
+        camera=camera,
+        width=PICTURE_WIDTH,
+    )
+    reel = Reel(viewer)
     unit = common_unit(runs)
     comparison = compare(build, load_build(against)) if against else None
     errors = build.world.errors_by_horizon(build.states, build.held_out_rows)
@@ -140,11 +132,8 @@ def write_report(
         advice = [] if decision.command else [next_step(build, reward, model, trained=True)]
         verdicts = [decision, *advice, reward, model]
 
-    pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_HERE), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    script = _script()
-    page = pages.get_template("template.html").render(
+    page = render(
+        Path(__file__).with_name("template.html"),
         name=name,
         verdicts=verdicts,
         comparison=comparison,
@@ -163,9 +152,6 @@ def write_report(
         stepped=stepped,
         suspects_count=suspects_count(build),
         shown_titles=shown_titles,
-        style=_style(),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    write_atomically(path, page.encode(errors="replace"))
+    write_atomically(path, page)
     return verdicts

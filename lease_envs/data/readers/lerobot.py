@@ -121,18 +121,34 @@ def _info(folder: Path) -> dict[str, Any]:
     return info
 
 
-def read_lerobot(folder: Path) -> Log:
-    info = _info(folder)
+def _data_files(folder: Path, info: dict[str, Any]) -> tuple[list[Path], int]:
+    """Those that are downloaded, and the number of Git LFS pointers beside them."""
     pattern = re.sub(r"\{.*?\}", "*", info["data_path"])
     found = sorted(folder.glob(pattern), key=natural_order)
     if not (files := [path for path in found if not is_lfs_pointer(path)]):
         for path in found:
             refuse_lfs_pointer(path)
         raise LeaseError(f"{folder} holds no steps. Download its files {pattern} too.")
+    return files, len(found) - len(files)
+
+
+def served_frames(folder: Path) -> dict[str, np.ndarray]:
+    """The numbers by which LeRobot's own loader knows each frame that is downloaded."""
+    files, _ = _data_files(folder, _info(folder))
+    source = pyarrow.dataset.dataset(list(map(str, files)), format="parquet")
+    table = source.to_table(columns=["index", "episode_index", "frame_index"])
+    columns = {key: cells(key, table[key], ()).ravel() for key in table.column_names}
+    served = ~_beyond_length(folder, columns["episode_index"], columns["frame_index"])
+    return {key: values[served] for key, values in columns.items()}
+
+
+def read_lerobot(folder: Path) -> Log:
+    info = _info(folder)
+    files, missing = _data_files(folder, info)
     source = pyarrow.dataset.dataset(list(map(str, files)), format="parquet")
     lengths = [fragment.metadata.num_rows for fragment in source.get_fragments()]
     if (steps := sum(lengths)) < info.get("total_frames", 0):
-        pointers = f"; {len(found) - len(files)} files are Git LFS pointers" * (found != files)
+        pointers = f"; {missing} files are Git LFS pointers" * bool(missing)
         warn(
             f"{folder} is partly downloaded: it holds {steps:,} of {info['total_frames']:,} "
             f"steps{pointers}. Those that are here are used."

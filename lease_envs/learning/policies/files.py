@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from safetensors.numpy import save
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import require_known_format, write_atomically
 from lease_envs.data.channels import Channels, numbered
+from lease_envs.learning.policies.chunking import Chunking
 from lease_envs.learning.policies.coverage import Coverage
 from lease_envs.learning.policies.networks import Layers
 
@@ -50,6 +51,8 @@ def write(
         "derived": json.dumps(fields["derived"]),
         "doubts": json.dumps(fields["doubts"]),
     }
+    if chunking := fields["chunking"]:
+        metadata["chunking"] = json.dumps(asdict(chunking))
     write_atomically(policy_file(path), save(arrays, metadata))
 
 
@@ -69,6 +72,7 @@ def read(run_folder: str | PathLike[str]) -> dict[str, Any]:
                 mean=arrays.get("coverage_mean", arrays["observation_mean"]),
                 std=arrays.get("coverage_std", arrays["observation_std"]),
             )
+        chunks = json.loads(metadata.get("chunking", "null"))
         return {
             **{name: arrays[name] for name in _SCALERS},
             "channels": _channels(metadata, arrays),
@@ -78,6 +82,7 @@ def read(run_folder: str | PathLike[str]) -> dict[str, Any]:
             "activation": metadata.get("activation", "relu"),  # Format 1 had no other.
             "reach": arrays.get("reach"),
             "correction": _layers(arrays, "correction_") or None,
+            "chunking": chunks and Chunking(chunks["steps"], tuple(chunks["anchors"])),
             "coverage": coverage,
             "usual_readings": arrays.get("usual_readings", arrays["observation_mean"]),
             "holds_logged_rows": version == 2,

@@ -19,9 +19,10 @@ from lease_envs.data.memory import Memory
 from lease_envs.data.observations import as_rows
 from lease_envs.data.transitions import Transitions
 from lease_envs.learning.policies import files
+from lease_envs.learning.policies.chunking import Chunking
 from lease_envs.learning.policies.coverage import Coverage
 from lease_envs.learning.policies.networks import ACTIVATIONS, Layers, layers_of, outputs
-from lease_envs.learning.policies.remembering import Remembering
+from lease_envs.learning.policies.remembering import Remembering, state_size
 
 Observations = ArrayLike | Mapping[str, ArrayLike]
 LARGEST_READING = 1e18
@@ -51,6 +52,8 @@ class Policy:
     """[A]: how far a correction of 1 moves the squashed output, or a discrete action's logit."""
     correction: Layers | None = None
     """A second network, whose outputs are clipped to [-1, 1] and applied as corrections."""
+    chunking: Chunking | None = None
+    """With it, the outputs are a plan of several actions, and are not squashed."""
     coverage: Coverage | None = None
     usual_readings: np.ndarray | None = None
     """What the ONNX file puts in a broken sensor's place."""
@@ -65,18 +68,26 @@ class Policy:
 
     @classmethod
     def from_network(
-        cls, network: Any, data: Transitions, squash: str = "tanh", derived: bool = False
+        cls,
+        network: Any,
+        data: Transitions,
+        squash: str = "tanh",
+        derived: bool = False,
+        chunking: Chunking | None = None,
     ) -> Self:
         """The stored form of a torch actor, checked against the actor on logged observations.
 
         `network` takes observations standardised by `data.observation_moments`, or if `derived`,
         `data.standardised(observations)`. Its first outputs are the actions before `squash`, or
         the logits of discrete ones. It is made of `torch.nn.Linear` layers, or is a stack of one
-        in `weights` [1, in, out] and `biases`.
+        in `weights` [1, in, out] and `biases`. With `chunking`, they are its `offsets`, in a row.
         """
         bare = cls.from_layers([], data, squash=squash, derived=derived)
-        layers, activation = layers_of(network, bare._probes(data), len(data.action_low))
-        return replace(bare, layers=layers, activation=activation)
+        if chunking is not None and not bare.memory.steps:
+            raise LeaseError("Action chunks need a past. Train on `data.with_past(1)`.")
+        size = len(data.action_low) * (chunking.steps if chunking else 1)
+        layers, activation = layers_of(network, bare._probes(data), size)
+        return replace(bare, layers=layers, activation=activation, chunking=chunking)
 
     @classmethod
     def from_layers(
@@ -134,7 +145,13 @@ class Policy:
 
     @cached_property
     def _past(self) -> Remembering:
-        return Remembering(self.act, self.channels)
+        return Remembering(self.act, self.channels, self.chunking)
+
+    @property
+    def state_size(self) -> int:
+        """Of the ONNX file's `state`: the past, and then any queue of actions. 0 if it has none."""
+        queue = self.chunking.queue_size if self.chunking else 0
+        return state_size(self.memory) + queue if self.memory.steps else 0
 
     def reset(self) -> None:
         """Call it when an episode begins. It does nothing for a policy without memory."""
@@ -173,10 +190,13 @@ class Policy:
         return standardised.clip(-LARGEST_INPUT, LARGEST_INPUT)
 
     def act(self, observations: Array, corrections: Array | None = None) -> Array:
-        """The env's observations [N, O] to actions, without checks, on arrays or on tensors."""
+        """The env's observations [N, O] to actions, without checks, on arrays or on tensors.
+        With `chunking`, to plans."""
         xp = namespace(observations)
         x = self.inputs(observations)
         y = outputs(self.layers, self.activation, x)
+        if self.chunking is not None:
+            return self.chunking.plans(self.channels, observations, y)
         if self.squash == "tanh":
             y = xp.tanh(y)
         if corrections is None and self.correction is not None:

@@ -11,6 +11,7 @@ from lease_envs.data.channels import Channels
 from lease_envs.data.limits import within_max_change
 from lease_envs.data.memory import Memory
 from lease_envs.data.observations import as_rows
+from lease_envs.learning.policies.chunking import Chunking
 
 
 def state_size(memory: Memory) -> int:
@@ -36,19 +37,30 @@ def next_state(channels: Channels, observations: Array, actions: Array) -> Array
     return xp.concatenate([zeros + 1, observations, actions], axis=1)
 
 
+def within_limits(memory: Memory, observations: Array, actions: Array) -> Array:
+    bounded = actions.clip(memory.channels.action_low, memory.channels.action_high)
+    return within_max_change(memory, observations, bounded)
+
+
 class Remembering:
     """A function of the env's observations, as a controller that takes raw readings.
 
-    Call `reset()` when an episode begins. In a batch, row i must stay episode i.
+    Call `reset()` when an episode begins. In a batch, row i must stay episode i. With `chunking`,
+    the function gives plans.
     """
 
-    def __init__(self, act: Callable[[np.ndarray], Any], channels: Channels) -> None:
+    def __init__(
+        self, act: Callable[[np.ndarray], Any], channels: Channels, chunking: Chunking | None = None
+    ) -> None:
         self._act = act
         self._memory = Memory(channels)
+        self._chunking = chunking
         self._state: np.ndarray | None = None
+        self._queue: np.ndarray | None = None
 
     def reset(self) -> None:
         self._state = None
+        self._queue = None
 
     def __call__(self, readings: Any) -> np.ndarray:
         rows = as_rows(readings, self._memory.channels)
@@ -60,17 +72,21 @@ class Remembering:
         memory = self._memory
         channels = memory.channels
         remembers = rows.shape[1] < memory.width
-        if remembers and self._state is not None and len(self._state) != len(rows):
+        kept = self._state if remembers and self._queue is None else self._queue
+        if kept is not None and len(kept) != len(rows):
             raise LeaseError(
-                f"This policy has a memory, of {len(self._state)} episodes, and got {len(rows)}. "
+                f"This policy has a memory, of {len(kept)} episodes, and got {len(rows)}. "
                 "Give it the same episodes at every step, and call reset() when they begin."
             )
         if remembers:
             rows = memory.begin(rows) if self._state is None else recall(memory, rows, self._state)
         actions = np.asarray(act(rows))
+        if (chunking := self._chunking) is not None:
+            if self._queue is None:
+                self._queue = np.zeros((len(rows), chunking.queue_size), np.float32)
+            actions, self._queue = chunking.follow(actions, self._queue)
         if not channels.discrete:
-            actions = actions.astype(np.float32).clip(channels.action_low, channels.action_high)
-            actions = within_max_change(memory, rows, actions)
+            actions = within_limits(memory, rows, actions.astype(np.float32))
         if remembers:
             self._state = next_state(channels, rows, actions)
         return actions

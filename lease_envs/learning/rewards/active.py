@@ -15,6 +15,7 @@ from lease_envs.learning.rewards.relations import with_relations
 from lease_envs.learning.rewards.trust import with_mistakes
 
 CANDIDATE_PAIRS = 4000
+RIVALS = 20
 SAMPLES = 128
 RANDOM_FIRST = 4
 """Until there are this many labels, the posterior is too vague to choose by."""
@@ -63,8 +64,22 @@ class ActiveSampler:
         """From labels of any kind. None while there are too few to choose by."""
         if len(preferences) < RANDOM_FIRST:
             return None
-        weights, mistakes, _ = self._basis.posterior(preferences.segments(self._data), rng)
+        weights, mistakes = self._posterior(preferences, rng)
         return PoolPosterior(rng.choice(weights, SAMPLES, replace=False) @ self._sums.T, mistakes)
+
+    def _posterior(self, labels: Preferences, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+        weights, mistakes, _ = self._basis.posterior(labels.segments(self._data), rng)
+        return weights, mistakes
+
+    def most_informative(
+        self, posterior: PoolPosterior, starts: np.ndarray, rng: np.random.Generator
+    ) -> int:
+        """Of these first rows, that of the clip whose rating would teach most. A rating is taken
+        as a comparison with random others."""
+        clips = np.searchsorted(self.pool.starts, starts)
+        rivals = rng.integers(len(self.pool.starts), size=(RIVALS, 1))
+        gains = sum(information_gain(posterior.answers(rival, clips)) for rival in rivals)
+        return int(starts[np.argmax(gains)])
 
     def propose(
         self, posterior: PoolPosterior | None, asked: set[frozenset[int]], rng: np.random.Generator

@@ -183,17 +183,20 @@ def _leap(
     return x, np.exp(np.minimum(np.nan_to_num(gain, nan=-np.inf), 0))
 
 
-def sample(density: Density, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Weights [S, F] and rates of mistakes [S], oldest first."""
+def sample(
+    density: Density, rng: np.random.Generator, effort: float = 1
+) -> tuple[np.ndarray, np.ndarray]:
+    """Weights [S, F] and rates of mistakes [S], oldest first. `effort` scales the iterations."""
+    iterations = round(effort * ITERATIONS)
     x = 0.1 * rng.standard_normal((CHAINS, density.size), np.float32)
     x[:, -2:] = -2, 1  # A blunt, forgiving start, from which the strongest features rise first.
     step = np.full((CHAINS, 1), 0.03, np.float32)
     draws = []
-    for iteration in range(ITERATIONS):
+    for iteration in range(iterations):
         with np.errstate(all="ignore"):  # A proposal that overflows is rejected like any other.
             proposal, chance = _leap(density, x, step, rng)
         x = np.where((rng.random(CHAINS) < chance)[:, None], proposal, x)
-        if iteration < ITERATIONS // 2:
+        if iteration < iterations // 2:
             step *= np.exp(0.4 * (chance[:, None] - 0.7))
         else:
             draws.append(x)

@@ -1,0 +1,1 @@
+"""People's demonstrations: ranking them, watching their video and cloning them."""

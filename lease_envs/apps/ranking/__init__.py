@@ -1,0 +1,1 @@
+"""`lease rank`: its flags, its tables and its page."""

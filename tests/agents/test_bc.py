@@ -1,0 +1,112 @@
+"""Cloning in chunks of actions, from the logs to the ONNX file."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import lease_envs
+from lease_agents import bc, candidates, improve
+from lease_envs import Chunking, LeaseError, Policy, cli, load_dataset, load_policy
+from lease_envs.builds.contestants import as_contestant
+from tests import hands, toy
+
+
+def planning(data, offsets):
+    """A policy that plans these offsets [T, A], whatever it sees."""
+    data = data.with_past(1)
+    network = torch.nn.Linear(len(data.features), offsets.size).requires_grad_(False)
+    network.weight.zero_()
+    network.bias.copy_(torch.tensor(offsets.ravel()))
+    chunking = Chunking.of(data, len(offsets))
+    return Policy.from_network(network, data, derived=True, chunking=chunking)
+
+
+def in_onnx(policy, readings):
+    policy.save("policy.safetensors")
+    cli.main(["deploy", "policy.safetensors", "policy.onnx"])
+    model = onnxruntime.InferenceSession("policy.onnx")
+    state = np.zeros((1, model.get_inputs()[1].shape[1]), np.float32)
+    found = []
+    for row in np.float32(readings):
+        inputs = {"observations": row[None], "state": state}
+        actions, state = model.run(["actions", "next_state"], inputs)
+        found.append(actions[0])
+    return np.array(found)
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"),
+    [
+        ({}, [[2, 1], [3, 0], [4, 0], [5, 7], [6, 6]]),
+        ({"action[1]": 2}, [[2, 1], [3, 0], [4, 0], [5, 2], [6, 4]]),
+    ],
+)
+def test_a_plan_is_followed_to_its_end_within_the_limits(limit, expected):
+    data = load_dataset(hands.arrays(8), action_low=0, action_high=20, max_change=limit)
+    policy = planning(data, np.float32([[1, -1], [2, -2], [3, -3]]))
+    readings = [[1, 2], [9, 9], [9, 9], [4, 8], [9, 9]]
+    np.testing.assert_allclose(in_onnx(policy, readings), expected, atol=1e-4)
+    stored = load_policy("policy.safetensors")
+    for _ in range(2):
+        stored.reset()
+        np.testing.assert_allclose([*map(stored, readings)], expected, atol=1e-4)
+    with pytest.raises(LeaseError, match="call reset"):
+        stored(readings)
+
+
+def test_an_angle_is_planned_the_short_way_round():
+    angles = np.arange(0, 3600, 7.0)[:, None]
+    logs = {"observations": angles % 360, "actions": (angles + 20) % 360}
+    data = load_dataset(
+        logs, episode_length=100, angles="observation[0]", action_low=0, action_high=360
+    )
+    chunking = Chunking.of(data, 2)
+    offsets = chunking.offsets(data.channels, np.float32([[350]]), np.float32([[[355], [10]]]))
+    assert chunking.anchors == (0,) and offsets.ravel().tolist() == [5, 20]
+    np.testing.assert_allclose(in_onnx(planning(data, offsets[0]), [[350], [0]]), [[355], [10]])
+
+
+def test_only_positions_have_anchors_and_only_hands_persist():
+    reaching = load_dataset(hands.arrays(40, faults=False))
+    pushed = load_dataset(toy.logs())
+    assert Chunking.of(reaching, 8).anchors == (0, 1)
+    assert Chunking.of(pushed, 8).anchors == (None, None)
+    assert candidates.persistence(pushed) < candidates.PERSISTENT < candidates.persistence(reaching)
+
+
+def test_the_clone_leaves_out_the_faults_reaches_and_is_judged_with_its_queue():
+    data = load_dataset(hands.arrays(60))
+    build = lease_envs.build("reach", data, hands.ratings(data, 40), **toy.QUICK)
+    assert next(candidates.candidates(build)) == candidates.BC
+    assert (bc.weights_of(build, bc.Args()) > 0).tolist() == [n % 4 > 0 for n in range(60)]
+    args = bc.Args(env_id="LEASE-reach", steps=400, hidden_units=64, eval_episodes=0)
+    policy = load_policy(bc.train(args)["folder"])
+    judged = as_contestant("bc", replace(policy), build)
+    places = np.float32([[9, 11], [11, 9]])
+    for _ in range(50):
+        in_judge = judged(places)
+        places = policy(places)
+        np.testing.assert_array_equal(places, in_judge)
+    assert abs(places).max() < 0.6
+
+
+def test_a_clone_of_people_gives_way_only_to_what_also_beats_the_logs():
+    def estimate(value, verdict="cannot tell"):
+        bare = lease_envs.Estimate(value=value, low=0, high=0, length=1, unfamiliar=0)
+        return replace(bare, returns=np.full((1, 3, 8), value), verdict=verdict)
+
+    found = {improve.CLONE: estimate(5), "bc": estimate(1), "ppo": estimate(9)}
+    assert improve.choose(found) == "bc"
+    assert improve.choose(found | {"ppo": estimate(9, "better than the logs")}) == "ppo"
+
+
+def test_a_quicker_pace_takes_each_episodes_steps_in_turn():
+    values = np.arange(9.0)[:, None]
+    logs = {"observations": values, "actions": values, "timeouts": np.isin(values[:, 0], [4, 8])}
+    quick, rows = bc.hastened(load_dataset(logs), 2)
+    assert rows.tolist() == quick.actions.ravel().tolist() == [0, 2, 4, 1, 3, 6, 8, 5, 7]
+    assert quick.episode_lengths.tolist() == [3, 2, 2, 2]
+    assert quick.next_observations.ravel().tolist() == [2, 4, 4, 3, 3, 8, 8, 7, 7]
