@@ -42,6 +42,7 @@ from lease_envs import (
 AGENT = "bc"
 MAX_ROWS = 200_000
 MIN_RANKED = 3
+LEAST_VARIANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,8 @@ class Args:
     demonstration within a task's time limit."""
     episode_weighting: bool = True
     """Draw from the episodes as `lease rank` weighs them."""
-    input_noise: Weight = 0.0
-    """Added to the standardised inputs."""
+    dropout: Annotated[float, Interval(ge=0, lt=1)] = 0.1
+    """The share of the hidden units that an update leaves out."""
     hidden_layers: Count = 3
     """How many hidden layers the actor has."""
     hidden_units: Count = 256
@@ -153,7 +154,11 @@ class Demonstrations:
         self.mean = offsets.mean(0)
         self.std = offsets.std(0, correction=0) + 1e-8
         self.targets = (offsets - self.mean) / self.std
-        self.inputs = torch.tensor(data.standardised(data.observations[rows]), device=device)
+        inputs = torch.tensor(data.standardised(data.observations[rows]))
+        # Whitened, a small offset between two channels is as large as the channels themselves.
+        variances, axes = torch.linalg.eigh(inputs.T.cov(correction=0))
+        self.whitening = (axes / (variances + LEAST_VARIANCE).sqrt() @ axes.T).to(device)
+        self.inputs = inputs.to(device) @ self.whitening
         odds = odds[order[rows]]
         self.odds = torch.tensor(odds.cumsum() / odds.sum(), dtype=torch.float32, device=device)
 
@@ -179,9 +184,16 @@ def make_update(
         decay = (1 + math.cos(math.pi * (step - 1) / args.steps)) / 2
         optimiser.param_groups[0]["lr"] = args.learning_rate * decay
         inputs, targets = shown.batch(args.batch_size, generator)
-        noise = torch.randn(inputs.shape, generator=generator, device=inputs.device)
+        # Random numbers are dear, so the layers take turns with the rows of one mask.
+        shape = args.batch_size, args.hidden_units
+        mask = torch.rand(shape, generator=generator, device=inputs.device) >= args.dropout
+        mask = mask / (1 - args.dropout)
+        for depth, layer in enumerate(actor):
+            inputs = layer(inputs)
+            if isinstance(layer, nn.ReLU):
+                inputs = inputs * mask.roll(depth, 0)
         # Where people go either way round, the absolute error picks one, and the squared neither.
-        loss = (actor(inputs + args.input_noise * noise) - targets).abs().mean()
+        loss = (inputs - targets).abs().mean()
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -192,10 +204,10 @@ def make_update(
 
 @torch.no_grad()
 def stored(actor: nn.Sequential, shown: Demonstrations) -> Policy:
-    """The last layer takes over the targets' units."""
+    """The first layer takes over the whitening, and the last the targets' units."""
     actor = deepcopy(actor)
-    last = actor[-1]
-    assert isinstance(last, nn.Linear)
+    first, *_, last = (layer for layer in actor if isinstance(layer, nn.Linear))
+    first.weight.copy_(first.weight @ shown.whitening.T)
     last.weight *= shown.std[:, None]
     last.bias *= shown.std
     last.bias += shown.mean
