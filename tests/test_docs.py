@@ -125,11 +125,15 @@ def test_the_readmes_install_line_brings_all_that_its_commands_import(tmp_path):
     toy.write_labels(
         Path("labels.csv"), {key: np.asarray(value) for key, value in episodes.items()}
     )
+    Path("demos").mkdir()
+    shutil.copy("plant.csv", "demos")
+    Path("stars.csv").write_text("episode,rating\n0,1\n1,5\n")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
     more = {
         "build": toy.flags(plant.SMALL),
         "lease_agents.improve": ["--minutes", "0.001"],
         "label": ["--help"],
+        "rank": ["--observations", "PV", "SP", "--actions", "Valve", "--episode", "run"],
     }
     lines = blocks(ROOT / "README.md", "sh").replace("\\\n", "").splitlines()
     commands = [
@@ -140,6 +144,7 @@ def test_the_readmes_install_line_brings_all_that_its_commands_import(tmp_path):
         extra = more.get(words[0]) or more.get(words[1], [])
         subprocess.run([sys.executable, "-m", *words, *extra], env=environment, check=True)
     assert Path("policy.onnx").exists() and Path("plant-report.html").exists()
+    assert Path("ranked/ranking.html").exists()
 
 
 def closure(requirements, found=None):

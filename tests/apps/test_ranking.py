@@ -54,6 +54,8 @@ def test_a_table_is_ranked_by_its_own_names_which_stay_text(capsys):
 def test_the_g1_sample_gives_lerobot_its_list_and_its_progress(shared, capsys):
     source = shutil.copytree(shared / "real-logs/lerobot_v21_g1", Path("g1"))
     before = {path: path.stat().st_mtime_ns for path in source.rglob("*")}
+    asked = prepare("g1", dataset="g1", mode="episodes").app.test_client().get("/api/pair").json
+    assert asked["clip"]["start"] == 0  # One episode has its video, and all can be rated.
     stars = write_stars({25: 5, 26: 1, 28: 4, 31: 2})
     cli.main(["rank", "--dataset", "g1", "--labels", stars])
     printed = capsys.readouterr()
@@ -148,7 +150,7 @@ def test_a_camera_shows_what_the_channels_hide_and_is_read_once():
     filmed = replace(data, videos={"top": frames})
     stars = np.where(missed[:30], 1, 5)
     labels = Preferences.from_grades(data.episode_starts[:30], data.episode_lengths[:30], stars)
-    with pytest.warns(LeaseWarning, match="add --watch"):
+    with pytest.warns(LeaseWarning, match="--watch adds"):
         assert rank(filmed, labels).keep[30:].all()
     assert rank(filmed, labels, watch="top").keep.tolist() == (~missed).tolist()
     decoded = len(shown)

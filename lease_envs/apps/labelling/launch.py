@@ -32,6 +32,7 @@ from lease_envs.data.roles.finding import find_roles
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.loading import endings_path
 from lease_envs.feedback.pools import MAX_SEGMENT_LENGTH, Pool, clip_length, unlike_endings
+from lease_envs.learning.ranking.ranking import MIN_EPISODES
 from lease_envs.learning.ranking.sampler import RankingSampler
 from lease_envs.learning.ranking.watching import watched
 from lease_envs.learning.rewards.active import ActiveSampler
@@ -156,7 +157,7 @@ def prepare(
         notes.append(f"The build {name} is of other data. The command below replaces it whole.")
 
     length = segment_length or clip_length(data)
-    chosen, remarks = _chosen_episodes(viewer, episodes, 1 if mode == "episodes" else length)
+    chosen, remarks = _chosen_episodes(viewer, episodes, None if mode == "episodes" else length)
     rng = np.random.default_rng(seed)
     if mode == "episodes":
         pool = Pool.of_episodes(data, rng, chosen)
@@ -192,15 +193,17 @@ def prepare(
 
 
 def _chosen_episodes(
-    viewer: Viewer, names: Sequence[str], length: int
+    viewer: Viewer, names: Sequence[str], length: int | None
 ) -> tuple[np.ndarray, list[str]]:
-    """[E]: those that clips come from, and what to say of that."""
+    """[E]: those that clips come from, and what to say of that. No `length` means whole ones."""
     data = viewer.data
     total = len(data.episode_lengths)
     chosen = episodes_named(data, names) if names else np.ones(total, bool)
     notes = []
+    least = MIN_EPISODES if length is None else 1
+    length = length or 1
     filmed = episodes_with_video(data, viewer.camera, length) if viewer.camera else None
-    if filmed is not None and not names:
+    if filmed is not None and filmed.sum() >= least and not names:
         chosen = filmed
         notes.append(
             f"Only {chosen.sum():,} of the {total:,} episodes can be shown on video, so the clips "

@@ -67,6 +67,7 @@ class Viewer:
         camera: str | None = None,
         draw: Draw | None = None,
         width: int = 640,
+        max_pictures: int = MAX_PICTURES,
     ) -> None:
         """`main` holds the inputs to plot if none are chosen. Images are cut down to `width`."""
         self.data = data
@@ -82,6 +83,7 @@ class Viewer:
         self._draw = draw
         self._task = task
         self._width = width
+        self._max_pictures = max_pictures
         self._lock = threading.Lock()
         self._robot: Frames | None = None
         self.note = NOT_THE_PICTURE if self.camera else ""
@@ -119,7 +121,7 @@ class Viewer:
         """A picture that fails leaves the plots, and its reason."""
         clip = self.plots(title, start, length)
         camera = camera or self.camera
-        steps = _spread(length, MAX_PICTURES)
+        steps = _spread(length, self._max_pictures)
         rows = start + steps
         try:
             # Neither a renderer nor a user's function can be expected to be safe in threads.

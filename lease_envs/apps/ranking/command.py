@@ -41,5 +41,5 @@ class Rank:
             seed=self.seed,
             read=self.read,
         )
-        print(ranking, "" if ranking.doubt else ranking.trust)
+        print(ranking if ranking.doubt else f"{ranking} {ranking.trust}")
         print(*instructions(ranking, self.output.expanduser()), sep="\n")

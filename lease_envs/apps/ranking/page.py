@@ -11,11 +11,12 @@ from lease_envs.learning.ranking.ranking import Ranking
 
 WORST = 6
 BEST = 3
+PICTURES = 120
 
 
 def ranking_page(ranking: Ranking, camera: str | None) -> bytes:
     data = ranking.data
-    reel = Reel(Viewer(data, camera=camera, width=PICTURE_WIDTH))
+    reel = Reel(Viewer(data, camera=camera, width=PICTURE_WIDTH, max_pictures=PICTURES))
 
     def shown(episode: int) -> tuple[str, str, Clip]:
         verdict = "keep" if ranking.keep[episode] else "drop"

@@ -108,6 +108,8 @@ def rank_episodes(
         threshold = -np.inf
     elif len(rated):
         threshold = _between((features[rated] - centre) @ weights, good)
+        # Good clips may all be better than any whole episode.
+        threshold = float(min(threshold, scores[verdicts >= 0].max(initial=-np.inf)))
     else:
         median, high = np.quantile(scores, [0.5, 0.84])
         threshold = float(median - OUTLYING * (high - median))
@@ -117,7 +119,7 @@ def rank_episodes(
     doubt = (
         "Do not trust these scores: they follow the labels that they were not fitted to no better "
         f"than chance could (a correlation of {correlation:.2f}). Rate more episodes, good and "
-        "bad. If you judge by what only a camera shows, add --watch."
+        "bad. The channels may also lack what you judge by: --watch adds a camera."
     )
     parts = scorer.parts(weights, episodes + centre)
     return Ranking(
@@ -125,7 +127,7 @@ def rank_episodes(
         scores=scores,
         uncertainties=(episodes @ draws.T).std(axis=1),
         keep=np.where(verdicts == 0, scores >= threshold, verdicts > 0),
-        reasons=[*map(_reason, parts, scores >= np.median(scores), verdicts)],
+        reasons=[*map(_reason, parts, scores >= 0, verdicts)],
         step_scores=np.concatenate(steps),
         threshold=threshold,
         correlation=correlation,
@@ -205,9 +207,8 @@ def _between(scores: np.ndarray, good: np.ndarray) -> float:
 
 def _reason(parts: np.ndarray, high: bool, verdict: float) -> str:
     """The three things that lift a high score most, or lower a low one."""
-    liked = "like the better" if high else "like the worse"
     phrases = [phrase for trait in TRAITS for phrase in (trait.more, trait.less)]
-    phrases.append(f"Its readings and actions are {liked} clips'")
+    phrases.append(f"Its channels resemble those of the {'better' if high else 'worse'} clips")
     effects = parts if high else -parts
     found = [phrases[i] for i in np.argsort(-effects)[:3] if effects[i] > NOTABLE]
     own = [f"You rated it {'well' if verdict > 0 else 'poorly'}"] * bool(verdict)

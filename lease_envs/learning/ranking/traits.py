@@ -150,7 +150,7 @@ def _slipping(motion: _Motion) -> np.ndarray:
     """How far the readings move from where such actions usually take them."""
     actions = motion.data.actions
     mean, std = moments(actions)
-    causes = np.column_stack([motion.places, (actions - mean) / std, np.ones(len(actions))])
+    causes = np.column_stack([motion.places, (actions - mean) / std, np.ones(len(actions), "f")])
     moves = motion.changes(0, 1)
     rows = motion.data.spread_rows(MAX_PLACED)
     misses = moves - causes @ ridge(causes[rows], moves[rows], 1e-6)
