@@ -66,7 +66,7 @@ class Args:
     """How many logged steps one of the policy's covers. By default 1, or what brings the usual
     demonstration within a task's time limit."""
     episode_weighting: bool = True
-    """Draw from the episodes as `lease rank` weighs them."""
+    """Leave out the episodes that `lease rank` would drop."""
     dropout: Annotated[float, Interval(ge=0, lt=1)] = 0.1
     """The share of the hidden units that an update leaves out."""
     hidden_layers: Count = 3
@@ -220,7 +220,8 @@ def weights_of(build: Build, args: Args) -> np.ndarray:
         return np.ones(count)
     ranking = rank(build)
     print(ranking)
-    return ranking.weights
+    # The kept ones count alike. A lower score often means a harder start, which a clone needs most.
+    return ranking.keep.astype(float)
 
 
 def train(args: Args) -> Result:

@@ -93,7 +93,7 @@ def cloned() -> Iterator[Row]:
 
 def main(
     sets: tuple[str, ...] = tuple(BUILDS),
-    seeds: tuple[int, ...] = (21, 22, 23),
+    seeds: tuple[int, ...] = (22, 23, 24),
     output: Path = RESULTS,
 ) -> None:
     results = Results("cloning", output)

@@ -45,7 +45,7 @@ def test_random_ratings_drop_only_what_they_rate_poorly():
     stars = np.random.default_rng(0).integers(1, 6, 30)
     with pytest.warns(LeaseWarning, match="Do not trust"):
         found = rank(DATA, hands.ratings(DATA, 30, stars))
-    assert found.weights.tolist() == [*(stars >= 3), *[1] * 30]
+    assert found.keep.tolist() == [*(stars >= 3), *[1] * 30]
 
 
 def test_no_trait_looks_across_the_end_of_an_episode_or_minds_units():

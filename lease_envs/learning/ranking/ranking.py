@@ -53,12 +53,6 @@ class Ranking:
         return [name for name in dict.fromkeys(names.tolist()) if name not in dropped]
 
     @property
-    def weights(self) -> np.ndarray:
-        """[E]: how often a clone draws from each. The best count no more than the mean one, since
-        a clone needs many."""
-        return self.keep * (1.0 if self.doubt else np.exp(np.minimum(self.scores, 0)))
-
-    @property
     def step_gains(self) -> np.ndarray:
         """[N], from -1 to 1: above 0 where a step is worth learning from."""
         episodes = self.data.episode_of_row
