@@ -101,7 +101,7 @@ def main(
     sources: tuple[str, ...] = tuple(SOURCES),
     ways: tuple[str, ...] = tuple(WAYS),
     arms: tuple[str, ...] = tuple(ARMS),
-    seeds: tuple[int, ...] = (21, 22, 23),
+    seeds: tuple[int, ...] = (24, 25, 26),
     output: Path = RESULTS,
 ) -> None:
     results = Results("ranking", output)

@@ -2,6 +2,7 @@
 
 import shutil
 import socket
+import subprocess
 import threading
 from pathlib import Path
 
@@ -21,12 +22,21 @@ def firefox(tmp_path):
         pytest.skip("Firefox is not installed")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    browser = driver.marionette.Marionette(
-        bin=Path(program).resolve(), port=port, headless=True, gecko_log=str(tmp_path / "log.txt")
+    settings = {"marionette.port": port, "network.dns.disabled": "true"}
+    (profile := tmp_path / "profile").mkdir()
+    (profile / "user.js").write_text(
+        "".join(f'user_pref("{k}", {v});' for k, v in settings.items())
     )
-    browser.start_session()
-    yield browser
-    browser.cleanup()
+    # The driver's own launcher forks, which can hang in a process that has threads.
+    with subprocess.Popen([program, "--headless", "--marionette", "--profile", profile]) as process:
+        try:
+            browser = driver.marionette.Marionette(port=port)
+            browser.raise_for_port(timeout=120)
+            browser.start_session()
+            yield browser
+            browser.delete_session()
+        finally:
+            process.kill()
 
 
 def test_label_undo_build_and_report(firefox):

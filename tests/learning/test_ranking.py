@@ -59,7 +59,7 @@ def test_no_trait_looks_across_the_end_of_an_episode_or_minds_units():
 
 @pytest.mark.parametrize(
     ("good", "threshold"),
-    [([0, 0, 1, 1], 1.5), ([0, 1, 0, 1], 1.5), ([0, 1, 1, 1], 0.5), ([1, 1, 1, 1], -np.inf)],
+    [([0, 0, 1, 1], 1.75), ([0, 1, 0, 1], 2.25), ([0, 1, 1, 1], 0.75), ([1, 1, 1, 1], -np.inf)],
 )
 def test_the_threshold_parts_the_ratings_best(good, threshold):
     assert ranking._between(np.arange(4.0), np.array(good, bool)) == threshold

@@ -189,14 +189,15 @@ def _own_verdicts(data: Transitions, rated: Preferences, good: np.ndarray) -> np
 
 
 def _between(scores: np.ndarray, good: np.ndarray) -> float:
-    """The middle of the thresholds that part the good clips from the others best."""
+    """Among the thresholds that part the good clips from the others best, one near the top: the few
+    poor clips are fitted closely, so unrated ones like them score higher."""
     if good.all():
         return -np.inf
     order = np.argsort(scores)
     ranked = np.r_[scores.min() - 1e-3, scores[order], scores.max() + 1e-3]
     rightly_dropped = np.cumsum(np.r_[0, np.where(good[order], -1, 1)])
     best = np.flatnonzero(rightly_dropped == rightly_dropped.max())
-    return float(ranked[best[0]] + ranked[best[-1] + 1]) / 2
+    return float(0.25 * ranked[best[0]] + 0.75 * ranked[best[-1] + 1])
 
 
 def _reason(parts: np.ndarray, high: bool, verdict: float) -> str:

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from lease_envs.base.arrays import chunks
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.pairs import Preferences
+from lease_envs.feedback.pairs import SECOND, Preferences
 from lease_envs.learning.ranking.traits import SUSPECT, Traits
 from lease_envs.learning.rewards.bayesian_training import Basis
 from lease_envs.learning.rewards.likelihoods import likelihoods
@@ -21,6 +21,8 @@ POOLED_LEVEL = 6.0
 """The log of how much more than one channel, before any label, these are expected to matter: one
 trait, and the sum of all suspect ones. Who marks down one kind of fault likely minds another, of
 which the labels may hold no example."""
+FAULTS_ARE_BAD = 2
+"""That the sum lowers a score counts as this many labels."""
 POOLING = np.column_stack([np.eye(len(SUSPECT)), SUSPECT / 3]).astype(np.float32)
 
 
@@ -81,8 +83,14 @@ class Scorer:
             for found in likelihoods(labels)
         ]
         pairs = ~labels.graded
-        counts = np.ones(pairs.sum())
-        density = Density(features[pairs], labels.labels[pairs], counts, self.groups, graded)
+        faultless = -np.eye(1, features.shape[1], features.shape[1] - 1, np.float32)
+        density = Density(
+            np.vstack([features[pairs], faultless]),
+            np.append(labels.labels[pairs], SECOND),
+            np.append(np.ones(pairs.sum()), FAULTS_ARE_BAD),
+            self.groups,
+            graded,
+        )
         with threadpool_limits(1, "blas"):
             weights, mistakes = sample(density, rng, effort)
         return weights, float(mistakes.mean())
