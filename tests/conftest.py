@@ -54,7 +54,8 @@ def own_store(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def short_chains(request, monkeypatch):
     """Most tests need some reward, and not a well sampled one."""
-    if request.path.parent.name not in ("learning", "feedback", "tests"):
+    of_rewards = request.path.parent.name in ("learning", "feedback", "tests")
+    if not (of_rewards or request.node.get_closest_marker("long_chains")):
         monkeypatch.setattr("lease_envs.learning.rewards.posterior.ITERATIONS", 24)
 
 

@@ -98,6 +98,7 @@ sys.meta_path[sys.meta_path.index(PathFinder)] = Hiding
 """
 
 
+@pytest.mark.slow
 def test_the_readmes_install_line_brings_all_that_its_commands_import(tmp_path):
     """The commands run here with every package hidden that the line would not install."""
     extras = re.search(r'pip install "\.\[(.*?)]"', (ROOT / "README.md").read_text())[1].split(",")

@@ -90,7 +90,10 @@ def ranked() -> Iterator[Row]:
         source, ways, arm, _ = key.split("/")
         runs[source, ways][arm].append(found)
     for titles, arms in runs.items():
-        first, *others = (f"{fmean(run['outranks'] for run in arms[arm]):.2f}" for arm in ARMS)
+        first, *others = (
+            f"{fmean(run['outranks'] for run in arms[arm]):.2f}" if arms[arm] else "not run"
+            for arm in ARMS
+        )
         kept = (
             f"{fmean(run[k] for run in arms['40']):.0%}" for k in ("sound_kept", "spoiled_kept")
         )

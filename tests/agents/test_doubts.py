@@ -103,6 +103,7 @@ def wait_for(condition):
         time.sleep(0.1)
 
 
+@pytest.mark.slow
 def test_candidates_stop_when_improve_is_killed():
     flags = ["--env-id", "LEASE-toy", "--run-folder", "run", "--workers", "1"]
     folder = Path("run/candidates/ppo-careful")

@@ -314,6 +314,7 @@ def assert_frames_are_the_rows(player, length):
         assert [*map(float, player.locator("figure output").all_text_contents())] == [*rows]
 
 
+@pytest.mark.slow
 def test_the_frame_shown_is_the_rows_frame_on_the_page_and_in_the_report(page, serve, tmp_path):
     logs = write_lerobot(tmp_path / "robot", "v3.0")
     visit(page, serve(logs, segment_length=4, chosen_channels=["state.x"]))

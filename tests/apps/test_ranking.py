@@ -14,6 +14,8 @@ import pytest
 import lease_envs
 from lease_envs import LeaseError, LeaseWarning, Preferences, cli, load_dataset, rank
 from lease_envs.apps.labelling.launch import prepare
+from lease_envs.learning.ranking.sampler import RankingSampler
+from lease_envs.learning.rewards.active import PoolPosterior
 from tests import hands
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*partly downloaded", "ignore:Left out")
@@ -112,7 +114,10 @@ def test_a_build_takes_no_camera():
         lease_envs.build("demos", hands.arrays(4), watch="top")
 
 
-def test_the_page_seeks_out_unusual_episodes_and_ends_in_a_ranking():
+def test_the_page_asks_about_the_episodes_in_doubt_and_ends_in_a_ranking(monkeypatch):
+    returns = np.zeros((2, 60))
+    returns[:, [17, 40]] = [[9, 3], [-9, -3]]  # The samples disagree on these two alone.
+    monkeypatch.setattr(RankingSampler, "learn", lambda *_: PoolPosterior(returns, 0.0))
     hands.table(range(60)).to_csv("demos.csv", index=False)
     reading = lease_envs.ReadOptions(observations=("x", "y"), actions=("to_*",), episode="take")
     write_stars({0: 1, 1: 5, 2: 4, 3: 5, 4: 2, 5: 5})
@@ -125,9 +130,7 @@ def test_the_page_seeks_out_unusual_episodes_and_ends_in_a_ranking():
         seed=0,
     )
     client = page.app.test_client()
-    asked = [client.get("/api/pair").json["clip"]["episode"] for _ in range(12)]
-    chosen = [episode for number, episode in enumerate(asked) if number % 3 != 2]
-    assert sum(bool(hands.fault(episode)) for episode in chosen) >= 4  # By chance, 2.
+    assert [client.get("/api/pair").json["clip"]["episode"] for _ in range(2)] == [17, 40]
     assert page.build_command.splitlines()[1].startswith("lease rank --dataset demos.csv")
 
 

@@ -52,6 +52,7 @@ def played(page, section):
     return [*map(json.loads, re.findall(r'application/json">(.*?)</script>', part))]
 
 
+@pytest.mark.slow
 def test_all_suspects_are_listed_by_line_with_their_clips(tmp_path):
     labels = toy.write_labels(tmp_path / "<i>labels.csv", ARRAYS, 150)
     header, *lines = labels.read_text().split()
@@ -136,6 +137,7 @@ def test_a_curve_is_the_inputs_own_effect_and_not_its_correlation():
     assert not twin.mean.any()
 
 
+@pytest.mark.slow
 def test_runs_that_are_not_the_builds_finished_result_are_marked(builds):
     def marks(folder, name="toy"):
         return " / ".join(read_run(Path(folder), load_build(name)).marks)

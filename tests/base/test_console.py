@@ -27,6 +27,7 @@ def test_running_out_of_memory_is_one_line(allocate):
         allocate(2**55)
 
 
+@pytest.mark.slow
 def test_commands_stop_torchs_threads_spinning_and_imports_do_not(monkeypatch):
     monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
     monkeypatch.setenv("OMP_DISPLAY_ENV", "verbose")

@@ -113,6 +113,7 @@ def test_the_page_is_blind_goes_on_after_a_restart_and_stops_by_itself():
     assert read_check(check_path(run, scripted=False)).wins == 7
 
 
+@pytest.mark.long_chains
 def test_answers_teach_the_reward_once_and_the_judge_stays(monkeypatch):
     def gentle(observations, actions):
         return toy.true_reward(observations, actions) - 30 * np.maximum(actions[:, 1] - 4.8, 0)

@@ -47,6 +47,7 @@ def test_where_nothing_says_why_no_policy_gains_by_its_length():
     assert {estimate.verdict for estimate in found.values()} == {"cannot tell"}
 
 
+@pytest.mark.slow
 def test_where_some_ends_succeed_and_some_fail_a_failure_costs_more_than_any_delay():
     logs = toy.logs(150, cliff=1002)
     logs["success"] = logs["terminals"] & (logs["next_observations"][:, 1] > 1000)

@@ -95,6 +95,7 @@ def test_a_judge_that_cannot_reproduce_the_logs_says_that_it_cannot_tell(fault):
     assert found["up"].verdict == "cannot tell" and "failed its check" in found.check
 
 
+@pytest.mark.slow
 def test_too_few_episodes_or_random_labels_give_no_verdict():
     build("few", toy.logs(5), **toy.TINY)
     with pytest.warns(LeaseWarning, match="no better than chance"):

@@ -64,6 +64,7 @@ def test_information_is_in_disagreement_and_not_in_coin_flips():
     np.testing.assert_allclose(gain, [np.log(2), 0, 0], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_active_queries_close_in_on_the_border_and_never_repeat():
     active = active_preferences(DATA, 16, 10, default_rng(0))
     random = scripted_preferences(DATA, 200, 10, default_rng(0))

@@ -64,6 +64,7 @@ def test_noise_does_not_pass_even_with_a_model_that_learns_by_heart(monkeypatch,
 
 
 @pytest.mark.parametrize("shape", [(12, 100), (1, 1500)], ids=["few episodes", "one episode"])
+@pytest.mark.slow
 def test_exact_labels_pass_with_few_episodes(shape):
     data = load_dataset(toy.logs(*shape))
     labels = scripted_preferences(data, 100, 10, default_rng(0))

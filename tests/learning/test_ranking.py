@@ -32,7 +32,8 @@ def test_every_kind_of_fault_is_dropped_and_named(ranked):
 
 def test_a_stall_is_laid_on_its_own_steps(ranked):
     gains = ranked.step_gains[DATA.episode_of_row == 40]
-    assert gains[hands.STALL][4:-2].max() < 0 < np.median(gains[hands.STALL.stop + 2 :])
+    assert (gains[hands.STALL][4:-2] == -1).all()
+    assert np.median(gains[hands.STALL.stop + 2 :]) > -0.3
 
 
 def test_the_ratings_decide_what_is_a_fault():

@@ -153,7 +153,7 @@ def _slipping(motion: _Motion) -> np.ndarray:
     causes = np.column_stack([motion.places, (actions - mean) / std, np.ones(len(actions), "f")])
     moves = motion.changes(0, 1)
     rows = motion.data.spread_rows(MAX_PLACED)
-    misses = moves - causes @ ridge(causes[rows], moves[rows], 1e-6)
+    misses = moves - causes @ ridge(causes[rows].astype(float), moves[rows], 1e-6)
     return _sizes(misses * motion.inner[:, None])
 
 
