@@ -150,10 +150,10 @@ class Demonstrations:
             rows[:, None] + np.arange(2 * args.chunk), data.episode_ends[episodes, None] - 1
         )
         offsets = self.chunking.offsets(data.channels, data.readings[rows], data.actions[ahead])
-        offsets = torch.tensor(offsets, device=device).flatten(1)
-        self.mean = offsets.mean(0)
-        self.std = offsets.std(0, correction=0) + 1e-8
-        self.targets = (offsets - self.mean) / self.std
+        targets = torch.tensor(offsets, device=device).flatten(1)
+        self.mean = targets.mean(0)
+        self.std = targets.std(0, correction=0) + 1e-8
+        self.targets = (targets - self.mean) / self.std
         inputs = torch.tensor(data.standardised(data.observations[rows]))
         # Whitened, a small offset between two channels is as large as the channels themselves.
         variances, axes = torch.linalg.eigh(inputs.T.cov(correction=0))
@@ -208,9 +208,8 @@ def stored(actor: nn.Sequential, shown: Demonstrations) -> Policy:
     actor = deepcopy(actor)
     first, *_, last = (layer for layer in actor if isinstance(layer, nn.Linear))
     first.weight.copy_(first.weight @ shown.whitening.T)
-    last.weight *= shown.std[:, None]
-    last.bias *= shown.std
-    last.bias += shown.mean
+    last.weight.mul_(shown.std[:, None])
+    last.bias.mul_(shown.std).add_(shown.mean)
     return Policy.from_network(actor, shown.data, derived=True, chunking=shown.chunking)
 
 

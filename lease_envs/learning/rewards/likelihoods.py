@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lease_envs.feedback.pairs import RANKING, SegmentPairs
+from lease_envs.feedback.pairs import RANKING, Preferences, SegmentPairs
 
 MAX_LEVELS = 12
 """A finer scale is cut into this many levels, by quantile."""
@@ -123,7 +123,7 @@ class Rankings:
 Likelihood = Ratings | Rankings
 
 
-def likelihoods(labelled: SegmentPairs) -> list[Likelihood]:
+def likelihoods(labelled: SegmentPairs | Preferences) -> list[Likelihood]:
     """One for each scale of ratings with two levels or more, and one for each size of ranking.
     Their `members` index `labelled`."""
     if (grades := labelled.grades) is None:
