@@ -143,7 +143,8 @@ def _cross_validated(
     rng: np.random.Generator,
 ) -> tuple[float, bool]:
     """The held-out correlation, and whether it beats chance."""
-    dealt = folds.deal(labels, folds.clip_units(labels, scorer.data), FOLDS, rng)
+    units = folds.clip_units(labels, scorer.data)
+    dealt = folds.deal(labels, units, FOLDS, rng)
     said = 2 * labels.labels - 1
     centred = features.copy()
     for members in labels.by_scale().values():
@@ -160,7 +161,7 @@ def _cross_validated(
             guessed[test] = centred[test] @ _standardised(draws, episodes).mean(axis=0)
     correlation = float(said @ guessed / (np.linalg.norm(said) * np.linalg.norm(guessed) or 1))
     # Many labels on one episode are worth little more than one.
-    independent = min(len(labels), folds.clip_units(labels, scorer.data).max() + 1)
+    independent = min(len(labels), units.max() + 1)
     return correlation, bool(correlation * independent**0.5 > SURE)
 
 
