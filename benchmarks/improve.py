@@ -68,7 +68,6 @@ def improved(
         own = Path(result["folder"], "candidates", name)
         policy = build.guide if name == improve.CLONE else lease_envs.load_policy(own)
         tried[name] = {
-            "steps": improve.steps_done(own),
             "score": logs.real_score(policy, EPISODES, 1000 * seed),
             "estimate": found["value"],
             "verdict": found["verdict"],

@@ -31,6 +31,7 @@ from lease_envs import (
     Policy,
     Positive,
     Seed,
+    TrainingSet,
     Transitions,
     Weight,
     choose_device,
@@ -223,11 +224,11 @@ def weights_of(build: Build, args: Args) -> np.ndarray:
     return ranking.keep.astype(float)
 
 
-def train(args: Args) -> Result:
+def train(args: Args, training_set: TrainingSet | None = None) -> Result:
     """Train, evaluate and save. Returns what the run folder's result.json holds."""
     args = flags.checked(args)
     device = choose_device(args.device)
-    training_set = load_training_set(args.env_id, args.dataset_id)
+    training_set = training_set or load_training_set(args.env_id, args.dataset_id)
     build = training_set.require_build("BC")
     if build.discrete:
         raise LeaseError("BC needs continuous actions. Use iql, cql or ppo on this data.")

@@ -29,6 +29,7 @@ from lease_envs import (
     Policy,
     Positive,
     Seed,
+    TrainingSet,
     Weight,
     choose_device,
     load_training_set,
@@ -269,11 +270,11 @@ def make_update(
     return update, optimiser
 
 
-def train(args: Args) -> Result:
+def train(args: Args, training_set: TrainingSet | None = None) -> Result:
     """Train, evaluate and save. Returns what the run folder's result.json holds."""
     args = flags.checked(args)
     device = choose_device(args.device)
-    training_set = load_training_set(args.env_id, args.dataset_id)
+    training_set = training_set or load_training_set(args.env_id, args.dataset_id)
     build = training_set.require_build("BPTT")
     if build.discrete:
         raise LeaseError("BPTT needs continuous actions. Use iql, cql or ppo on this data.")

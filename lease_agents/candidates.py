@@ -1,18 +1,11 @@
-"""What `improve` tries, in which order, and the processes that train it."""
+"""What `improve` tries, and in which order."""
 
 import itertools
-import json
-import os
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
-from lease_agents import STOPS_WITH_PARENT
-from lease_agents.checkpoints import CHECKPOINT_FILE
 from lease_envs import Build, Transitions
 
 
@@ -97,50 +90,29 @@ def are_demonstrations(build: Build) -> bool:
     return persistence(build.data) > PERSISTENT
 
 
-def candidates(build: Build) -> Iterator[Candidate]:
-    """The list, again and again from other seeds: without ends, each time for twice as long."""
+def first_lap(build: Build) -> list[Candidate]:
+    """One candidate of each kind that suits the build, the most reliable first."""
     data = build.data
-    if are_demonstrations(build):
-        yield BC
-    ends = data.terminations.any()
-    listed: Sequence[Candidate] = WITH_ENDS if ends else WITHOUT_ENDS
+    listed: Sequence[Candidate] = WITH_ENDS if data.terminations.any() else WITHOUT_ENDS
     if data.channels.setpoints:
         listed = (CAREFUL_BPTT, BPTT, *listed)
     elif len(data.channels.measured) <= SMALL_PLANT:  # Its reward is harder to learn.
         listed = (*listed[:2], CAREFUL_BPTT, *listed[2:])
     if data.discrete:
         listed = [candidate for candidate in listed if candidate.agent in ("ppo", "iql")]
-    for lap in itertools.count():
-        for candidate in listed:
-            yield replace(
-                candidate,
-                name=candidate.name + f"-{lap + 1}" * (lap > 0),
-                steps=candidate.steps * (1 if ends else 2**lap),
-                seed=1000 * lap,
-            )
+    return [BC, *listed] if are_demonstrations(build) else [*listed]
 
 
-def steps_done(folder: Path) -> int:
-    path = folder / "result.json"
-    return json.loads(path.read_bytes())["step"] if path.exists() else 0
-
-
-def launch(
-    candidate: Candidate, folder: Path, *, source: Sequence[str], seed: int, device: str
-) -> subprocess.Popen:
-    """`source` holds the flags that name the data. Each gets one thread: candidates that share a
-    core then never wait for each other's threads."""
-    words = ["--resume", str(folder)]
-    if not (folder / CHECKPOINT_FILE).exists():
-        words = [*candidate.flags.split(), "--run-folder", str(folder), *source]
-        words += ["--steps", str(candidate.steps), "--seed", str(seed + candidate.seed)]
-        words += ["--eval-episodes", "0"]
-        words += ["--checkpoint-every", str(max(candidate.steps // 15, 1))]
-    folder.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-m", f"lease_agents.{candidate.agent}", *words, "--device", device]
-    switches = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", STOPS_WITH_PARENT)
-    environment = os.environ | dict.fromkeys(switches, "1")
-    with (folder / "output.txt").open("ab") as log:
-        return subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
-        )
+def candidates(first: Sequence[Candidate], ends: bool) -> Iterator[Candidate]:
+    """The first lap, then again and again from other seeds: without `ends`, each time for twice as
+    long."""
+    yield from first
+    for lap in itertools.count(1):
+        for candidate in first:
+            if candidate != BC:
+                yield replace(
+                    candidate,
+                    name=f"{candidate.name}-{lap + 1}",
+                    steps=candidate.steps * (1 if ends else 2**lap),
+                    seed=1000 * lap,
+                )

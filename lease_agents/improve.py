@@ -8,25 +8,25 @@ policy after it has been chosen.
 
 import csv
 import io
-import itertools
-import subprocess
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
-import torch
 from annotated_types import Interval
 from joblib import cpu_count
 
 from lease_agents import flags
-from lease_agents.candidates import BC, Candidate, candidates, launch, steps_done
+from lease_agents.candidates import BC
 from lease_agents.checkpoints import (
     claim_folder,
     read_checkpoint,
     write_checkpoint,
 )
+from lease_agents.choice import CLONE, overworked, why
+from lease_agents.contest import Contest
 from lease_agents.results import (
     EVALUATION_SEED,
     Result,
@@ -36,15 +36,13 @@ from lease_agents.results import (
     write_outcome,
     write_result,
 )
+from lease_agents.workers import Workers
 from lease_envs import (
-    Build,
     Count,
-    Estimate,
     Estimates,
     LeaseError,
     Positive,
     choose_device,
-    evaluate,
     load_policy,
     load_training_set,
     make_scorer,
@@ -54,8 +52,6 @@ from lease_envs import (
 )
 
 AGENT = "improve"
-CLONE = "weighted clone"
-BETTER = "better than the logs"
 
 
 @dataclass(frozen=True)
@@ -67,7 +63,8 @@ class Args:
     dataset_id: str | None = None
     """A build's Minari dataset. Pass it in place of --env-id."""
     minutes: Positive = 10.0
-    """The time for training and judging. Pass more with --resume to go on."""
+    """The most time for training and judging. It stops sooner when two candidates in a row gain
+    nothing, or one for every five of these minutes. Pass more with --resume to go on."""
     seed: Annotated[int, Interval(ge=0, lt=2**31)] = 0
     """Seeds the candidates."""
     workers: Count | None = None
@@ -87,63 +84,10 @@ class Args:
 PRESETS = {"fast": Args()}
 
 
-MAX_CANDIDATES = 1000
-JUDGING_SHARE = 0.08
-"""The share of the time that is kept for judging."""
-MAX_EFFORT = 1.5
-"""How many times as far as in the logs, or under the clone, a kept policy's actuators travel."""
-
-
-def overworked(estimates: Estimates, build: Build) -> list[str]:
-    """The candidates that work the actuators much harder, unless the labels have a say in that."""
-    if build.reward_sees_travel:
-        return []
-    usual = estimates.logs, estimates[baseline(estimates)]
-    return [name for name, found in estimates.items() if min(map(found.effort, usual)) > MAX_EFFORT]
-
-
-def baseline(estimates: Mapping[str, Estimate]) -> str:
-    """The clone that suits the logs. `bc` is trained only on demonstrations."""
-    return BC.name if BC.name in estimates else CLONE
-
-
-def replaces_baseline(name: str, estimates: Mapping[str, Estimate]) -> bool:
-    """A clone owes nothing to the model, so a gain that errors could give is none. A model of
-    contacts can make a good clone of people look poor, so there the logs must be beaten too."""
-    found = estimates[name]
-    clone = baseline(estimates)
-    return found.surely_beats(estimates[clone]) and (clone == CLONE or found.verdict == BETTER)
-
-
-def choose(estimates: Mapping[str, Estimate]) -> str:
-    """The clone, or the last candidate in turn that may replace it, and beats the one kept so far.
-
-    The list begins with the most reliable. Among estimates that the judge cannot tell apart, the
-    highest is often just the most overrated.
-    """
-    kept = baseline(estimates)
-    for name, found in estimates.items():
-        if replaces_baseline(name, estimates) and found.beats(estimates[kept]):
-            kept = name
-    return kept
-
-
-def why(name: str, estimates: Estimates, chosen: str, left_out: list[str]) -> str:
-    """Why a candidate was kept, or was not."""
-    clone = baseline(estimates)
-    if name == chosen:
-        above = "the judge finds it better than the clone, and no other clearly better still"
-        return f"Kept: {'no other is clearly better' if name == clone else above}."
-    if name in left_out:
-        return "It works the actuators much harder than the logs do."
-    if name != clone and not estimates[name].trusted:
-        return "Its estimate cannot be trusted."
-    if name != clone and not replaces_baseline(name, estimates):
-        rivals = "the clone" if clone == CLONE else f"both {clone} and the logs"
-        return f"It is not clearly better than {rivals}."
-    if estimates[chosen].beats(estimates[name]):
-        return f"The judge finds {chosen} better."
-    return f"The judge cannot tell it from {chosen}, which is the more reliable."
+JUDGING_SHARE = 0.05
+"""The share of the time that is kept for judging the candidates that it cuts short."""
+MIN_PATIENCE = 2
+MINUTES_PER_PATIENCE = 5
 
 
 def table(estimates: Estimates, chosen: str, steps: dict[str, int]) -> bytes:
@@ -160,58 +104,34 @@ def table(estimates: Estimates, chosen: str, steps: dict[str, int]) -> bytes:
     return text.getvalue().encode()
 
 
-def train_candidates(
-    build: Build, folder: Path, args: Args, device: torch.device, save: Callable[[], float]
-) -> dict[str, int]:
-    """Until `save` says that the time is spent. Returns the steps that each candidate has made."""
-
-    def place(candidate: Candidate) -> Path:
-        return folder / "candidates" / candidate.name
-
-    source = ["--env-id", args.env_id] if args.env_id else ["--dataset-id", str(args.dataset_id)]
-    workers = args.workers or (cpu_count() if device.type == "cpu" else 2)
+def train_candidates(contest: Contest, count: int, args: Args, save: Callable[[], float]) -> bool:
+    """In `count` workers, until `save` says that the time is spent. Returns whether the contest
+    came to its end before that."""
     budget = 60 * args.minutes * (1 - JUDGING_SHARE)
-    waiting = (c for c in candidates(build) if steps_done(place(c)) < c.steps)
-    running: dict[Candidate, subprocess.Popen] = {}
-    try:
-        with progress(None, "Improving", "s", initial=round(save()), total=round(budget)) as bar:
-            while (seconds := save()) < budget:
-                build.require_current()
-                for candidate, process in [*running.items()]:
-                    if process.poll() is not None and _reaped(running.pop(candidate)):
-                        last = (place(candidate) / "output.txt").read_text().splitlines()[-1:]
-                        raise LeaseError(
-                            f"{candidate.name} failed: {''.join(last)} Its output is in "
-                            f"{place(candidate)}. Go on with --resume once that is mended."
-                        )
-                for candidate in itertools.islice(waiting, workers - len(running)):
-                    running[candidate] = launch(
-                        candidate,
-                        place(candidate),
-                        source=source,
-                        seed=args.seed,
-                        device=str(device),
-                    )
-                if not running:
-                    break
-                bar.set_postfix_str(", ".join(c.name for c in running), refresh=False)
-                bar.update(round(seconds) - bar.n)
-                time.sleep(1)
-    finally:  # A candidate that is cut short is judged as its last checkpoint left it.
-        for process in running.values():
-            process.kill()
-            _reaped(process)
-    tried = (c for c in itertools.islice(candidates(build), MAX_CANDIDATES) if place(c).exists())
-    return {c.name: done for c in tried if (done := steps_done(place(c)))}
+    with (
+        Workers(count, args.env_id, args.dataset_id) as workers,
+        progress(None, "Improving", "s", initial=round(save()), total=round(budget)) as bar,
+    ):
+        while (seconds := save()) < budget:
+            contest.build.require_current()
+            contest.judge(running := workers.running)
+            for job in islice(contest.jobs(running), count - len(running)):
+                workers.start(job)
+            if not workers.running:
+                return True
+            bar.set_postfix_str(", ".join(Path(f).name for f in workers.running), refresh=False)
+            bar.update(round(seconds) - bar.n)
+            workers.wait(1)
+    return False
 
 
-def _reaped(process: subprocess.Popen) -> int:
-    """Its exit code."""
-    process.communicate()
-    return process.returncode
-
-
-def conclusion(estimates: Estimates, chosen: str, left_out: list[str]) -> Iterator[str]:
+def conclusion(contest: Contest, left_out: list[str], ended: bool) -> Iterator[str]:
+    estimates = contest.estimates
+    chosen = contest.kept
+    if ended:
+        yield "Stopped early, since further candidates gained nothing. More --minutes try more."
+    if dropped := [name for name in estimates if name in contest.dropped]:
+        yield f"Dropped after a third of their training: {', '.join(dropped)}."
     if left_out:
         yield f"Left out, for overworking the actuators: {', '.join(left_out)}."
     if len(estimates) == 1:
@@ -258,14 +178,26 @@ def train(args: Args) -> Result:
         result = new_result(AGENT, folder, args, training_set, device)
         if args.resume is None:  # A run that is stopped early still holds a policy.
             write_outcome(result, clone, training_set)
-        evaluate(build, {}, device=str(device))  # The judge is trained before any candidate.
-        steps = train_candidates(build, folder, args, device, save)
-
-        policies = {CLONE: clone} | {n: load_policy(folder / "candidates" / n) for n in steps}
-        estimates = evaluate(build, policies, device=str(device))
+        count = args.workers or (cpu_count() if device.type == "cpu" else 2)
+        contest = Contest(
+            build,
+            folder,
+            patience=max(MIN_PATIENCE, int(args.minutes // MINUTES_PER_PATIENCE)),
+            seed=args.seed,
+            device=str(device),
+            words=["--env-id", args.env_id]
+            if args.env_id
+            else ["--dataset-id", str(args.dataset_id)],
+        )
+        ended = train_candidates(contest, count, args, save)
+        contest.judge([])
         build.require_current()
+
+        estimates = contest.estimates
+        steps = contest.steps
         left_out = overworked(estimates, build)
-        chosen = choose({name: found for name, found in estimates.items() if name not in left_out})
+        chosen = contest.kept
+        policy = clone if chosen == CLONE else load_policy(contest.folder / chosen)
         write_atomically(folder / "candidates.csv", table(estimates, chosen, steps))
         result["candidates"] = {
             n: estimate_record(found, estimates) for n, found in estimates.items()
@@ -275,13 +207,13 @@ def train(args: Args) -> Result:
         result["chosen"] = chosen
         result["estimate"] = result["candidates"][chosen]
         result["step"] = steps.get(chosen, 0)
-        write_outcome(result, policies[chosen], training_set)
+        write_outcome(result, policy, training_set)
         if scorer is not None:
-            scores = scorer(policies[chosen], EVALUATION_SEED + 1000 * args.seed)
+            scores = scorer(policy, EVALUATION_SEED + 1000 * args.seed)
             result["evaluations"] = [{"step": result["step"], **scores}]
             result["return"] = scores["return"]
             result["score"] = scores.get("score")
-        print(estimates, *conclusion(estimates, chosen, left_out), sep="\n")
+        print(estimates, *conclusion(contest, left_out, ended), sep="\n")
         print(*closing_lines(write_result(result), True), sep="\n")
         return result
 

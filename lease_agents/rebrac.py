@@ -33,6 +33,7 @@ from lease_envs import (
     Refiner,
     Seed,
     Share,
+    TrainingSet,
     Weight,
     choose_device,
     effective_episodes,
@@ -371,11 +372,11 @@ def make_update(
     return update, optimiser
 
 
-def train(args: Args) -> Result:
+def train(args: Args, training_set: TrainingSet | None = None) -> Result:
     """Train, evaluate and save. Returns what the run folder's result.json holds."""
     args = flags.checked(args)
     device = choose_device(args.device)
-    training_set = load_training_set(args.env_id, args.dataset_id)
+    training_set = training_set or load_training_set(args.env_id, args.dataset_id)
     if training_set.data.discrete:
         raise LeaseError("ReBRAC needs continuous actions. Use iql, cql or ppo on this data.")
     if args.control and args.model_share:

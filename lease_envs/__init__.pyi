@@ -8,7 +8,7 @@ from .builds.build import Build, load_build
 from .builds.checking import check
 from .builds.checks import Check
 from .builds.doubts import doubts_of_result
-from .builds.evaluation import evaluate, trial
+from .builds.evaluation import evaluate, evaluator, trial
 from .builds.inputs import load_task_data
 from .builds.pipeline import build, update_build
 from .builds.refiner import Refiner
@@ -80,6 +80,7 @@ __all__ = [
     "episode_returns",
     "episode_weights",
     "evaluate",
+    "evaluator",
     "find_roles",
     "fit_reward",
     "hidden_type",

@@ -12,7 +12,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import lease_envs
-from lease_agents import bptt, improve, iql, ppo
+from lease_agents import bptt, candidates, contest, improve, iql, ppo
 from lease_envs import cli
 from lease_envs.apps.labelling.launch import prepare
 from lease_envs.builds import names
@@ -207,9 +207,9 @@ def test_improve_beats_the_logs_of_one_long_run(monkeypatch):
     logs = plant.logs(runs=1, steps=4000)
     built = build("long", logs)
     assert built.piece_length == 100 and len(built.data.episode_lengths) == 1
-    first = next(improve.candidates(built))
-    short = [improve.Candidate(first.name, first.agent, 40, f"{first.flags} --rollout-steps 20")]
-    monkeypatch.setattr(improve, "candidates", lambda _: iter(short))
+    first = candidates.first_lap(built)[0]
+    short = [candidates.Candidate(first.name, first.agent, 40, f"{first.flags} --rollout-steps 20")]
+    monkeypatch.setattr(contest, "candidates", lambda *_: iter(short))
     result = improve.train(improve.Args(env_id="LEASE-long"))
     assert (result["chosen"], result["estimate"]["verdict"]) == (first.name, "better than the logs")
     assert plant.error(plant.run(lease_envs.load_policy(result["folder"]))) < 0.5 * plant.error(

@@ -246,6 +246,12 @@ class Build:
         return self._record(Dynamics, "dynamics")
 
     @property
+    def spare(self) -> Dynamics | None:
+        """The members of the judge's model, if they were trained with the env's."""
+        arrays = self.arrays("judge_dynamics")
+        return from_named_arrays(Dynamics, arrays) if arrays else None
+
+    @property
     def held_out_rows(self) -> np.ndarray:
         """The logged steps that the dynamics were not trained on."""
         seed = self.manifest["results"]["dynamics"]["seed"]

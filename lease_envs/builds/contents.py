@@ -16,10 +16,8 @@ from lease_envs.learning.rewards.reward import Reward
 from lease_envs.learning.settings import Settings
 from lease_envs.learning.structure import find_structure, learning_states
 from lease_envs.learning.validation import measure
-from lease_envs.learning.world.dynamics import Dynamics, DynamicsRecord, dynamics_key
+from lease_envs.learning.world.dynamics import Fitted, dynamics_key
 from lease_envs.learning.world.ends import Classifier
-
-Trained = tuple[Dynamics, DynamicsRecord]
 
 
 def transform_of(reward: Reward) -> Transform:
@@ -43,7 +41,7 @@ def completed(settings: Settings, data: Transitions, piece_length: int | None) -
     return settings.for_channels(data.channels).filled(max_episode_steps=limit)
 
 
-def _stored_dynamics(name: str, states: Transitions, settings: Settings) -> Trained | None:
+def _stored_dynamics(name: str, states: Transitions, settings: Settings) -> Fitted | None:
     """The build being replaced passes on its dynamics if the data and their settings are unchanged.
     Another build does if the seed is the same too, when training would only repeat it. The
     calibration of their noise depends on more, and stays behind."""
@@ -55,7 +53,9 @@ def _stored_dynamics(name: str, states: Transitions, settings: Settings) -> Trai
             record = build.manifest["results"]["dynamics"].copy()
             if record["key"] == key and (other == name or record["seed"] == settings.seed):
                 record.pop("noise_scale", None)
-                return replace(build.dynamics, noise_scale=None), record
+                # The judge's split follows from the seed, and its members must not have seen it.
+                spare = build.spare if build.settings.seed == settings.seed else None
+                return Fitted(replace(build.dynamics, noise_scale=None), record, spare)
     return None
 
 
@@ -78,7 +78,7 @@ def learn(
     settings = completed(inputs.settings, data, structure.piece_length)
     trained = None
     if earlier and earlier.has_states_of(data):
-        trained = earlier.dynamics, earlier.manifest["results"]["dynamics"]
+        trained = Fitted(earlier.dynamics, earlier.manifest["results"]["dynamics"], earlier.spare)
     learned = lease(
         states,
         inputs.train,
@@ -117,6 +117,7 @@ def learn(
         "test_labels": inputs.test,
         "imagined_labels": inputs.imagined if len(inputs.imagined) else None,
         "dynamics": world.dynamics,
+        "judge_dynamics": learned.spare,
         "termination": world.ends.rule if isinstance(world.ends.rule, Classifier) else None,
         "failure": world.ends.failure,
         "verdicts": learned.update.pseudo if learned.update else None,

@@ -1,6 +1,6 @@
 """Judging on a build: policies by its judge, which is trained once and kept, and real trials."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from os import PathLike
 from typing import Any
@@ -18,6 +18,7 @@ from lease_envs.builds.new_logs import read_new_logs
 from lease_envs.builds.pipeline import load_or_build
 from lease_envs.data.loading import DatasetLike
 from lease_envs.data.options import ReadOptions
+from lease_envs.data.transitions import Act
 from lease_envs.learning.devices import choose_device
 from lease_envs.learning.judging.episodes import judged_length
 from lease_envs.learning.judging.estimates import Estimates
@@ -48,7 +49,8 @@ def judge_of(build: Build, device: torch.device) -> Judge:
     if (arrays := stored.read(recipe)) is None:
         build.require_current()
         arrays = stored.make(
-            lambda: _arrays(fit_judge(build.states, build.world, settings, device)), recipe
+            lambda: _arrays(fit_judge(build.states, build.world, settings, device, build.spare)),
+            recipe,
         )
 
     def part(kind: Any, name: str) -> Any:
@@ -76,14 +78,32 @@ def evaluate(
 
     A policy is a function from raw readings [N, O] to actions [N, A], a run's folder, or a
     stable-baselines3 or d3rlpy model. One with `reset()` may keep state: row i stays episode i.
-    The first call on a build trains its judge.
+    The first call on a build finishes its judge.
     """
-    if not isinstance(policies, Mapping):
-        raise LeaseError('Pass the policies by name, as in evaluate(name, {"mine": policy}).')
+    build = load_or_build(name)
+    contestants = _contestants(policies, build)  # A bad one is refused before the judge trains.
+    place = choose_device(device)
+    return _with_checks(judge_of(build, place)(contestants, seed, place), policies, build)
+
+
+def evaluator(
+    name: str | Build, *, seed: int = 0, device: str | None = None
+) -> Callable[[Mapping[str, object]], Estimates]:
+    """`evaluate` for policies that come one after another. What they share is computed once."""
     build = load_or_build(name)
     place = choose_device(device)
-    contestants = {title: as_contestant(title, policy, build) for title, policy in policies.items()}
-    estimates = judge_of(build, place)(contestants, seed, place)
+    judge = judge_of(build, place).sitting(seed, place)
+    return lambda policies: _with_checks(judge(_contestants(policies, build)), policies, build)
+
+
+def _contestants(policies: Mapping[str, object], build: Build) -> dict[str, Act]:
+    if not isinstance(policies, Mapping):
+        raise LeaseError('Pass the policies by name, as in evaluate(name, {"mine": policy}).')
+    return {title: as_contestant(title, policy, build) for title, policy in policies.items()}
+
+
+def _with_checks(estimates: Estimates, policies: Mapping[str, object], build: Build) -> Estimates:
+    """With what the runs among `policies` have on record."""
     runs = {title: run for title, run in policies.items() if isinstance(run, str | PathLike)}
     for title, run in runs.items():
         if tally := tally_of_run(run):

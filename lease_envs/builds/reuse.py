@@ -14,6 +14,15 @@ from lease_envs.data.channels import Channel, Channels
 from lease_envs.learning.rewards.endings import BY_TRANSFORM, TRANSFORMS
 from lease_envs.learning.settings import Settings
 
+FORMAT_1_SIZES = {
+    "dynamics_members": 7,
+    "dynamics_depth": 4,
+    "dynamics_width": 200,
+    "dynamics_steps": 3000,
+    "cloning_steps": 2000,
+}
+"""What a build of that format got where the user gave no size."""
+
 
 def _stated(channels: Channels) -> object:
     stated = channels.as_stated()
@@ -26,7 +35,8 @@ def differences(
     """A setting that is newer than the build differs only if the user changed it."""
     old = built.manifest
     new = inputs.origin()
-    settings = completed(inputs.settings, built.data, built.piece_length)
+    settings = inputs.settings.filled(**FORMAT_1_SIZES if old["format"] == 1 else {})
+    settings = completed(settings, built.data, built.piece_length)
     if built.ending.source != BY_TRANSFORM:
         settings = settings.filled(reward_transform=TRANSFORMS[built.ending.reason])
     if old["settings"]["refinement"] == "lease":  # That was the default of format 1.

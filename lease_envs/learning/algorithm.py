@@ -11,6 +11,7 @@ from lease_envs.feedback.imagined import NO_IMAGINED, ImaginedLabels
 from lease_envs.feedback.pairs import Preferences
 from lease_envs.learning.devices import CPU
 from lease_envs.learning.judging.episodes import calibrate, judged_length
+from lease_envs.learning.judging.training import spare_members
 from lease_envs.learning.policies.cloning import fit_imitator
 from lease_envs.learning.refinement import Update, generate_pairs, update_reward
 from lease_envs.learning.rewards.endings import TRANSFORMS, Ending, find_ending
@@ -18,7 +19,7 @@ from lease_envs.learning.rewards.fitting import pretrain
 from lease_envs.learning.rewards.reward import Reward
 from lease_envs.learning.settings import Settings
 from lease_envs.learning.validation import RewardResults, choose_reward
-from lease_envs.learning.world.dynamics import Dynamics, DynamicsRecord
+from lease_envs.learning.world.dynamics import Dynamics, DynamicsRecord, Fitted
 from lease_envs.learning.world.dynamics_training import fit_dynamics
 from lease_envs.learning.world.ends import Ends, TerminationRecord
 from lease_envs.learning.world.ends_training import fit_ends
@@ -37,6 +38,8 @@ class Learned:
     pretrained: Reward
     update: Update | None
     dynamics_record: DynamicsRecord
+    spare: Dynamics | None
+    """The members of the judge's model."""
     termination_record: TerminationRecord
     results: RewardResults
 
@@ -49,7 +52,7 @@ def lease(
     features: Features,
     imagined: ImaginedLabels = NO_IMAGINED,
     task: Task | None = None,
-    trained: tuple[Dynamics, DynamicsRecord] | None = None,
+    trained: Fitted | None = None,
     device: torch.device = CPU,
 ) -> Learned:
     """`data` has its past, and `features` are what the reward sees of it. `trained` is a
@@ -57,8 +60,10 @@ def lease(
     longest = settings.max_episode_steps
     assert longest is not None
 
-    # Line 2: train the transition ensemble (Eq. 4).
-    dynamics, record = trained or fit_dynamics(data, settings.dynamics, settings.seed, device)
+    # Line 2: train the transition ensemble (Eq. 4). Ours: the judge's members share the pass.
+    dynamics, record, spare = trained or fit_dynamics(
+        data, settings.dynamics, settings.seed, device, spare_members(settings)
+    )
 
     # Line 3: pretrain the reward on the labelled pairs (Eq. 3).
     labelled = imagined.after(preferences.segments(data), data)
@@ -94,6 +99,7 @@ def lease(
     rng = settings.stream("calibration")
     refines = refining.refinement not in (None, "fewer")
     if calibrates or refines:
+        assert refining.cloning_steps
         imitator = fit_imitator(data, refining.cloning_steps, rng, device)
     if calibrates:
         episodes = np.arange(len(data.episode_ends))
@@ -150,6 +156,7 @@ def lease(
         pretrained=pretrained,
         update=update,
         dynamics_record=record,
+        spare=spare,
         termination_record=termination,
         results=results,
     )

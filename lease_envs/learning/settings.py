@@ -22,13 +22,21 @@ ROBOT_SIZES = {
     "dynamics_width": 200,
     "dynamics_steps": 3000,
     "dynamics_unroll": 1,
+    "cloning_steps": 2000,
 }
 SMALL_PLANT_SIZES = {
     "dynamics_depth": 2,
     "dynamics_width": 96,
-    "dynamics_steps": 1500,
+    "dynamics_steps": 800,
     "dynamics_unroll": 8,
+    "cloning_steps": 750,
 }
+
+
+def is_small_plant(channels: Channels) -> bool:
+    """It has set points or memory, and few channels."""
+    is_plant = bool(channels.setpoints or channels.memory)
+    return is_plant and len(channels.measured) <= SMALL_PLANT_CHANNELS
 
 
 @dataclass(frozen=True)
@@ -97,8 +105,9 @@ class RefinementSettings:
     """A generated pair needs a confidence above this (kappa_p). By default Table II's."""
     max_uncertainty: Share | None = None
     """A generated pair needs an uncertainty below this (kappa_tau). By default Table II's."""
-    cloning_steps: Count = 2000
-    """Steps of cloning for the policy that drives a build's rollouts. The guide takes double."""
+    cloning_steps: Count | None = None
+    """Steps of cloning for the policy that drives a build's rollouts. The guide takes double. By
+    default 2,000, or 750 for a small plant."""
 
     @property
     def method(self) -> str:
@@ -110,8 +119,8 @@ class RefinementSettings:
 class DynamicsSettings:
     """The transition model. For a robot, its sizes and batch are the paper's."""
 
-    dynamics_members: Count = 7
-    """How many networks are trained for the transition ensemble."""
+    dynamics_members: Count | None = None
+    """How many networks are trained for the transition ensemble. By default only the elites."""
     dynamics_elites: Count = 5
     """How many of them are kept: those with the least error on held-out episodes."""
     dynamics_depth: Count | None = None
@@ -120,13 +129,15 @@ class DynamicsSettings:
     """How many units each of those layers has. By default 200, or 96 for a small plant."""
     dynamics_unroll: Annotated[int, Interval(ge=1, le=100)] | None = None
     """How many of its own steps the model is trained on. By default 1, or 8 for a small plant."""
+    dynamics_layer_norm: bool = False
+    """Normalise each hidden layer of the transition networks."""
     dynamics_learning_rate: Positive = 1.2e-2
     """Adam's learning rate for the transition model. The paper's 1e-3 needs a longer run."""
     dynamics_batch_size: Count = 256
     """How many logged steps each network's batch holds."""
     dynamics_steps: Count | None = None
     """Training stops after this many steps, or earlier when the held-out error stops falling. By
-    default 3,000, or 1,500 for a small plant."""
+    default 3,000, or 800 for a small plant."""
     dynamics_decay: bool = True
     """Lower the transition model's learning rate to 0 along a cosine."""
     dynamics_loss: Literal["weighted", "paper"] = "weighted"
@@ -171,7 +182,8 @@ class Settings:
             stages = (stage for stage in nested.values() if type(stage) is dict and name in stage)
             next(stages, nested)[name] = value
         new = validated(type(self), nested)
-        if new.dynamics.dynamics_elites > new.dynamics.dynamics_members:
+        members = new.dynamics.dynamics_members
+        if members and new.dynamics.dynamics_elites > members:
             raise LeaseError("--dynamics-elites exceeds --dynamics-members. Lower the first.")
         if new.reward.folds == 1:
             raise LeaseError("--folds is 1. Pass 2 or more, or 0 to skip cross-validation.")
@@ -191,10 +203,9 @@ class Settings:
         ).updated(structure="stated" if task else self.structure)
 
     def for_channels(self, channels: Channels) -> Self:
-        """Size the transition model. A small plant has set points or memory, and few channels."""
-        is_plant = bool(channels.setpoints or channels.memory)
-        is_small = is_plant and len(channels.measured) <= SMALL_PLANT_CHANNELS
-        return self.filled(**(SMALL_PLANT_SIZES if is_small else ROBOT_SIZES))
+        """Size the transition model and the clones."""
+        sizes = SMALL_PLANT_SIZES if is_small_plant(channels) else ROBOT_SIZES
+        return self.filled(**sizes, dynamics_members=self.dynamics.dynamics_elites)
 
     @property
     def selection(self) -> Selection:
@@ -212,8 +223,9 @@ PRESETS = {
         structure="stated",
         labels=LabelSettings(segment_length=None),
         reward=RewardSettings(model="paper"),
-        refining=RefinementSettings(refinement="lease", check_refinement=False),
+        refining=RefinementSettings(refinement="lease", check_refinement=False, cloning_steps=2000),
         dynamics=DynamicsSettings(
+            dynamics_members=7,
             dynamics_depth=4,
             dynamics_width=200,
             dynamics_unroll=1,

@@ -1,7 +1,8 @@
 """What the torch training loops share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +33,37 @@ def parameters_of(network: Any) -> list[torch.Tensor]:
     return [*network.weights, *network.biases]
 
 
+class _Adam:
+    """Torch's fused kernel alone. Its optimiser class takes seconds to import, and at each call as
+    long as a small network's whole pass."""
+
+    def __init__(self, parameters: list[torch.Tensor], forgetting: float) -> None:
+        self._parameters = parameters
+        self._forgetting = forgetting
+        self._means = [*map(torch.zeros_like, parameters)]
+        self._squares = [*map(torch.zeros_like, parameters)]
+        self._count = torch.zeros((), device=parameters[0].device)
+
+    @torch.no_grad()
+    def step(self, gradients: Sequence[torch.Tensor], rate: float) -> None:
+        self._count += 1
+        torch._fused_adam_(
+            self._parameters,
+            [gradient.contiguous() for gradient in gradients],
+            self._means,
+            self._squares,
+            [],
+            [self._count] * len(gradients),
+            lr=rate,
+            beta1=0.9,
+            beta2=self._forgetting,
+            weight_decay=0.0,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
 def minimise(
     loss: Callable[[], torch.Tensor],
     parameters: list[torch.Tensor],
@@ -49,19 +81,19 @@ def minimise(
     steps, and Adam forgets old gradients sooner. Both make a high rate safe.
     """
     parameters = [tensor.requires_grad_() for tensor in parameters]
-    optimiser = torch.optim.Adam(
-        parameters, learning_rate, (0.9, 0.99 if warm_up else 0.999), fused=True
-    )
-    # A caller may be inside torch.no_grad(), as when an agent's evaluation makes the first env.
-    with progress(range(steps), title) as bar, torch.enable_grad():
+    optimiser = _Adam(parameters, 0.99 if warm_up else 0.999)
+
+    def learn(step: int) -> bool:
+        share = (1 + math.cos(math.pi * step / steps)) / 2 if decay else 1
+        share *= min((step + 1) / (warm_up + 1), 1)
+        optimiser.step(torch.autograd.grad(loss(), parameters), learning_rate * share)
+        return done(step + 1)
+
+    # Dead units fill gradients and moments with subnormal numbers, which can treble a CPU's time.
+    # A thread of our own rounds them to 0, and leaves the caller's arithmetic and grad mode alone.
+    trainer = ThreadPoolExecutor(1, initializer=torch.set_flush_denormal, initargs=(True,))
+    with trainer, progress(range(steps), title) as bar:
         for step in bar:
-            share = (1 + math.cos(math.pi * step / steps)) / 2 if decay else 1
-            optimiser.param_groups[0]["lr"] = (
-                learning_rate * share * min((step + 1) / (warm_up + 1), 1)
-            )
-            optimiser.zero_grad()
-            loss().backward()
-            optimiser.step()
-            if done(step + 1):
+            if trainer.submit(learn, step).result():
                 return step + 1
     return steps

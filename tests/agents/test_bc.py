@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lease_envs
-from lease_agents import bc, candidates, improve
+from lease_agents import bc, candidates, choice
 from lease_envs import Chunking, LeaseError, Policy, cli, load_dataset, load_policy
 from lease_envs.builds.contestants import as_contestant
 from tests import hands, toy
@@ -80,7 +80,7 @@ def test_only_positions_have_anchors_and_only_hands_persist():
 def test_the_clone_leaves_out_the_faults_reaches_and_is_judged_with_its_queue():
     data = load_dataset(hands.arrays(60))
     build = lease_envs.build("reach", data, hands.ratings(data, 40), **toy.QUICK)
-    assert next(candidates.candidates(build)) == candidates.BC
+    assert candidates.first_lap(build)[0] == candidates.BC
     assert (bc.weights_of(build, bc.Args()) > 0).tolist() == [n % 4 > 0 for n in range(60)]
     args = bc.Args(env_id="LEASE-reach", steps=400, hidden_units=64, eval_episodes=0)
     policy = load_policy(bc.train(args)["folder"])
@@ -98,9 +98,9 @@ def test_a_clone_of_people_gives_way_only_to_what_also_beats_the_logs():
         bare = lease_envs.Estimate(value=value, low=0, high=0, length=1, unfamiliar=0)
         return replace(bare, returns=np.full((1, 3, 8), value), verdict=verdict)
 
-    found = {improve.CLONE: estimate(5), "bc": estimate(1), "ppo": estimate(9)}
-    assert improve.choose(found) == "bc"
-    assert improve.choose(found | {"ppo": estimate(9, "better than the logs")}) == "ppo"
+    found = {choice.CLONE: estimate(5), "bc": estimate(1), "ppo": estimate(9)}
+    assert choice.choose(found) == "bc"
+    assert choice.choose(found | {"ppo": estimate(9, "better than the logs")}) == "ppo"
 
 
 def test_a_quicker_pace_takes_each_episodes_steps_in_turn():

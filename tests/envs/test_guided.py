@@ -15,7 +15,7 @@ import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
 
-from lease_agents import flags, improve, ppo, rebrac
+from lease_agents import candidates, choice, contest, flags, improve, ppo, rebrac
 from lease_agents.data import Batch
 from lease_envs import (
     Estimate,
@@ -249,17 +249,18 @@ def test_without_evidence_the_clone_is_kept():
         "wild": estimate(99, trusted=False),
     }
     assert found["in one member"].lead(found[improve.CLONE]) == pytest.approx(10 - 1.28 * 10)
-    assert improve.choose(found) == improve.CLONE
+    assert choice.choose(found) == improve.CLONE
     found |= {"first": estimate([[9], [3]]), "a little more": estimate(7)}
-    assert improve.choose(found) == "first"  # 7 - 6 is less than 1.28 * 3
-    assert improve.choose(found | {"clearly more": estimate(10), "less": estimate(8)}) == (
+    assert choice.choose(found) == "first"  # 7 - 6 is less than 1.28 * 3
+    assert choice.choose(found | {"clearly more": estimate(10), "less": estimate(8)}) == (
         "clearly more"
     )
 
 
 def test_where_episodes_end_no_candidate_trusts_the_model_or_grows_longer():
     ends, endless = (
-        [*islice(improve.candidates(load_build(name)), 18)] for name in ("toy", "toy-paper")
+        [*islice(candidates.candidates(candidates.first_lap(load_build(name)), falls), 18)]
+        for name, falls in (("toy", True), ("toy-paper", False))
     )
     assert [(c.steps, c.seed) for c in ends[:15:5]] == [(200, 0), (200, 1000), (200, 2000)]
     assert [c.steps for c in endless[::6]] == [200, 400, 800]
@@ -277,8 +278,9 @@ def test_improve_resumes_and_chooses_without_true_rewards(monkeypatch, capsys):
             toy.without(SIZES[ppo], "env_id") | {"learning_rate": 1e-2, "reach": 1, "discount": 0.9}
         )
     )
-    listed = [improve.Candidate("tiny", "ppo", 15, small)]
-    monkeypatch.setattr(improve, "candidates", lambda _: iter(listed))
+    listed = [candidates.Candidate("tiny", "ppo", 15, small)]
+    monkeypatch.setattr(contest, "first_lap", lambda _: listed)
+    monkeypatch.setattr(contest, "candidates", lambda *_: iter(listed))
     monkeypatch.setattr("lease_envs.learning.judging.judge.RISK", 0.02)  # So few steps gain little.
     (load_build("toy").folder / "true_rewards.safetensors").unlink()
     first = improve.train(improve.Args(env_id="LEASE-toy", minutes=1e-4, run_folder="run"))

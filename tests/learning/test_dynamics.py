@@ -37,11 +37,12 @@ def test_the_presets_have_table_ones_sizes():
     for s in (
         SimpleNamespace(**preset.for_channels(channels).flat()) for preset in PRESETS.values()
     ):
-        assert (s.dynamics_members, s.dynamics_elites, s.dynamics_depth) == (7, 5, 4)
+        assert (s.dynamics_elites, s.dynamics_depth) == (5, 4)
         assert (s.dynamics_width, s.dynamics_batch_size) == (200, 256)
         assert (s.reward_members, s.reward_depth, s.reward_width) == (3, 3, 256)
         assert (s.reward_batch_size, s.refit_batch_size, s.reward_learning_rate) == (64, 256, 3e-4)
     assert PRESETS["paper"].dynamics.dynamics_learning_rate == 1e-3
+    assert PRESETS["paper"].dynamics.dynamics_members == 7
 
 
 def test_whole_episodes_are_held_out_and_no_target_spans_two():
@@ -102,7 +103,7 @@ def test_a_freak_held_out_episode_neither_ends_training_nor_picks_the_checkpoint
     arrays["next_observations"][held_out[:40]] -= 9 * change[held_out[:40]]
     data, misses = load_dataset(arrays), {}
     for training in ("tuned", "paper"):
-        model, _ = fit_dynamics(data, replace(settings.dynamics, dynamics_training=training), 0)
+        model = fit_dynamics(data, replace(settings.dynamics, dynamics_training=training), 0)[0]
         predicted = model.raw(model.gaussian(data.inputs(train))[0])
         misses[training] = np.median(abs(predicted - change[train]))
     assert misses["tuned"] < 0.03 < misses["paper"]

@@ -96,6 +96,10 @@ class Estimate:
     def trusted(self) -> bool:
         return not self.reason
 
+    @property
+    def beats_the_logs(self) -> bool:
+        return self.verdict == BETTER
+
     def lead(self, other: "Estimate") -> float:
         """By how much this policy is above another of the same seed, with a chance of 9 in 10,
         and whatever an end of unknown reason is worth.

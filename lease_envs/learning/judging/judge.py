@@ -1,6 +1,6 @@
 """Estimating a policy's learned return without a simulator, and how far to trust the estimate."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -85,6 +85,10 @@ class Judge:
         self, policies: Mapping[str, Act], seed: int = 0, device: torch.device = CPU
     ) -> Estimates:
         """A policy maps the env's observations to actions. One with `reset` has it called."""
+        return self.sitting(seed, device)(policies)
+
+    def sitting(self, seed: int, device: torch.device) -> Callable[[Mapping[str, Act]], Estimates]:
+        """A judge of any number of calls, which checks itself and imagines the logs only once."""
         everyone = np.random.default_rng(seed).permutation(len(self._data.episode_ends))[:500]
         starts = np.resize(everyone, self._count)
 
@@ -116,14 +120,20 @@ class Judge:
             doubt="" if sound and not self.reward_doubt else check,
             sound=sound,
         )
-        estimates = Estimates()
-        for name, policy in policies.items():
-            imagined = self.episodes(name, policy, starts, seed, device)
-            estimates[name] = self._estimate(imagined, baseline)
-        estimates.clone = self._estimate(imitate(starts, False), baseline)
-        estimates.logs = self._of_logs(logs)
-        estimates.check = check
-        return estimates
+        clone = self._estimate(imitate(starts, False), baseline)
+        of_logs = self._of_logs(logs)
+
+        def judge(policies: Mapping[str, Act]) -> Estimates:
+            estimates = Estimates()
+            for name, policy in policies.items():
+                imagined = self.episodes(name, policy, starts, seed, device)
+                estimates[name] = self._estimate(imagined, baseline)
+            estimates.clone = clone
+            estimates.logs = of_logs
+            estimates.check = check
+            return estimates
+
+        return judge
 
     def episodes(
         self, name: str, policy: Act, starts: np.ndarray, seed: int, device: torch.device = CPU

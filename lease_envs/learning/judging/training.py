@@ -10,7 +10,7 @@ from lease_envs.learning.judging.episodes import calibrate, judged_length
 from lease_envs.learning.judging.judge import Judge
 from lease_envs.learning.policies.cloning import fit_imitator
 from lease_envs.learning.settings import ROBOT_SIZES, DynamicsSettings, Settings
-from lease_envs.learning.world.dynamics import held_out_episodes
+from lease_envs.learning.world.dynamics import Dynamics, held_out_episodes
 from lease_envs.learning.world.dynamics_training import fit_dynamics
 from lease_envs.learning.world.ends import Classifier
 from lease_envs.learning.world.ends_training import fit_ends
@@ -31,6 +31,7 @@ def judge_settings(settings: Settings) -> Settings:
         dynamics_elites=MEMBERS,
         dynamics_depth=own.dynamics_depth,
         dynamics_width=own.dynamics_width,
+        dynamics_layer_norm=own.dynamics_layer_norm,
         dynamics_unroll=own.dynamics_unroll,
         dynamics_batch_size=own.dynamics_batch_size,
         dynamics_steps=min(own.dynamics_steps, 3 * ROBOT_SIZES["dynamics_steps"]),
@@ -42,17 +43,31 @@ def judge_settings(settings: Settings) -> Settings:
     )  # No build has this seed.
 
 
+def spare_members(settings: Settings) -> tuple[int, int] | None:
+    """The size and the seed of the judge's ensemble, if it can share a pass with the build's."""
+    judges = judge_settings(settings)
+    alike = replace(settings.dynamics, dynamics_members=MEMBERS, dynamics_elites=MEMBERS)
+    return (MEMBERS, judges.seed) if alike == judges.dynamics else None
+
+
 def fit_judge(
-    data: Transitions, world: WorldModel, settings: Settings, device: torch.device
+    data: Transitions,
+    world: WorldModel,
+    settings: Settings,
+    device: torch.device,
+    spare: Dynamics | None = None,
 ) -> Judge:
-    """`world` gives the reward and the task's rule, and `settings` come from `judge_settings`."""
+    """`world` gives the reward and the task's rule, and `settings` come from `judge_settings`.
+    `spare` are its members, if the build has trained them."""
     rng = settings.stream("judge")
-    world = replace(world, dynamics=fit_dynamics(data, settings.dynamics, settings.seed, device)[0])
+    members = spare or fit_dynamics(data, settings.dynamics, settings.seed, device).dynamics
+    world = replace(world, dynamics=members)
     if isinstance(world.ends.rule, Classifier):
         world = replace(
             world, ends=fit_ends(data, world, settings.dynamics.termination_steps, rng)[0]
         )
     held_out = held_out_episodes(data, settings.stream("dynamics"))
+    assert settings.refining.cloning_steps
     imitator = fit_imitator(data, 2 * settings.refining.cloning_steps, rng, device)
     length = judged_length(data, world.ends.longest)
     scale = calibrate(

@@ -11,6 +11,7 @@ from lease_envs.base.arrays import Array, forward, new_layers, relu
 from lease_envs.data.transitions import Transitions, one_hot
 from lease_envs.learning.devices import CPU, hidden_type
 from lease_envs.learning.policies.policy import Policy
+from lease_envs.learning.settings import is_small_plant
 from lease_envs.learning.training import (
     minimise,
     parameters_of,
@@ -21,6 +22,7 @@ from lease_envs.learning.training import (
 
 ROWS = 200_000
 BATCH = 256
+SMALL_PLANT_WIDTH = 96
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,14 +99,17 @@ def _fit(
     targets = torch.tensor(_targets(data, rows), device=device)
     episodes = torch.tensor(data.episode_of_row[rows], device=device)
     size = targets.shape[1]
-    sizes = [inputs.shape[1] + design.styles, design.width, design.width, design.outputs * size]
+    width = SMALL_PLANT_WIDTH if is_small_plant(data.channels) else design.width
+    sizes = [inputs.shape[1] + design.styles, width, width, design.outputs * size]
     network = to_tensors(Network(*new_layers(1, sizes, rng)), device)
     styles = torch.zeros(len(data.episode_ends), design.styles, device=device)
     dtype = hidden_type("auto", device)
 
     def loss() -> torch.Tensor:
-        batch = rng.integers(len(rows), size=BATCH)
-        x = torch.cat([inputs[batch], styles[episodes[batch]]], dim=1)
+        batch = torch.from_numpy(rng.integers(len(rows), size=BATCH)).to(device)
+        x = inputs[batch]
+        if design.styles:
+            x = torch.cat([x, styles[episodes[batch]]], dim=1)
         outputs = with_hidden_type(network, dtype)(x)
         if data.discrete:
             return torch.nn.functional.cross_entropy(outputs[:, :size], targets[batch])

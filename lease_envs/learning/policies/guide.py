@@ -24,6 +24,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def guide_recipe(settings: Settings) -> dict[str, float]:
+    assert settings.refining.cloning_steps
     return {"steps": 2 * settings.refining.cloning_steps, "reach": REACH, "starts": STARTS}
 
 

@@ -1,7 +1,7 @@
 """The transition model: an ensemble of Gaussians over the measured channels' change."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import NotRequired, Self
+from typing import NamedTuple, NotRequired, Self
 
 import numpy as np
 from typing_extensions import TypedDict
@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 from lease_envs.base.arrays import (
     Array,
     forward,
+    layer_norm,
     namespace,
     silu,
     softplus,
@@ -21,6 +22,15 @@ from lease_envs.learning.settings import DynamicsSettings
 MIN_LOG_VARIANCE = -10.0
 MAX_LOG_VARIANCE = 0.5
 """Soft bounds, in units of the standardised change of state."""
+
+
+def _normed_silu(x: Array) -> Array:
+    return silu(layer_norm(x))
+
+
+def bounded(log_variance: Array) -> Array:
+    held = MAX_LOG_VARIANCE - softplus(MAX_LOG_VARIANCE - log_variance)
+    return MIN_LOG_VARIANCE + softplus(held - MIN_LOG_VARIANCE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +48,8 @@ class Dynamics:
     """[1]: the calibrated share of the predicted deviation that a step's noise has."""
     skip: Array | None = None
     """[M, inputs, P]: a linear path beside the network, which a plant's lags mostly need."""
+    normed: Array | None = None
+    """[1], if LayerNorm comes before each activation."""
 
     @property
     def size(self) -> int:
@@ -55,12 +67,16 @@ class Dynamics:
     def gaussian(self, inputs: Array) -> tuple[Array, Array]:
         """Features [N, F] or [M, N, F] to the mean and log-variance [M, N, P] of the
         standardised change."""
+        mean, unbounded = self.outputs(inputs)
+        return mean, bounded(unbounded)
+
+    def outputs(self, inputs: Array) -> tuple[Array, Array]:
+        """As `gaussian`, with the log-variance not yet `bounded`."""
         z = (inputs - self.input_mean) / self.input_std
-        x = forward(z, self.weights, self.biases, silu)
+        x = forward(z, self.weights, self.biases, silu if self.normed is None else _normed_silu)
         width = len(self.low)
-        log_variance = MAX_LOG_VARIANCE - softplus(MAX_LOG_VARIANCE - x[..., width:])
         mean = x[..., :width] if self.skip is None else x[..., :width] + z @ self.skip
-        return mean, MIN_LOG_VARIANCE + softplus(log_variance - MIN_LOG_VARIANCE)
+        return mean, x[..., width:]
 
     def raw(self, change: Array) -> Array:
         """A standardised change in the channels' own units."""
@@ -99,6 +115,13 @@ class DynamicsRecord(TypedDict):
     """The fingerprint of the data and settings, by which another build can reuse the model."""
     seed: int
     noise_scale: NotRequired[float]
+
+
+class Fitted(NamedTuple):
+    dynamics: Dynamics
+    record: DynamicsRecord
+    spare: Dynamics | None = None
+    """Members from another seed and split, which were trained in the same pass for the judge."""
 
 
 def dynamics_key(data: Transitions, settings: DynamicsSettings) -> str:

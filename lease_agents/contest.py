@@ -1,0 +1,130 @@
+"""Which of `improve`'s candidates trains next, which is dropped, and when to stop."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from lease_agents.candidates import BC, Candidate, candidates, first_lap
+from lease_agents.checkpoints import CHECKPOINT_FILE
+from lease_agents.choice import CLONE, baseline, choose, is_hopeless, overworked
+from lease_agents.workers import Job
+from lease_envs import Build, Estimates, evaluator, load_policy
+
+TRIAL_SHARE = 3
+"""A candidate is first judged after one in this many of its steps."""
+CHECKPOINTS = 15
+
+
+def progress_of(folder: Path) -> tuple[int, int] | None:
+    """The steps that a run has made, and those that it was started for."""
+    if not (path := folder / "result.json").exists():
+        return None
+    result = json.loads(path.read_bytes())
+    return result["step"], result["settings"]["steps"]
+
+
+class Contest:
+    """All its state is in the candidates' folders, so a new one goes on where another stopped.
+
+    Args:
+        patience: It ends once this many candidates after the kept one have gained nothing. Until
+            one replaces the clone, it tries one of each kind.
+        words: Flags for every new candidate.
+    """
+
+    def __init__(
+        self, build: Build, folder: Path, *, patience: int, seed: int, device: str, words: list[str]
+    ) -> None:
+        self.build = build
+        self.folder = folder / "candidates"
+        self.patience = patience
+        self.seed = seed
+        self.device = device
+        self.words = words
+        self.steps: dict[str, int] = {}
+        """At which each candidate was last judged."""
+        self.dropped: set[str] = set()
+        self._totals: dict[str, int] = {}
+        self._supply = candidates(first := first_lap(build), build.data.terminations.any())
+        self._listed: list[Candidate] = []
+        self._first_lap = len(first)
+        self._evaluate = evaluator(build, device=device)
+        self.estimates: Estimates = self._evaluate({CLONE: build.guidance_on(device).policy})
+
+    def _first(self, count: int) -> list[Candidate]:
+        self._listed += islice(self._supply, max(count - len(self._listed), 0))
+        return self._listed[:count]
+
+    def _begun(self) -> Iterator[Candidate]:
+        """They begin in their order."""
+        count = len([*self.folder.glob("*/")])
+        return (c for c in self._first(count + self._first_lap) if (self.folder / c.name).exists())
+
+    def judge(self, running: list[str]) -> None:
+        """Every candidate at rest that has trained since it was last judged."""
+        for candidate in self._begun():
+            name = candidate.name
+            place = self.folder / name
+            if str(place) in running or (found := progress_of(place)) is None:
+                continue
+            done, self._totals[name] = found
+            # `bc` is trusted without a verdict, so a few steps of it must not pass for a clone.
+            least = found[1] // TRIAL_SHARE if name == BC.name else 1
+            if done >= least and done != self.steps.get(name):
+                self.steps[name] = done
+                self.estimates |= self._evaluate({name: load_policy(place)})
+        for candidate in self._begun():  # The choice goes by the list's order.
+            if candidate.name in self.estimates:
+                self.estimates[candidate.name] = self.estimates.pop(candidate.name)
+        kept = self.kept
+        self.dropped = {
+            name
+            for name, done in self.steps.items()
+            if done == _trial(self._totals[name]) < self._totals[name]
+            and is_hopeless(name, kept, self.estimates)
+        }
+
+    @property
+    def kept(self) -> str:
+        left_out = overworked(self.estimates, self.build)
+        return choose(
+            {name: found for name, found in self.estimates.items() if name not in left_out}
+        )
+
+    def _allowed(self) -> list[Candidate]:
+        names = [candidate.name for candidate in self._listed]
+        if (kept := self.kept) == baseline(self.estimates):
+            return self._first(max(self._first_lap, self.patience))
+        return self._first(names.index(kept) + 1 + self.patience)
+
+    def jobs(self, running: list[str]) -> Iterator[Job]:
+        """What there is to do, beside the `running` jobs."""
+        for candidate in self._allowed():
+            place = self.folder / candidate.name
+            if str(place) in running or candidate.name in self.dropped:
+                continue
+            done, total = progress_of(place) or (0, candidate.steps)
+            if done < total:
+                pauses = done < _trial(total) and candidate.name != BC.name
+                words = [*self._naming(candidate), "--device", self.device]
+                words += ["--stop-after", str(_trial(total))] * pauses
+                yield Job(str(place), candidate.agent, words)
+
+    def _naming(self, candidate: Candidate) -> list[str]:
+        place = self.folder / candidate.name
+        if (place / CHECKPOINT_FILE).exists():
+            return ["--resume", str(place)]
+        return [
+            *candidate.flags.split(),
+            *self.words,
+            *("--run-folder", str(place)),
+            *("--steps", str(candidate.steps)),
+            *("--seed", str(self.seed + candidate.seed)),
+            *("--eval-episodes", "0"),
+            *("--checkpoint-every", str(max(candidate.steps // CHECKPOINTS, 1))),
+        ]
+
+
+def _trial(steps: int) -> int:
+    return max(steps // TRIAL_SHARE, 1)
