@@ -19,6 +19,7 @@ FORMAT_1_SIZES = {
     "dynamics_depth": 4,
     "dynamics_width": 200,
     "dynamics_steps": 3000,
+    "dynamics_batch_size": 256,
     "cloning_steps": 2000,
 }
 """What a build of that format got where the user gave no size."""

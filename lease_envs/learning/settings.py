@@ -3,6 +3,7 @@
 A setting has one name, which is also its flag, its keyword and its key in the manifest.
 """
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Annotated, Literal, Self
 
@@ -17,17 +18,19 @@ from lease_envs.tasks.table import Selection, Task
 GENERIC_SELECTION = Selection(10, 0.85, 0.08)
 """For data with no task: the most common row of Table II."""
 SMALL_PLANT_CHANNELS = 8
+WIDTHS = {SMALL_PLANT_CHANNELS: 80, 24: 128, math.inf: 200}
+"""Of the transition networks, for up to this many measured channels."""
 ROBOT_SIZES = {
     "dynamics_depth": 4,
-    "dynamics_width": 200,
-    "dynamics_steps": 3000,
+    "dynamics_steps": 1200,
+    "dynamics_batch_size": 512,
     "dynamics_unroll": 1,
     "cloning_steps": 2000,
 }
 SMALL_PLANT_SIZES = {
     "dynamics_depth": 2,
-    "dynamics_width": 96,
     "dynamics_steps": 800,
+    "dynamics_batch_size": 256,
     "dynamics_unroll": 8,
     "cloning_steps": 750,
 }
@@ -117,7 +120,7 @@ class RefinementSettings:
 
 @dataclass(frozen=True)
 class DynamicsSettings:
-    """The transition model. For a robot, its sizes and batch are the paper's."""
+    """The transition model."""
 
     dynamics_members: Count | None = None
     """How many networks are trained for the transition ensemble. By default only the elites."""
@@ -126,18 +129,19 @@ class DynamicsSettings:
     dynamics_depth: Count | None = None
     """How many hidden layers each transition network has. By default 4, or 2 for a small plant."""
     dynamics_width: Count | None = None
-    """How many units each of those layers has. By default 200, or 96 for a small plant."""
+    """How many units each of those layers has. By default 80, 128 or 200, by the channels."""
     dynamics_unroll: Annotated[int, Interval(ge=1, le=100)] | None = None
     """How many of its own steps the model is trained on. By default 1, or 8 for a small plant."""
     dynamics_layer_norm: bool = False
     """Normalise each hidden layer of the transition networks."""
     dynamics_learning_rate: Positive = 1.2e-2
     """Adam's learning rate for the transition model. The paper's 1e-3 needs a longer run."""
-    dynamics_batch_size: Count = 256
-    """How many logged steps each network's batch holds."""
+    dynamics_batch_size: Count | None = None
+    """How many logged steps each network's batch holds. By default 512, or 256 for a small
+    plant."""
     dynamics_steps: Count | None = None
     """Training stops after this many steps, or earlier when the held-out error stops falling. By
-    default 3,000, or 800 for a small plant."""
+    default 1,200, or 800 for a small plant."""
     dynamics_decay: bool = True
     """Lower the transition model's learning rate to 0 along a cosine."""
     dynamics_loss: Literal["weighted", "paper"] = "weighted"
@@ -147,7 +151,7 @@ class DynamicsSettings:
     dynamics_precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The hidden layers' number type in training. Auto takes bfloat16 on CPUs that have it."""
     dynamics_training: Literal["tuned", "paper"] = "tuned"
-    """Plain Adam, or with wider first weights, a warm-up, and checks that outliers cannot sway."""
+    """Plain Adam, or SOAP with a warm-up, averaged weights and checks that no outlier sways."""
     termination_steps: Count = 2000
     """How many steps the termination rule is trained for, in a build without a task."""
 
@@ -205,7 +209,10 @@ class Settings:
     def for_channels(self, channels: Channels) -> Self:
         """Size the transition model and the clones."""
         sizes = SMALL_PLANT_SIZES if is_small_plant(channels) else ROBOT_SIZES
-        return self.filled(**sizes, dynamics_members=self.dynamics.dynamics_elites)
+        width = next(width for most, width in WIDTHS.items() if len(channels.measured) <= most)
+        return self.filled(
+            **sizes, dynamics_width=width, dynamics_members=self.dynamics.dynamics_elites
+        )
 
     @property
     def selection(self) -> Selection:
@@ -229,6 +236,7 @@ PRESETS = {
             dynamics_depth=4,
             dynamics_width=200,
             dynamics_unroll=1,
+            dynamics_batch_size=256,
             dynamics_learning_rate=1e-3,
             dynamics_steps=200_000,
             dynamics_decay=False,

@@ -1,7 +1,7 @@
 """What the torch training loops share."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 
 from lease_envs.base.arrays import Model, map_arrays
 from lease_envs.base.console import progress
+from lease_envs.learning.optimisers import Adam, Soap
 
 
 def to_tensors(model: Model, device: str | torch.device = "cpu") -> Model:
@@ -33,37 +34,6 @@ def parameters_of(network: Any) -> list[torch.Tensor]:
     return [*network.weights, *network.biases]
 
 
-class _Adam:
-    """Torch's fused kernel alone. Its optimiser class takes seconds to import, and at each call as
-    long as a small network's whole pass."""
-
-    def __init__(self, parameters: list[torch.Tensor], forgetting: float) -> None:
-        self._parameters = parameters
-        self._forgetting = forgetting
-        self._means = [*map(torch.zeros_like, parameters)]
-        self._squares = [*map(torch.zeros_like, parameters)]
-        self._count = torch.zeros((), device=parameters[0].device)
-
-    @torch.no_grad()
-    def step(self, gradients: Sequence[torch.Tensor], rate: float) -> None:
-        self._count += 1
-        torch._fused_adam_(
-            self._parameters,
-            [gradient.contiguous() for gradient in gradients],
-            self._means,
-            self._squares,
-            [],
-            [self._count] * len(gradients),
-            lr=rate,
-            beta1=0.9,
-            beta2=self._forgetting,
-            weight_decay=0.0,
-            eps=1e-8,
-            amsgrad=False,
-            maximize=False,
-        )
-
-
 def minimise(
     loss: Callable[[], torch.Tensor],
     parameters: list[torch.Tensor],
@@ -74,14 +44,15 @@ def minimise(
     decay: bool = False,
     done: Callable[[int], bool] = lambda step: False,
     warm_up: int = 0,
+    method: type[Adam | Soap] = Adam,
 ) -> int:
-    """Adam on `parameters`, until `done(steps so far)`. Returns that count.
+    """Optimise `parameters`, until `done(steps so far)`. Returns that count.
 
     With `decay`, the rate falls to 0 along a cosine. With `warm_up`, it first rises for that many
     steps, and Adam forgets old gradients sooner. Both make a high rate safe.
     """
     parameters = [tensor.requires_grad_() for tensor in parameters]
-    optimiser = _Adam(parameters, 0.99 if warm_up else 0.999)
+    optimiser = method(parameters, 0.99 if warm_up else 0.999)
 
     def learn(step: int) -> bool:
         share = (1 + math.cos(math.pi * step / steps)) / 2 if decay else 1

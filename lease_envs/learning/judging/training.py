@@ -9,7 +9,7 @@ from lease_envs.data.transitions import Transitions
 from lease_envs.learning.judging.episodes import calibrate, judged_length
 from lease_envs.learning.judging.judge import Judge
 from lease_envs.learning.policies.cloning import fit_imitator
-from lease_envs.learning.settings import ROBOT_SIZES, DynamicsSettings, Settings
+from lease_envs.learning.settings import DynamicsSettings, Settings
 from lease_envs.learning.world.dynamics import Dynamics, held_out_episodes
 from lease_envs.learning.world.dynamics_training import fit_dynamics
 from lease_envs.learning.world.ends import Classifier
@@ -17,6 +17,7 @@ from lease_envs.learning.world.ends_training import fit_ends
 from lease_envs.learning.world.model import WorldModel
 
 MEMBERS = 3
+MAX_STEPS = 3000
 MAX_HELD_OUT = 48
 
 
@@ -34,7 +35,7 @@ def judge_settings(settings: Settings) -> Settings:
         dynamics_layer_norm=own.dynamics_layer_norm,
         dynamics_unroll=own.dynamics_unroll,
         dynamics_batch_size=own.dynamics_batch_size,
-        dynamics_steps=min(own.dynamics_steps, 3 * ROBOT_SIZES["dynamics_steps"]),
+        dynamics_steps=min(own.dynamics_steps, MAX_STEPS),
         dynamics_learning_rate=max(own.dynamics_learning_rate, usual.dynamics_learning_rate),
         termination_steps=own.termination_steps,
     )

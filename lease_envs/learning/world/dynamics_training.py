@@ -12,6 +12,7 @@ from lease_envs.base.arrays import moments, new_layers, ridge
 from lease_envs.base.errors import LeaseError, warn
 from lease_envs.data.transitions import Transitions
 from lease_envs.learning.devices import CPU
+from lease_envs.learning.optimisers import Adam, Soap
 from lease_envs.learning.settings import DynamicsSettings, Settings
 from lease_envs.learning.training import minimise, parameters_of, to_numpy, to_tensors
 from lease_envs.learning.world.dynamics import (
@@ -43,6 +44,8 @@ UNROLLED_SHARE = 4
 """A batch has this many times fewer starts where each gives several steps."""
 UNROLLED_RATE = 0.25
 """Errors that compound need this share of the learning rate."""
+SOAP_RATE = 1.7
+"""SOAP bears this multiple of it. An unrolled model, being small, gains nothing from SOAP."""
 SHORT_SHARE = 0.6
 SHORT_UNROLL = 2
 """For this share of its steps a model is unrolled only this far, which is much cheaper."""
@@ -164,7 +167,7 @@ def _train(
     device: torch.device,
 ) -> tuple[_Keeper, int]:
     """All members in one batched pass. Also returns how many steps were made."""
-    assert settings.dynamics_steps and settings.dynamics_unroll
+    assert settings.dynamics_steps and settings.dynamics_unroll and settings.dynamics_batch_size
     total = settings.dynamics_steps
     unroll = settings.dynamics_unroll
     tuned = settings.dynamics_training == "tuned"
@@ -210,10 +213,12 @@ def _train(
         loss,
         _parameters(model),
         steps=total,
-        learning_rate=settings.dynamics_learning_rate * (UNROLLED_RATE if unroll > 1 else 1),
+        learning_rate=settings.dynamics_learning_rate
+        * (UNROLLED_RATE if unroll > 1 else SOAP_RATE if tuned else 1),
         title="Transition model",
         decay=settings.dynamics_decay,
         done=done,
+        method=Soap if tuned and unroll == 1 else Adam,
         warm_up=min(total // 30, 100) * tuned,
     )
 
