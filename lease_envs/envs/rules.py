@@ -26,6 +26,7 @@ class Keywords:
     start: Literal["first", "anywhere"] = "first"
     horizon: Count | None = None
     reach: Positive | None = None
+    correction_penalty: Share = 0.0
     disagreement_penalty: Weight = 0.0
     max_disagreement: Positive | None = None
     noise: Annotated[float, Interval(ge=0, le=100)] = 1.0
@@ -203,6 +204,7 @@ class Rules:
         self, state: State, actions: Array, rng: Any, *, report: bool, penalty: float
     ) -> Outcome:
         """`report` asks for the uncertainties, and `penalty` charges for them."""
+        corrections = actions
         if self.guide is not None:
             actions = self.guide.act(state.observations, actions)
         uncertain = report or penalty > 0
@@ -221,6 +223,9 @@ class Rules:
             )
         if self.usual_disagreement:
             step = self._kept_near_the_data(step)
+        if self.guide is not None and self.keywords.correction_penalty:
+            sizes = (corrections.clip(-1, 1) ** 2).mean(1)
+            step = self._losing(step, self.keywords.correction_penalty * sizes)
         info = self._uncertainties(state.observations, step) if uncertain else {}
         rewards = (
             self._charged(step.rewards, penalty * sum(info.values())) if penalty else step.rewards
@@ -232,19 +237,20 @@ class Rules:
         rewards = step.rewards - self.world.ends.failure_cost * (failures & ~step.terminations)
         return step._replace(rewards=rewards, terminations=step.terminations | failures)
 
+    def _losing(self, step: Step, shares: Array) -> Step:
+        """A cost is a share of the reward, so it never turns one negative. A fall, which pays
+        nothing from then on, is therefore never better than paying it. A centred reward has no
+        size of its own, so it loses a share of its whole range."""
+        sizes = 1 if self.world.ends.reason == "unknown" else abs(step.rewards)
+        return step._replace(rewards=step.rewards - shares * sizes)
+
     def _kept_near_the_data(self, step: Step) -> Step:
         assert step.transition.every is not None
-        reason = self.world.ends.reason
         excess = (
             self.world.dynamics.disagreement(step.transition.every[0]) / self.usual_disagreement
         )
         lost = 1 - namespace(excess).exp(-self.keywords.disagreement_penalty * excess)
-        # The cost is a share of the reward, so it never turns one negative. A fall, which pays
-        # nothing from then on, is therefore never better than leaving the data. A centred reward
-        # has no size of its own, so it loses a share of its whole range.
-        step = step._replace(
-            rewards=step.rewards - lost * (1 if reason == "unknown" else abs(step.rewards))
-        )
+        step = self._losing(step, lost)
         if self.keywords.max_disagreement and self.ending_costs:
             step = self._failing(step, excess > self.keywords.max_disagreement)
         return step

@@ -1,5 +1,6 @@
 """What the judge says of policies."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -114,10 +115,11 @@ class Estimate:
         return self.trusted and self.lead(other) > 0
 
     def surely_beats(self, other: "Estimate") -> bool:
-        """`beats`, by more than the errors of the model and of the reward could give."""
+        """`beats`, by more than the errors of the model and of the reward could give. They are
+        independent, so their squares add."""
         doubt = disputed(self.rivals - other.rivals)
         allowed = max(self.allowance.miss, self.allowance.risk)
-        return self.trusted and self.lead(other) > allowed + doubt
+        return self.trusted and self.lead(other) > math.hypot(allowed, doubt)
 
     def effort(self, other: "Estimate") -> float:
         """How many times as far as the other's its actuators travel, on their average."""

@@ -35,14 +35,14 @@ def memory_length(data: Transitions) -> int:
     if not errors:
         return 0
     least = min(errors.values())
-    if least > (WORTH if least < CLOSE else CLEAR) * errors[0] or errors[0] < EXACT:
+    if least > (WORTH if least < CLOSE else CLEAR) * errors[0]:
         return 0
     near_best = NEAR_BEST * least + 0.01 * errors[0]
     return min(length for length, error in errors.items() if error <= near_best)
 
 
 def errors_by_length(data: Transitions) -> dict[int, float]:
-    """Empty if the logs are too short to tell."""
+    """Empty if the logs are too short to tell. Where the present is enough, only that is tried."""
     data = data.without_past().only(slice(ROWS))
     rows = np.flatnonzero(data.has_next)
     is_held_out = np.arange(len(data)) * 20 // len(data) % 4 == 3
@@ -57,6 +57,8 @@ def errors_by_length(data: Transitions) -> dict[int, float]:
         if fits and steps > 1 and len(starts) >= 50:
             tested = starts[spread(len(starts), STARTS)]
             errors[length] = _error(data.with_past(length), train, tested, steps)
+        if errors.get(0, np.inf) < EXACT:
+            break
     return errors
 
 
