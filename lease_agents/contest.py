@@ -1,7 +1,8 @@
 """Which of `improve`'s candidates trains next, which is dropped, and when to stop."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -49,34 +50,42 @@ class Contest:
         self._supply = candidates(first := first_lap(build), build.data.terminations.any())
         self._listed: list[Candidate] = []
         self._first_lap = len(first)
-        self._evaluate = evaluator(build, device=device)
-        self.estimates: Estimates = self._evaluate({CLONE: build.guidance_on(device).policy})
+
+    @cached_property
+    def _evaluate(self) -> Callable[[Mapping[str, object]], Estimates]:
+        """Made on first use, so that the first candidates train meanwhile."""
+        return evaluator(self.build, device=self.device)
+
+    @cached_property
+    def estimates(self) -> Estimates:
+        return self._evaluate({CLONE: self.build.guidance_on(self.device).policy})
 
     def _first(self, count: int) -> list[Candidate]:
         self._listed += islice(self._supply, max(count - len(self._listed), 0))
         return self._listed[:count]
 
-    def _begun(self) -> Iterator[Candidate]:
-        """They begin in their order."""
-        count = len([*self.folder.glob("*/")])
-        return (c for c in self._first(count + self._first_lap) if (self.folder / c.name).exists())
+    def _begun(self) -> list[str]:
+        """In the list's order. An older release may have skipped some of a lap."""
+        names = {place.name for place in self.folder.glob("*") if place.is_dir()}
+        listed = self._first(len(names) + self._first_lap)
+        return [candidate.name for candidate in listed if candidate.name in names]
 
     def judge(self, running: list[str]) -> None:
         """Every candidate at rest that has trained since it was last judged."""
-        for candidate in self._begun():
-            name = candidate.name
+        if not (begun := self._begun()):
+            return
+        estimates = self.estimates
+        for name in begun:
             place = self.folder / name
-            if str(place) in running or (found := progress_of(place)) is None:
-                continue
-            done, self._totals[name] = found
-            # `bc` is trusted without a verdict, so a few steps of it must not pass for a clone.
-            least = found[1] // TRIAL_SHARE if name == BC.name else 1
-            if done >= least and done != self.steps.get(name):
-                self.steps[name] = done
-                self.estimates |= self._evaluate({name: load_policy(place)})
-        for candidate in self._begun():  # The choice goes by the list's order.
-            if candidate.name in self.estimates:
-                self.estimates[candidate.name] = self.estimates.pop(candidate.name)
+            if str(place) not in running and (found := progress_of(place)):
+                done, self._totals[name] = found
+                # `bc` is trusted without a verdict, so a few steps must not pass for a clone.
+                least = _trial(self._totals[name]) if name == BC.name else 1
+                if done >= least and done != self.steps.get(name):
+                    self.steps[name] = done
+                    estimates |= self._evaluate({name: load_policy(place)})
+            if name in estimates:  # The choice goes by the list's order.
+                estimates[name] = estimates.pop(name)
         kept = self.kept
         self.dropped = {
             name
@@ -93,9 +102,9 @@ class Contest:
         )
 
     def _allowed(self) -> list[Candidate]:
-        names = [candidate.name for candidate in self._listed]
-        if (kept := self.kept) == baseline(self.estimates):
+        if not self.steps or (kept := self.kept) == baseline(self.estimates):
             return self._first(max(self._first_lap, self.patience))
+        names = [candidate.name for candidate in self._listed]
         return self._first(names.index(kept) + 1 + self.patience)
 
     def jobs(self, running: list[str]) -> Iterator[Job]:

@@ -378,6 +378,7 @@ def train(args: Args, training_set: TrainingSet | None = None) -> Result:
         args.num_envs,
         guided=True,
         reach=args.reach,
+        correction_penalty=0.0,
         horizon=args.episode_steps,
         disagreement_penalty=args.disagreement_penalty,
         noise=args.noise,

@@ -15,7 +15,6 @@ import numpy as np
 Array = Any
 """A NumPy array or a torch tensor."""
 Model = TypeVar("Model", bound=Any)
-NORM_EPSILON = 1e-5
 
 
 def namespace(x: Array) -> Any:
@@ -51,14 +50,6 @@ def silu(x: Array) -> Array:
         return xp.nn.functional.silu(x, inplace=not x.requires_grad)
     half = x * 0.5
     return half * xp.tanh(half) + half  # Unlike exp, tanh cannot overflow.
-
-
-def layer_norm(x: Array) -> Array:
-    """Over the last axis, without weights of its own."""
-    if isinstance(x, np.ndarray):
-        centred = x - x.mean(axis=-1, keepdims=True)
-        return centred / np.sqrt(np.square(centred).mean(axis=-1, keepdims=True) + NORM_EPSILON)
-    return namespace(x).nn.functional.layer_norm(x, x.shape[-1:], eps=NORM_EPSILON)
 
 
 def clip(x: Array, low: Array, high: Array) -> Array:

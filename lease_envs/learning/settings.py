@@ -132,8 +132,6 @@ class DynamicsSettings:
     """How many units each of those layers has. By default 80, 128 or 200, by the channels."""
     dynamics_unroll: Annotated[int, Interval(ge=1, le=100)] | None = None
     """How many of its own steps the model is trained on. By default 1, or 8 for a small plant."""
-    dynamics_layer_norm: bool = False
-    """Normalise each hidden layer of the transition networks."""
     dynamics_learning_rate: Positive = 1.2e-2
     """Adam's learning rate for the transition model. The paper's 1e-3 needs a longer run."""
     dynamics_batch_size: Count | None = None

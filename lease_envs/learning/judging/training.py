@@ -32,7 +32,6 @@ def judge_settings(settings: Settings) -> Settings:
         dynamics_elites=MEMBERS,
         dynamics_depth=own.dynamics_depth,
         dynamics_width=own.dynamics_width,
-        dynamics_layer_norm=own.dynamics_layer_norm,
         dynamics_unroll=own.dynamics_unroll,
         dynamics_batch_size=own.dynamics_batch_size,
         dynamics_steps=min(own.dynamics_steps, MAX_STEPS),

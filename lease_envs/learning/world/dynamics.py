@@ -6,14 +6,7 @@ from typing import NamedTuple, NotRequired, Self
 import numpy as np
 from typing_extensions import TypedDict
 
-from lease_envs.base.arrays import (
-    Array,
-    forward,
-    layer_norm,
-    namespace,
-    silu,
-    softplus,
-)
+from lease_envs.base.arrays import Array, forward, namespace, silu, softplus
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint
 from lease_envs.data.transitions import Transitions
@@ -22,10 +15,6 @@ from lease_envs.learning.settings import DynamicsSettings
 MIN_LOG_VARIANCE = -10.0
 MAX_LOG_VARIANCE = 0.5
 """Soft bounds, in units of the standardised change of state."""
-
-
-def _normed_silu(x: Array) -> Array:
-    return silu(layer_norm(x))
 
 
 def bounded(log_variance: Array) -> Array:
@@ -48,8 +37,6 @@ class Dynamics:
     """[1]: the calibrated share of the predicted deviation that a step's noise has."""
     skip: Array | None = None
     """[M, inputs, P]: a linear path beside the network, which a plant's lags mostly need."""
-    normed: Array | None = None
-    """[1], if LayerNorm comes before each activation."""
 
     @property
     def size(self) -> int:
@@ -73,7 +60,7 @@ class Dynamics:
     def outputs(self, inputs: Array) -> tuple[Array, Array]:
         """As `gaussian`, with the log-variance not yet `bounded`."""
         z = (inputs - self.input_mean) / self.input_std
-        x = forward(z, self.weights, self.biases, silu if self.normed is None else _normed_silu)
+        x = forward(z, self.weights, self.biases, silu)
         width = len(self.low)
         mean = x[..., :width] if self.skip is None else x[..., :width] + z @ self.skip
         return mean, x[..., width:]

@@ -131,7 +131,6 @@ def _untrained(
         low=steps.stepper.low,
         high=steps.stepper.high,
         skip=skip,
-        normed=np.ones(1, np.float32) if settings.dynamics_layer_norm else None,
     )
 
 
