@@ -11,8 +11,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 .PHONY: demo test test-all check gpu floors install
 
 demo: install
-	$(BIN)/lease build hopper-medium-expert
-	@$(BIN)/python -m lease_agents.improve --env-id LEASE-hopper-medium-expert --seed $(SEED) --minutes 4
+	$(BIN)/lease build halfcheetah-medium
+	@$(BIN)/python -m lease_agents.improve --env-id LEASE-halfcheetah-medium --seed $(SEED) --minutes 2
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow"

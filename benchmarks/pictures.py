@@ -1,4 +1,4 @@
-"""Take the docs' pictures of the labelling page and the report, in Chromium.
+"""Make the docs' pictures: a plant before and after, the labelling page and the report.
 
     python -m benchmarks.pictures
 
@@ -10,24 +10,26 @@ import io
 import shutil
 import tempfile
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from matplotlib.figure import Figure
 from PIL import Image
 from playwright.sync_api import Page, sync_playwright
 
 import lease_envs
 from benchmarks.field import job
-from benchmarks.field.plants import HEATERS
-from benchmarks.records import ROOT
-from lease_agents import improve
+from benchmarks.field.plants import HEATERS, heater_loops
+from benchmarks.field.sets import Controller, record
+from benchmarks.records import ROOT, SEEDS
 from lease_envs.apps.labelling.launch import prepare
 from lease_envs.apps.report.page import write_report
 
 IMAGES = ROOT / "docs" / "images"
-FOLDER = Path("runs/field/heaters-21-2.5-1")
-SEED = 21
+SEED = SEEDS[0]
+FOLDER = Path(f"runs/field/heaters-{SEED}")
 ANSWERS = 45
 READY = "body[aria-busy=false]"
 
@@ -40,6 +42,29 @@ def with_units(data: lease_envs.Transitions) -> lease_envs.Transitions:
         actions=tuple(replace(channel, unit="%") for channel in data.channels.actions),
     )
     return replace(data, channels=channels.as_stated(), rate=1 / 5)
+
+
+def before_and_after(policy: lease_envs.Policy) -> None:
+    """The first episode of the logs, and the policy in the simulator with the same set points."""
+    controllers: dict[str, Callable[[np.random.Generator], Controller]] = {
+        "Before: the logged PI loops": heater_loops,
+        "After 100 comparisons": lambda _: policy,
+    }
+    figure = Figure((10, 3), dpi=130, layout="constrained")
+    plots = figure.subplots(1, 2, sharey=True)
+    for plot, (title, controller) in zip(plots, controllers.items(), strict=True):
+        episode = record(HEATERS.simulator(), controller, 1)
+        minutes = np.arange(len(episode["rewards"])) * 5 / 60
+        for heater, colour in enumerate(("tab:red", "tab:blue")):
+            temperatures, setpoints = episode["observations"][:, heater::2].T
+            plot.plot(minutes, temperatures, color=colour, label=f"Heater {heater + 1}")
+            plot.step(minutes, setpoints, "--", color=colour, linewidth=1, label="Its set point")
+            plot.fill_between(minutes, temperatures, setpoints, color=colour, alpha=0.12)
+        plot.set(title=f"{title}, {-episode['rewards'].mean():.1f} °C off", xlabel="Minutes")
+        plot.spines[["top", "right"]].set_visible(False)
+    plots[0].set_ylabel("°C")
+    plots[1].legend(loc="lower right", ncols=2, frameon=False)
+    figure.savefig(IMAGES / "heaters.webp", pil_kwargs={"quality": 90})
 
 
 def save(page: Page, name: str) -> None:
@@ -77,8 +102,8 @@ def report(page: Page, name: str) -> None:
 
 def main() -> None:
     build = job.make_build("heaters", HEATERS, HEATERS.logs(), SEED, FOLDER)
-    args = improve.Args(minutes=2.5, seed=SEED, workers=1, eval_episodes=0)
-    run = Path(job.improved(build, args, FOLDER)["folder"]).resolve()
+    run = Path(job.improved(build, FOLDER)["folder"]).resolve()
+    before_and_after(lease_envs.load_policy(run))
     data = with_units(build.data)
     lease_envs.build(build.name, data, FOLDER / "labels.csv", seed=SEED)
     with (

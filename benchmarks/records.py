@@ -15,12 +15,15 @@ from typing import Any
 
 import torch
 
-from lease_agents import bptt, candidates, cql, iql, ppo, rebrac
+from lease_agents import bc, bptt, candidates, cql, iql, ppo, rebrac
 from lease_envs import PRESETS, locked, write_atomically
+from lease_envs.learning.settings import ROBOT_SIZES, SMALL_PLANT_SIZES, WIDTHS
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 SHARED = ROOT.parent / "shared" / "data"
+SEEDS = (31, 32, 33)
+"""For reporting. Settings are chosen on seeds of 100 and above."""
 
 
 Row = tuple[str, ...]
@@ -55,7 +58,10 @@ def context() -> dict[str, Any]:
         "commit": commit.stdout.strip(),
         "defaults": digest(
             PRESETS,
-            *(agent.PRESETS for agent in (iql, cql, ppo, rebrac, bptt)),
+            ROBOT_SIZES,
+            SMALL_PLANT_SIZES,
+            WIDTHS,
+            *(agent.PRESETS for agent in (iql, cql, ppo, rebrac, bptt, bc)),
             candidates.WITH_ENDS,
             candidates.WITHOUT_ENDS,
         ),

@@ -8,30 +8,11 @@ A page holds a table between `<!-- table: NAME -->` and `<!-- end -->`.
 import re
 from collections.abc import Callable, Iterator
 
-from benchmarks import (
-    checks,
-    feedback,
-    gaming,
-    improve,
-    judge,
-    reward_tables,
-    second_round,
-    verdicts,
-)
+from benchmarks import bundled, reward_tables, stock, verdicts, waiting, walkers
 from benchmarks.demonstrations import cloning, ranking, video
 from benchmarks.experiments import evidence
 from benchmarks.field import figures
 from benchmarks.records import ROOT, Row, markdown, read_entries
-
-
-def bundled() -> Iterator[Row]:
-    yield "Robot", "Medium score", "Expert score", "Medium speed (m/s)", "Expert speed (m/s)"
-    for key, found in read_entries("policies").items():
-        if key.startswith("data/"):
-            values = (
-                found[level][what] for what in ("score", "speed") for level in ("medium", "expert")
-            )
-            yield key[5:].removesuffix("-medium-expert"), *(f"{figure:.1f}" for figure in values)
 
 
 def updates() -> Iterator[Row]:
@@ -78,67 +59,23 @@ def scale() -> Iterator[Row]:
         )
 
 
-def ratios() -> Iterator[Row]:
-    found = read_entries("speed-cpu")
-    ppo = found["ppo"]
-    busy = found["busy"]
-    yield "Measured in one run", "Ratio"
-    yield "`ppo.py`'s steps a second, to SB3's PPO in MuJoCo", f"{ppo['ours'] / ppo['sb3']:.0f}"
-    yield (
-        "A short build and run: time beside a busy process, to idle",
-        f"{busy['busy'] / busy['idle']:.2f}",
-    )
-
-
-def reading() -> Iterator[Row]:
-    yield (
-        "Layout",
-        "Seconds for a million steps",
-        "Times pyarrow alone",
-        "Times 100,000 steps: time",
-        "Memory",
-    )
-    entries = read_entries("reading")
-    for layout in dict.fromkeys(key.split()[0] for key in entries):
-        small, large = (entries[f"{layout} {count}"] for count in (100_000, 1_000_000))
-        ours = large["lease"]
-        ratios = [ours["seconds"] / large["pyarrow"]["seconds"]]
-        ratios += [ours[key] / small["lease"][key] for key in ("seconds", "added_gb")]
-        yield layout, f"{ours['seconds']:.2f}", *(f"{ratio:.1f}" for ratio in ratios)
-
-
 _TABLES: list[Callable[[], Iterator[Row]]] = [
-    bundled,
-    updates,
-    envs,
-    scale,
-    reading,
-    ratios,
-    evidence.variants,
-    evidence.tasks,
-    reward_tables.targets,
-    reward_tables.headline,
-    feedback.kinds,
-    feedback.rated_episodes,
-    checks.noise,
-    checks.refit,
-    judge.judge,
-    judge.judge_methods,
-    judge.world_model,
-    improve.improved_table,
-    improve.candidates_table,
-    improve.stock_table,
-    gaming.gaming,
+    figures.field_headline,
     figures.field,
-    figures.field_candidates,
-    figures.field_stock,
-    figures.field_rounds,
+    walkers.walkers,
+    stock.stock,
     verdicts.verdicts,
     verdicts.choices,
-    second_round.second_round,
     ranking.ranked,
     video.watching,
     cloning.cloned,
+    reward_tables.targets,
+    evidence.variants,
+    bundled.bundled,
+    waiting.waiting,
+    updates,
+    envs,
+    scale,
 ]
 TABLES = {table.__name__: table for table in _TABLES}
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.field.table import SPOILED
 from benchmarks.records import Row, read_entries
-from lease_agents.improve import CLONE
+from lease_agents.choice import CLONE
 
 BETTER = "better than the logs"
 LARGE_GAIN = 10
@@ -26,8 +26,9 @@ class Run:
     chosen: str
 
     @classmethod
-    def of(cls, entry: dict[str, Any], logs: float, point: float) -> "Run":
+    def of(cls, entry: dict[str, Any], point: float) -> "Run":
         found = entry["candidates"]
+        logs = entry["logs"]
         gains = {name: (candidate["score"] - logs) / point for name, candidate in found.items()}
         return cls(gains, found, entry["chosen"])
 
@@ -42,12 +43,9 @@ def _groups() -> dict[str, list[Run]]:
     groups = defaultdict(list)
     for key, entry in read_entries("field").items():
         name = key.split("/")[0]
-        logs = entry["logs"]["score"]
-        point = 1 if name.startswith(NORMALISED) else abs(logs) / 100
-        groups["Spoiled rewards" if name in SPOILED else "Field"].append(Run.of(entry, logs, point))
-    for entry in read_entries("improve").values():
-        if "candidates" in entry:
-            groups["Walkers"].append(Run.of(entry, entry["logs"], 1))
+        point = 1 if name.startswith(NORMALISED) else abs(entry["logs"]) / 100
+        groups["Spoiled rewards" if name in SPOILED else "Field"].append(Run.of(entry, point))
+    groups["Walkers"] = [Run.of(entry, 1) for entry in read_entries("walkers").values()]
     return {
         **dict(sorted(groups.items())),
         "**All**": [r for runs in groups.values() for r in runs],

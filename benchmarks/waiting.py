@@ -88,19 +88,21 @@ def measure(name: str, seed: int, commit: str | None, until: str, folder: Path) 
     source = checked_out(commit, folder) if commit else ROOT
     found: dict[str, Any] = {"seconds": seconds_of(commands, source, folder)}
     if name == "demo":
-        found["score"] = json.loads((folder / "run/result.json").read_bytes())["score"]
+        result = json.loads((folder / "run/result.json").read_bytes())
+        found |= {"score": result["score"], "clone": result["evaluations"][0]["score"]}
     elif "improve" in commands:
         policy = lease_envs.load_policy(folder / "run")
         found["score"] = SETS[name].real_score(policy, job.scoring_seed(seed))
     return found
 
 
-def waiting_table() -> Iterator[Row]:
+def waiting() -> Iterator[Row]:
     yield "Job", "Code", "Seconds, by command", "In all", "Real score"
     for key, found in read_entries("waiting").items():
         name, _, commit = key.split("/")
         each = ", ".join(f"{title} {seconds:.0f}" for title, seconds in found["seconds"].items())
         score = f"{found['score']:.1f}" if "score" in found else ""
+        score += f" (its clone: {found['clone']:.1f})" if "clone" in found else ""
         yield name, commit, each, f"{sum(found['seconds'].values()):.0f}", score
 
 

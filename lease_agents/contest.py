@@ -47,7 +47,8 @@ class Contest:
         """At which each candidate was last judged."""
         self.dropped: set[str] = set()
         self._totals: dict[str, int] = {}
-        self._supply = candidates(first := first_lap(build), build.data.terminations.any())
+        first = first_lap(build)
+        self._supply = candidates(first, ends=bool(build.data.terminations.any()))
         self._listed: list[Candidate] = []
         self._first_lap = len(first)
 

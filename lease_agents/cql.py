@@ -29,6 +29,7 @@ from lease_envs import (
     Refiner,
     Seed,
     Share,
+    TrainingSet,
     Weight,
     choose_device,
     effective_episodes,
@@ -385,11 +386,11 @@ def make_update(
     return update, optimiser
 
 
-def train(args: Args) -> Result:
+def train(args: Args, training_set: TrainingSet | None = None) -> Result:
     """Train, evaluate and save. Returns what the run folder's result.json holds."""
     args = flags.checked(args)
     device = choose_device(args.device)
-    training_set = load_training_set(args.env_id, args.dataset_id)
+    training_set = training_set or load_training_set(args.env_id, args.dataset_id)
     data = TrainingData(training_set, device)
     refiner = None
     if args.refine:

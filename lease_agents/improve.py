@@ -144,6 +144,11 @@ def conclusion(contest: Contest, left_out: list[str], ended: bool) -> Iterator[s
         yield f"Kept {chosen}, which the judge finds better than the clone."
 
 
+def clone_line(scores: dict[str, float]) -> str:
+    score = f", a score of {scores['score']:.1f}" if "score" in scores else ""
+    return f"In the simulator the clone has a mean return of {scores['return']:.1f}{score}."
+
+
 def train(args: Args) -> Result:
     """Train the candidates, choose, and save. Returns what the run folder's result.json holds."""
     args = flags.checked(args)
@@ -208,12 +213,16 @@ def train(args: Args) -> Result:
         result["estimate"] = result["candidates"][chosen]
         result["step"] = steps.get(chosen, 0)
         write_outcome(result, policy, training_set)
-        if scorer is not None:
-            scores = scorer(policy, EVALUATION_SEED + 1000 * args.seed)
-            result["evaluations"] = [{"step": result["step"], **scores}]
-            result["return"] = scores["return"]
-            result["score"] = scores.get("score")
         print(estimates, *conclusion(contest, left_out, ended), sep="\n")
+        if scorer is not None:
+            policies = {0: clone, result["step"]: policy}
+            seed = EVALUATION_SEED + 1000 * args.seed
+            scores = [{"step": step, **scorer(each, seed)} for step, each in policies.items()]
+            result["evaluations"] = scores
+            result["return"] = scores[-1]["return"]
+            result["score"] = scores[-1].get("score")
+            if chosen != CLONE:
+                print(clone_line(scores[0]))
         print(*closing_lines(write_result(result), True), sep="\n")
         return result
 

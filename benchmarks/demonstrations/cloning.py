@@ -20,7 +20,7 @@ import numpy as np
 import tyro
 
 import lease_envs
-from benchmarks.datasets import Logs
+from benchmarks import walkers
 from benchmarks.demonstrations.ranking import SOURCES
 from benchmarks.demonstrations.spoiling import TUNED_ON, spoil
 from benchmarks.field import job
@@ -78,7 +78,7 @@ def score(name: str, seed: int, folder: Path) -> float:
     )
     policy = lease_envs.load_policy(bc.train(args)["folder"])
     if build.task:
-        return Logs(name, build.task.name).real_score(policy, EPISODES // 2, job.scoring_seed(seed))
+        return walkers.real_score(build.task.name, policy, seed, EPISODES // 2)
     return replace(PUSHT, episodes=EPISODES).real_score(policy, job.scoring_seed(seed))
 
 

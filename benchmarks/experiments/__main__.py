@@ -13,7 +13,7 @@ from benchmarks.experiments import suites, summary
 from benchmarks.experiments.jobs import AGENTS, Job
 from benchmarks.experiments.runner import run_all
 from benchmarks.experiments.variants import VARIANTS
-from benchmarks.records import RESULTS, markdown
+from benchmarks.records import RESULTS, SEEDS, markdown
 from lease_envs import TASKS, LeaseError, plain_errors
 from lease_envs.base.options import check_choice
 
@@ -30,7 +30,7 @@ class Args:
     """And these of its agents."""
     variants: tuple[str, ...] = tuple(VARIANTS)
     """And these of its variants."""
-    seeds: tuple[int, ...] = (10, 11, 12)
+    seeds: tuple[int, ...] = SEEDS
     """These were used for no tuning."""
     data: Literal["d4rl", "offline"] | None = None
     """By default D4RL's files for the paper suite; else bundled data and recorded Adroit files."""

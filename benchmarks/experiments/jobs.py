@@ -8,6 +8,7 @@ import lease_envs
 from benchmarks.experiments.variants import VARIANTS
 from benchmarks.records import SHARED, context, digest
 from benchmarks.rewards import CROWD
+from benchmarks.walkers import logged_score
 from lease_agents import cql, iql
 from lease_agents.checkpoints import CHECKPOINT_FILE
 from lease_envs import PRESETS, TASKS, Build, load_build, remove_build
@@ -36,11 +37,8 @@ class Job:
         build = PRESETS[self.preset].updated(**given).for_task(TASKS[self.task])
         flags = self.agent_settings | VARIANTS[self.variant].agent
         agent = replace(AGENTS[self.agent].PRESETS[self.preset], **flags)
-        return f"{self.stem}-{digest(self.data, build, agent)}"
-
-    @property
-    def stem(self) -> str:
-        return f"{self.task}-{self.agent}-{self.variant}-{self.seed}"
+        stem = f"{self.task}-{self.agent}-{self.variant}-{self.seed}"
+        return f"{stem}-{digest(self.data, build, agent)}"
 
     def recipe(self, variant: str) -> dict[str, Any]:
         """The arguments of `lease_envs.build`."""
@@ -74,13 +72,6 @@ def _build(job: Job, variant: str) -> Build:
     return lease_envs.build(name, **recipe)
 
 
-def _logged_score(built: Build) -> float | None:
-    """Of the data's mean episode."""
-    if built.task is None or (rewards := built.true_rewards) is None:
-        return None
-    return built.task.robot.score(rewards.sum(dtype=float) / built.manifest["data"]["episodes"])
-
-
 def run_job(job: Job, runs: Path) -> dict[str, Any]:
     """Train, going on from a checkpoint in `runs` if there is one, and return the result."""
     # One lasting build holds the dynamics. Its lock makes other workers wait instead of training
@@ -109,7 +100,7 @@ def run_job(job: Job, runs: Path) -> dict[str, Any]:
         "evaluations": result["evaluations"],
         "figures": {
             "score": result["score"],
-            "logged_score": _logged_score(built),
+            "logged_score": None if built.true_rewards is None else logged_score(built),
             "model_error": learned["dynamics"]["held_out_error"],
             "pretrained_accuracy": held_out.get("accuracy", {}).get("pretrained"),
             "accuracy": held_out.get("accuracy", {}).get("selected"),

@@ -5,14 +5,19 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
-from lease_envs import TASKS
-
 Cell = tuple[str, str, str]
 """A task, an agent and a variant."""
 
-MAIN = ("hopper-medium-expert", "halfcheetah-medium-expert")
-LOCOMOTION = tuple(name for name, task in TASKS.items() if task.bundled_policies)
-ADROIT = ("pen-expert", "door-expert", "hammer-expert", "door-human")
+EVIDENCE_TASKS = ("hopper-medium-expert", "halfcheetah-medium-expert")
+EVIDENCE = {
+    "lease": "The paper's LEASE",
+    "fewer": "... without generated pairs (FEWER)",
+    "lease-weighted": "... with episode weighting",
+    "default": "Our default",
+    "true-reward": "Control: true reward",
+    "random-reward": "Control: random reward",
+}
+"""The variants that it compares, with their titles in the docs."""
 
 
 def published() -> list[dict[str, str]]:
@@ -26,11 +31,4 @@ def paper_cells() -> Iterator[Cell]:
 
 
 def evidence_cells() -> Iterator[Cell]:
-    """The comparisons with controls, the most telling first."""
-    first = ["default", "lease", "lease-weighted", "true-reward", "constant-reward"]
-    rest = ["default-unweighted", "cloning-weighted", "cloning", "random-reward", "fewer", "fresh"]
-    rest += ["surf", "20-labels", "2000-labels"]
-    others = [task for task in (*LOCOMOTION, *ADROIT) if task not in MAIN]
-    yield from ((task, "iql", variant) for variant in first + rest for task in MAIN)
-    yield from product(others, ["iql"], ["lease", "default", "true-reward"])
-    yield from product(MAIN, ["cql"], ["lease", "default"])
+    return product(EVIDENCE_TASKS, ["iql"], EVIDENCE)

@@ -14,12 +14,10 @@ Figures = dict[tuple[str, ...], list[float]]
 """By task, agent, variant and figure: a value for each seed that has finished."""
 
 
-def gather(jobs: Sequence[Job], output: Path, stale: bool = False) -> Figures:
-    """With `stale`, a job's result under other settings counts where it has none under today's."""
+def gather(jobs: Sequence[Job], output: Path) -> Figures:
     found: Figures = defaultdict(list)
     for job in jobs:
-        others = output.glob(f"{job.stem}-????????.json") if stale else ()
-        for path in [p for p in (output / f"{job.name}.json", *others) if p.exists()][:1]:
+        if (path := output / f"{job.name}.json").exists():
             for figure, value in json.loads(path.read_bytes())["figures"].items():
                 found[job.task, job.agent, job.variant, figure] += [] if value is None else [value]
     return found

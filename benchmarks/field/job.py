@@ -2,7 +2,8 @@
 
 import csv
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import lease_envs
 from benchmarks.field.sets import Arrays, FieldSet, episode_ends
 from lease_agents import improve
+from lease_agents.choice import CLONE
 from lease_agents.results import Result
 
 TEST_PAIRS = 1000
@@ -81,43 +83,49 @@ def scoring_seed(seed: int) -> int:
     return 1_000_000 + 1000 * seed
 
 
-def improved(build: lease_envs.Build, args: improve.Args, folder: Path) -> Result:
-    """`args` hold the seed and the budget. A run in `folder` that was stopped goes on."""
-    lease_envs.evaluate(build, {})  # The judge is trained before the clock starts.
+def improved(build: lease_envs.Build, folder: Path) -> Result:
+    """With every default. A run in `folder` that was stopped goes on."""
     run_folder = folder / "run"
-    args = replace(args, env_id=f"LEASE-{build.name}", run_folder=run_folder)
-    return improve.train(replace(args, resume=run_folder) if run_folder.exists() else args)
+    args = improve.Args(
+        env_id=f"LEASE-{build.name}",
+        seed=build.settings.seed,
+        eval_episodes=0,
+        run_folder=run_folder,
+        resume=run_folder if run_folder.exists() else None,
+    )
+    return improve.train(args)
 
 
-def run(name: str, chosen: FieldSet, args: improve.Args, folder: Path) -> dict[str, Any]:
-    logs = chosen.logs()
+def outcome(
+    build: lease_envs.Build, folder: Path, measure: Callable[[Any], dict[str, Any]]
+) -> dict[str, Any]:
+    """What `improve` chose and said, beside what `measure` then finds of each candidate."""
     started = time.monotonic()
-    build = make_build(name, chosen, logs, args.seed, folder)
-    build_seconds = time.monotonic() - started
-    result = improved(build, args, folder)
-
-    rewards = build.reward(build.states.observations, build.states.actions)
+    result = improved(build, folder)
+    seconds = time.monotonic() - started
     candidates = {}
     for title, estimate in result["candidates"].items():
         own = Path(result["folder"], "candidates", title)
-        policy = build.guide if title == improve.CLONE else lease_envs.load_policy(own)
-        candidates[title] = {
-            "score": chosen.real_score(policy, scoring_seed(args.seed)),
-            "estimate": estimate["value"],
-            "verdict": estimate["verdict"],
-        }
-        if chosen.teacher:
-            check = lease_envs.check(
-                build, policy, teacher=chosen.teacher, mistake_rate=0.15, seed=args.seed
-            )
-            candidates[title] |= {"check": check.verdict, "answers": check.answers}
+        policy = build.guide if title == CLONE else lease_envs.load_policy(own)
+        said = {"estimate": estimate["value"], "verdict": estimate["verdict"]}
+        candidates[title] = measure(policy) | said
+    return {"seconds": seconds, "chosen": result["chosen"], "candidates": candidates}
+
+
+def run(name: str, chosen: FieldSet, seed: int, folder: Path) -> dict[str, Any]:
+    logs = chosen.logs()
+    build = make_build(name, chosen, logs, seed, folder)
+
+    def measure(policy: Any) -> dict[str, Any]:
+        found: dict[str, Any] = {"score": chosen.real_score(policy, scoring_seed(seed))}
+        if teacher := chosen.teacher:
+            check = lease_envs.check(build, policy, teacher=teacher, mistake_rate=0.15, seed=seed)
+            found |= {"check": check.verdict, "answers": check.answers}
+        return found
+
+    rewards = build.reward(build.states.observations, build.states.actions)
     return {
-        "logs": {
-            "score": chosen.logged_score(logs),
-            "estimate": result["candidates"][improve.CLONE]["logs"],
-        },
+        "logs": chosen.logged_score(logs),
         "accuracy": accuracy_of(rewards, logs, chosen.segment_length),
-        "build_seconds": build_seconds,
-        "chosen": result["chosen"],
-        "candidates": candidates,
+        **outcome(build, folder, measure),
     }

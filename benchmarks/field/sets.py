@@ -73,7 +73,7 @@ def record(
         controller = new_controller(rng)
         ended = False
         while not ended:
-            action = controller(observation).astype(np.float32)
+            action = np.asarray(controller(observation), env.action_space.dtype)[()]
             successor, reward, terminated, truncated, _ = env.step(action)
             steps.append(
                 {

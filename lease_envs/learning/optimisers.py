@@ -65,12 +65,13 @@ class _Axes:
     def turn(self) -> None:
         """One step of the power method, so that each axis stays near its second moments."""
         if self.turns:
-            self._basis = torch.linalg.qr(self._covariance @ self._basis).Q
+            moved = self._covariance @ self._basis
+            self._basis = torch.linalg.qr(moved.cpu()).Q.to(moved.device)  # Not every GPU has QR.
 
 
 class Soap:
-    """For stacked matrices [M, in, out]. It fits a transition model as well as Adam does in under
-    half the time, and with narrower layers."""
+    """For stacked matrices [M, in, out]. It fits a transition model as well as Adam does in fewer
+    steps, and with narrower layers."""
 
     def __init__(self, parameters: list[torch.Tensor], forgetting: float) -> None:
         self._parameters = parameters

@@ -1,5 +1,7 @@
 """Discrete actions, from CartPole's logs to a policy."""
 
+import itertools
+
 import gymnasium
 import minari
 import numpy as np
@@ -8,10 +10,21 @@ import torch
 from gymnasium.utils.env_checker import check_env
 
 import lease_envs
-from benchmarks.datasets import cartpole
+from benchmarks.field.sets import record
 from lease_agents import cql, iql, ppo, rebrac
 from tests import toy
 from tests.agents.test_losses import BATCH, PLAIN, make_linear
+
+
+def cartpole():
+    """Two episodes of three are random, and the third balances, but for one step in ten."""
+    slips = itertools.cycle([0.1, 1, 1])
+
+    def controller(rng):
+        slip = next(slips)
+        return lambda x: rng.integers(2) if rng.random() < slip else int(x @ [0.1, 0.5, 3, 1] > 0)
+
+    return record(gymnasium.make("CartPole-v1"), controller, 84)
 
 
 def upright(observations, actions):

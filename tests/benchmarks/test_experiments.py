@@ -77,7 +77,8 @@ def test_a_result_under_other_defaults_is_not_taken_as_done(tmp_path, monkeypatc
 
 
 def test_every_planned_run_has_valid_settings():
-    paper, evidence = plan(Args("paper")), plan(Args("evidence"))
+    paper = plan(Args("paper"))
+    evidence = plan(Args("evidence")) + plan(Args("grid", ("door-human",), seeds=(0,)))
     assert len({job.task for job in paper}) == 12 and {job.data for job in paper} == {"d4rl"}
     assert {job.variant for job in paper + evidence} == set(VARIANTS)
     for job in paper + evidence:

@@ -16,6 +16,7 @@ from lease_envs import (
     build,
     cli,
     evaluate,
+    evaluator,
     load_build,
     load_dataset,
     load_policy,
@@ -24,6 +25,7 @@ from lease_envs.builds.evaluation import judge_of
 from lease_envs.integrations.d3rlpy import to_d3rlpy
 from lease_envs.learning.devices import CPU
 from lease_envs.learning.judging.episodes import calibrate, judged_length, logged_episodes
+from lease_envs.learning.judging.estimates import Allowance, Estimate
 from lease_envs.learning.judging.rivals import Rivals
 from tests import toy
 from tests.agents.test_agents import train
@@ -216,3 +218,17 @@ def test_where_episodes_terminate_a_small_gain_does_not_replace_the_clone(builds
     clone = evaluate(build, {"clone": build.guide})["clone"]
     assert 3.3 < clone.allowance.risk < 4.5  # A tenth of 38 steps, at about 1 a step.
     assert replace(clone, returns=clone.returns + gain).surely_beats(clone) == replaces
+
+
+def test_policies_that_come_one_by_one_get_the_estimates_that_they_get_together():
+    policies = {"up": push(2.5, 3.2), "down": push(2.5, 1.7)}
+    judge = evaluator("toy")
+    found = {name: judge({name: policy})[name] for name, policy in reversed(policies.items())}
+    assert found == evaluate("toy", policies)
+
+
+@pytest.mark.parametrize(("gain", "sure"), [(4.9, False), (5.1, True)])
+def test_the_models_and_the_rewards_errors_add_as_squares(gain, sure):
+    clone = Estimate(value=0, low=0, high=0, length=1, unfamiliar=0, returns=np.zeros((1, 3, 4)))
+    doubts = {"allowance": Allowance(miss=3), "rivals": np.array([0.0, 8.0])}
+    assert replace(clone, returns=clone.returns + gain, **doubts).surely_beats(clone) == sure

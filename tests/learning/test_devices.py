@@ -1,5 +1,7 @@
 """A build and its judge on a device that is not the CPU. Meta tensors stand in for a GPU's."""
 
+from concurrent.futures import Executor, Future
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lease_envs
+from lease_envs.learning import training
 from lease_envs.learning.rewards.network_training import pretrain
 from lease_envs.learning.settings import Settings
 from tests import toy
@@ -46,11 +49,23 @@ class Elsewhere(TorchDispatchMode):
         return function(*args, **kwargs)
 
 
+class SameThread(Executor):
+    """A dispatch mode sees only its own thread."""
+
+    def __init__(self, *_, **__):
+        pass
+
+    def submit(self, work, *arguments):
+        done = Future()
+        done.set_result(work(*arguments))
+        return done
+
+
 @pytest.fixture
 def elsewhere(monkeypatch):
     seeded = torch.Generator()
     monkeypatch.setattr(torch, "Generator", lambda *_: seeded)
-    monkeypatch.setattr(torch.optim, "Adam", lambda values, *_, **__: torch.optim.SGD(values, 0.1))
+    monkeypatch.setattr(training, "ThreadPoolExecutor", SameThread)
     with Elsewhere() as mode:
         monkeypatch.setattr(torch, "tensor", mode.tensor)
         yield mode

@@ -32,17 +32,32 @@ def test_a_model_no_better_than_no_change_warns():
         fit_dynamics(load_dataset(arrays), settings.dynamics, 0)
 
 
-def test_the_presets_have_table_ones_sizes():
-    channels = load_dataset(toy.logs(2)).channels
-    for s in (
-        SimpleNamespace(**preset.for_channels(channels).flat()) for preset in PRESETS.values()
-    ):
-        assert (s.dynamics_elites, s.dynamics_depth) == (5, 4)
-        assert (s.dynamics_width, s.dynamics_batch_size) == (200, 256)
-        assert (s.reward_members, s.reward_depth, s.reward_width) == (3, 3, 256)
-        assert (s.reward_batch_size, s.refit_batch_size, s.reward_learning_rate) == (64, 256, 3e-4)
-    assert PRESETS["paper"].dynamics.dynamics_learning_rate == 1e-3
-    assert PRESETS["paper"].dynamics.dynamics_members == 7
+def test_the_papers_preset_has_table_ones_sizes():
+    s = SimpleNamespace(**PRESETS["paper"].for_channels(load_dataset(toy.logs(2)).channels).flat())
+    assert (s.dynamics_members, s.dynamics_elites, s.dynamics_depth) == (7, 5, 4)
+    assert (s.dynamics_width, s.dynamics_batch_size, s.dynamics_learning_rate) == (200, 256, 1e-3)
+    assert (s.reward_members, s.reward_depth, s.reward_width) == (3, 3, 256)
+    assert (s.reward_batch_size, s.refit_batch_size, s.reward_learning_rate) == (64, 256, 3e-4)
+
+
+@pytest.mark.parametrize(("count", "width"), [(8, 80), (9, 128), (24, 128), (25, 200)])
+def test_the_default_model_is_as_wide_as_its_channels_need(count, width):
+    values = default_rng(0).normal(size=(20, count))
+    data = load_dataset({"observations": values, "actions": values, "timeouts": np.arange(20) > 18})
+    assert Settings().for_channels(data.channels).dynamics.dynamics_width == width
+
+
+def test_the_judges_members_share_the_pass_but_no_rows_or_weights_with_the_envs():
+    data = load_dataset(toy.logs())
+    settings = Settings().updated(**toy.TINY | {"dynamics_steps": 40}).dynamics
+    three = replace(settings, dynamics_members=3, dynamics_elites=3)
+    both = fit_dynamics(data, replace(settings, dynamics_precision="float32"), 0, spare=(3, 7))
+    own = fit_dynamics(data, replace(settings, dynamics_precision="float32"), 0).dynamics
+    judges = fit_dynamics(data, replace(three, dynamics_precision="float32"), 7).dynamics
+    inputs = data.inputs(slice(100))
+    for shared, alone in ((both.dynamics, own), (both.spare, judges)):
+        means = (np.sort(model.gaussian(inputs)[0], axis=0) for model in (shared, alone))
+        np.testing.assert_allclose(*means, atol=0.02)
 
 
 def test_whole_episodes_are_held_out_and_no_target_spans_two():
