@@ -29,11 +29,14 @@ IQL = Candidate(
 BC = Candidate("bc", "bc", 15_000)
 BPTT = Candidate("bptt", "bptt", 250)
 CAREFUL_BPTT = Candidate("bptt-careful", "bptt", 120, "--preset careful")
+CAREFUL = "--preset careful --hidden-units 64"
+BOLD = "--preset bold --hidden-units 64"
+"""A correction to the guide needs no wider network than this, which saves a quarter of the time."""
 # Given time, PPO finds ways not to fall that work only in a model, and the judge's model often
 # agrees. So where episodes terminate, every PPO pays dearly for steps that the model is unsure of.
 WITH_ENDS = (
-    Candidate("ppo-careful", "ppo", 200, "--preset careful"),
-    Candidate("ppo-near", "ppo", 140, "--preset careful --reach 3 --disagreement-penalty 2"),
+    Candidate("ppo-careful", "ppo", 200, CAREFUL),
+    Candidate("ppo-near", "ppo", 140, f"{CAREFUL} --reach 3 --disagreement-penalty 2"),
     REBRAC,
     IQL,
 )
@@ -44,9 +47,9 @@ WITHOUT_ENDS = (
         "ppo-far",
         "ppo",
         200,
-        "--preset bold --discount 0.998 --episode-steps 48 --exploration 1 --final-exploration 0.4",
+        f"{BOLD} --discount 0.998 --episode-steps 48 --exploration 1 --final-exploration 0.4",
     ),
-    Candidate("ppo-bold", "ppo", 280, "--preset bold"),
+    Candidate("ppo-bold", "ppo", 280, BOLD),
     Candidate("ppo", "ppo", 120),
     REBRAC,
     IQL,

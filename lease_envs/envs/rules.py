@@ -39,6 +39,7 @@ GUIDED = Keywords(
     start="anywhere",
     horizon=100,
     reach=REACH,
+    correction_penalty=0.3,
     disagreement_penalty=0.3,
     max_disagreement=4.0,
     noise=1.3,

@@ -22,7 +22,7 @@ WIDTHS = {SMALL_PLANT_CHANNELS: 80, 24: 128, math.inf: 200}
 """Of the transition networks, for up to this many measured channels."""
 ROBOT_SIZES = {
     "dynamics_depth": 4,
-    "dynamics_steps": 1200,
+    "dynamics_steps": 2400,
     "dynamics_batch_size": 512,
     "dynamics_unroll": 1,
     "cloning_steps": 2000,
@@ -139,7 +139,7 @@ class DynamicsSettings:
     plant."""
     dynamics_steps: Count | None = None
     """Training stops after this many steps, or earlier when the held-out error stops falling. By
-    default 1,200, or 800 for a small plant."""
+    default 2,400, or 800 for a small plant."""
     dynamics_decay: bool = True
     """Lower the transition model's learning rate to 0 along a cosine."""
     dynamics_loss: Literal["weighted", "paper"] = "weighted"
