@@ -31,7 +31,7 @@ check: .venv/.dev
 gpu: .venv/.dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No GPU was found.')"
 	$(BIN)/python -m pytest tests/agents/test_acceleration.py tests/envs/test_envs.py
-	$(BIN)/python -m benchmarks.speed --device cuda --parts iql cql envs ppo
+	$(BIN)/python -m benchmarks.speed --device cuda
 
 # Tests with every direct dependency at the lowest version that pyproject.toml allows.
 floors: .venv/.dev

@@ -6,9 +6,6 @@ python -m benchmarks.speed --device cuda    # against our own eager path
 
 import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -32,7 +29,7 @@ from lease_agents.data import TrainingData
 from lease_envs import choose_device, load_training_set
 
 Work = Callable[[], Any]
-Part = Literal["iql", "cql", "envs", "ppo", "rewards", "imports", "busy"]
+Part = Literal["iql", "cql", "envs", "ppo"]
 
 
 def race(
@@ -175,57 +172,6 @@ def time_ppo(name: str, device: torch.device, seconds: float) -> dict[str, Any]:
     return {key: steps[key] * found[key]["per_second"] for key in steps}
 
 
-def time_beside_other_work(name: str) -> dict[str, Any]:
-    """Seconds for a shortened build and run, on an idle machine and beside one busy process."""
-    build = ["lease_envs", "build", "bench-busy", "--task", name, "--dynamics-steps", "500"]
-    build += ["--cloning-steps", "500", "--folds", "0", "--refinement", "fewer"]
-    agent = [
-        "lease_agents.iql",
-        "--env-id",
-        "LEASE-bench-busy",
-        "--steps",
-        "1500",
-        "--eval-episodes",
-        "0",
-    ]
-
-    def job() -> float:
-        start = time.perf_counter()
-        with tempfile.TemporaryDirectory() as folder:
-            for words in (build, [*agent, "--run-folder", folder]):
-                subprocess.check_output([sys.executable, "-m", *words])
-        lease_envs.remove_build("bench-busy")
-        return time.perf_counter() - start
-
-    idle = job()
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
-        try:
-            return {"idle": idle, "busy": job()}
-        finally:
-            other.kill()
-
-
-def time_rewards(name: str, seconds: float) -> dict[str, Any]:
-    """Seconds for a fit to the build's own labels."""
-    build = lease_envs.load_training_set(f"LEASE-{name}").require_build("this benchmark")
-    fit = partial(lease_envs.fit_reward, build.data, build.preferences)
-    runners: dict[str, Work] = {model: partial(fit, model=model) for model in ("bayesian", "paper")}
-    return {key: 1 / found["per_second"] for key, found in race(runners, seconds, 3, 1).items()}
-
-
-def time_imports(seconds: float) -> dict[str, Any]:
-    commands = {
-        "import gymnasium": ["-c", "import gymnasium"],
-        "import lease_envs": ["-c", "import lease_envs"],
-        "lease --help": ["-m", "lease_envs", "--help"],
-    }
-    runners: dict[str, Work] = {
-        key: partial(subprocess.check_output, [sys.executable, *words])
-        for key, words in commands.items()
-    }
-    return {key: 1 / found["per_second"] for key, found in race(runners, seconds).items()}
-
-
 def main(
     parts: tuple[Part, ...] = get_args(Part),
     device: str = "cpu",
@@ -240,12 +186,8 @@ def main(
         "cql": partial(time_agent, cql, build, place, seconds),
         "envs": partial(time_envs, build, place, seconds),
         "ppo": partial(time_ppo, build, place, seconds),
-        "busy": partial(time_beside_other_work, build),
-        "rewards": partial(time_rewards, build, seconds),
-        "imports": partial(time_imports, seconds),
     }
-    plain = place.type == "cpu" and lease_envs.hidden_type("auto", place) == torch.float32
-    results = Results(f"speed-{place.type}" + "-without-bfloat16" * plain, output)
+    results = Results(f"speed-{place.type}", output)
     for part in parts:
         results.add(part, **timers[part]())
 

@@ -22,8 +22,8 @@ def updates() -> Iterator[Row]:
         "d3rlpy": "d3rlpy 2.8.0, float32",
         "eager_float32": "eager, float32",
         "tuned_float32": "compiled, float32",
-        "tuned": "compiled, bfloat16",
-        "fast_preset": "`fast` preset (smaller, eager, bfloat16)",
+        "tuned": "compiled, `--precision auto`",
+        "fast_preset": "`fast` preset (smaller, eager)",
     }
     for agent in ("iql", "cql"):
         found = entries[agent]
@@ -40,7 +40,7 @@ def envs() -> Iterator[Row]:
     for key, title in (
         ("single", "One `ModelEnv`"),
         ("batch_float32", "1,024 batched, float32"),
-        ("batch_auto", "1,024 batched, bfloat16 hidden layers"),
+        ("batch_auto", '1,024 batched, `precision="auto"`'),
     ):
         rate = found[key]["per_second"]
         cores = 1 if key == "single" else found["cores"]

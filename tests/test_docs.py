@@ -32,6 +32,11 @@ def blocks(page, language):
     return "".join(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 def copy_source(folder):
     ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
     return shutil.copytree(ROOT, folder / "source", ignore=ignored)
@@ -193,8 +198,10 @@ def test_the_guide_ends_in_a_controller_that_beats_its_pi_loop():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_commands_parse(page):
-    for target in re.findall(r"]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists()
+    for name, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
     for line in blocks(page, "sh").replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
         agent = re.search(r"lease_agents[./](iql|cql|ppo|rebrac|bptt|bc|improve)", line)

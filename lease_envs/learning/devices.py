@@ -19,7 +19,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 
 
 def has_bfloat16() -> bool:
-    """Torch has no public way to ask. docs/results.md has what native bfloat16 gains."""
+    """Torch has no public way to ask."""
     return torch.cpu._is_avx512_bf16_supported()
 
 

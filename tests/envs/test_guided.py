@@ -64,11 +64,13 @@ def test_an_action_is_a_bounded_correction_to_the_guide(vector):
         np.maximum(guide(state) - guide.reach * [0.25, 1] * width / 2, 0),
         atol=1e-5,
     )
-    reached, reward, *_ = one_step(
-        vector, state, [-0.25, -7], guided=True, disagreement_penalty=0, noise=0, model_spread=0
-    )
+    plain = {"guided": True, "disagreement_penalty": 0, "noise": 0, "model_spread": 0}
+    reached, reward, *_ = one_step(vector, state, [-0.25, -7], **plain, correction_penalty=0)
     np.testing.assert_allclose(reached, toy.step(state, guide(state, [-0.25, -1])), atol=0.02)
     assert reward == pytest.approx(stored.reward(state, guide(state, [-0.25, -1])), abs=1e-4)
+    # The correction is clipped to (-0.25, -1), whose mean square is 17 / 32.
+    charged = one_step(vector, state, [-0.25, -7], **plain)[1]
+    assert charged == pytest.approx(reward - 0.3 * 17 / 32 * abs(reward), abs=1e-5)
     assert guide(state)[1] > 3  # The good episodes push upwards; the logs' mean is 2.5.
 
 
