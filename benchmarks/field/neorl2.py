@@ -73,6 +73,13 @@ def pipe_logs() -> Arrays:
     return record(pipe(), pipe_controller, 100)
 
 
+def speed_within_the_limit(seen: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """SafetyHalfCheetah's reward. No logged step breaks its limit. A clip's last step has no next
+    position, so it repeats the speed before it."""
+    speeds = np.pad(np.diff(seen[:, 0]), (0, 1), "edge") / 0.05
+    return np.where(speeds > 3.2096, -100, speeds - 0.1 * np.square(actions).sum(axis=1))
+
+
 DMSD = FieldSet(
     logs=partial(published, "DMSD-high-100000-train.npz"),
     simulator=partial(simulator, "DMSD"),
@@ -90,6 +97,7 @@ SAFETY_CHEETAH = FieldSet(
     logs=partial(published, "SafetyHalfCheetah-high-100000-train.npz"),
     simulator=partial(simulator, "SafetyHalfCheetah"),
     score=partial(score, "SafetyHalfCheetah"),
+    teacher=speed_within_the_limit,
     episodes=20,
 )
 PIPE = FieldSet(
