@@ -108,9 +108,10 @@ def train_candidates(contest: Contest, count: int, args: Args, save: Callable[[]
     """In `count` workers, until `save` says that the time is spent. Returns whether the contest
     came to its end before that."""
     budget = 60 * args.minutes * (1 - JUDGING_SHARE)
+    line = f"Improving: {{n}} of at most {budget:.0f} seconds{{postfix}}"
     with (
         Workers(count, args.env_id, args.dataset_id) as workers,
-        progress(None, "Improving", "s", initial=round(save()), total=round(budget)) as bar,
+        progress(None, "Improving", initial=round(save()), bar_format=line) as bar,
     ):
         while (seconds := save()) < budget:
             contest.build.require_current()

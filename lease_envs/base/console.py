@@ -57,13 +57,13 @@ def progress(steps: Any, title: str, unit: str = "step", **options: Any) -> tqdm
     """A bar on a terminal, and an occasional plain line elsewhere. `options` are tqdm's."""
     if sys.stderr.isatty() or "ipykernel" in sys.modules:
         return tqdm(steps, title, unit=unit, mininterval=1, **options)
-    line = "{desc}: {n_fmt} of {total_fmt} after {elapsed}, {remaining} left{postfix}"
-    every: dict[str, Any] = {
+    plain: dict[str, Any] = {
+        "bar_format": "{desc}: {n_fmt} of {total_fmt} after {elapsed}, {remaining} left{postfix}",
         "mininterval": LINE_SECONDS,
         "maxinterval": 2 * LINE_SECONDS,
         "delay": LINE_SECONDS,
     }
-    return _Lines(steps, title, leave=False, bar_format=line, **every, **options)
+    return _Lines(steps, title, leave=False, **(plain | options))
 
 
 def share_cores() -> None:
