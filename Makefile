@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 demo: install
 	$(BIN)/lease build halfcheetah-medium
-	@$(BIN)/python -m lease_agents.improve --env-id LEASE-halfcheetah-medium --seed $(SEED) --minutes 2
+	@$(BIN)/python -m lease_agents.improve --env-id LEASE-halfcheetah-medium --seed $(SEED) --minutes 1.5
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow"

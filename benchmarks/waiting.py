@@ -27,7 +27,7 @@ from benchmarks.records import RESULTS, ROOT, Results, Row, read_entries
 
 Commands = dict[str, list[str]]
 DEMO = "halfcheetah-medium"
-DEMO_MINUTES = "2"
+DEMO_MINUTES = "1.5"
 THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
