@@ -103,7 +103,7 @@ def first_lap(build: Build) -> list[Candidate]:
         listed = (*listed[:2], CAREFUL_BPTT, *listed[2:])
     if data.discrete:
         listed = [candidate for candidate in listed if candidate.agent in ("ppo", "iql")]
-    return [BC, *listed] if are_demonstrations(build) else [*listed]
+    return [BC, *listed] if are_demonstrations(build) and data.holds_past(1) else [*listed]
 
 
 def candidates(first: Sequence[Candidate], ends: bool) -> Iterator[Candidate]:

@@ -116,6 +116,7 @@ def build(
             built = annotate(built, new_notes(built, inputs))
         del inputs  # The export reads the stored transitions; one copy in memory is enough.
         export_dataset(built)
+        del built
     return _opened(name, device)
 
 
@@ -161,7 +162,9 @@ def update_build(
             inputs = with_more_labels(inputs, labels)
         if inputs.fingerprint != before.fingerprint:
             built = _learned_again(built, inputs, device)
+        del inputs, before
         export_dataset(built)
+        del built
     return _opened(name, device)
 
 

@@ -226,6 +226,12 @@ class Transitions:
         bare = self.without_past()
         return replace(bare, channels=replace(self.channels, memory=steps)).with_past()
 
+    def holds_past(self, steps: int) -> bool:
+        """Whether these steps stay within the limits of size with such a past."""
+        width = Memory(replace(self.channels, memory=steps)).width
+        fits = len(self) <= _most_steps(width, self.actions.shape[1])
+        return fits and width <= MAX_OBSERVATION_SIZE
+
     @cached_property
     def _remembered(self) -> Self:
         memory = Memory(self.channels)
@@ -334,6 +340,10 @@ def one_hot(choices: ArrayLike, count: int) -> np.ndarray:
     return hot.astype(np.float32)
 
 
+def _most_steps(observation_size: int, action_size: int) -> int:
+    return min(MAX_STEPS, MAX_VALUES // (2 * observation_size + action_size))
+
+
 def check_size(
     steps: int, observation_size: int, action_size: int, remembered: bool = False
 ) -> None:
@@ -351,8 +361,7 @@ def check_size(
             f"limits are {MAX_OBSERVATION_SIZE} and {MAX_ACTION_SIZE}. Keep fewer, or encode "
             "them as a shorter vector."
         )
-    limit = min(MAX_STEPS, MAX_VALUES // (2 * observation_size + action_size))
-    if steps > limit:
+    if steps > (limit := _most_steps(observation_size, action_size)):
         raise LeaseError(
             f"The dataset has {steps:,} steps; the limit at this width is {limit:,}. "
             "Keep fewer episodes."

@@ -1,5 +1,6 @@
 """Fit either reward model to labelled pairs."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -24,6 +25,8 @@ MIN_RELATION_SHARE = 0.05
 MIN_RELATION_GAIN = 0.025
 """And only if relations lower the held-out loss by this many nats a label."""
 RELATION_FOLDS = 5
+RELATION_ROWS = 1_000_000
+STRETCH = 1000
 
 
 def fit_reward(
@@ -63,7 +66,9 @@ def choose_features(
     stated = stated_features(data.channels)
     if settings.structure == "stated" or settings.reward.model == "paper":
         return stated
-    states = data.with_past(0 if data.channels.memory == 0 or data.discrete else 1)
+    may_remember = data.channels.memory != 0 and not data.discrete and data.holds_past(1)
+    data, labels = thinned(data, labels)
+    states = data.with_past(int(may_remember))
     every = with_relations(states)
     every = with_changes(states, every) if states.has_past else every
     pairs = imagined.after(labels.segments(states), states)
@@ -87,6 +92,21 @@ def choose_features(
     if chosen.needs_past and not data.channels.memory:
         return replace(chosen, channels=states.channels)
     return chosen
+
+
+def thinned(
+    data: Transitions, labels: Preferences, rows: int = RELATION_ROWS
+) -> tuple[Transitions, Preferences]:
+    """Stretches from all over the logs, of about `rows` steps at most, and the labelled clips with
+    the step before each. All of long logs, with a past, would double a build's peak memory."""
+    kept = np.arange(len(data)) // STRETCH % math.ceil(len(data) / rows) == 0
+    labelled = np.append(labels.first, labels.second)
+    kept[labelled] = True
+    kept[np.maximum(labelled - 1, 0)] = True
+    before_gap = np.append(~kept[1:], False)
+    part = replace(data, truncations=data.truncations | before_gap).only(kept)
+    places = np.cumsum(kept) - 1
+    return part, replace(labels, first=places[labels.first], second=places[labels.second])
 
 
 def _rises_with(reward: Reward, states: Transitions, feature: Feature) -> bool:

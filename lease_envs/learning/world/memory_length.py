@@ -11,7 +11,7 @@ import numpy as np
 from lease_envs.base.arrays import moments, ridge
 from lease_envs.data.features import Features
 from lease_envs.data.memory import Memory
-from lease_envs.data.transitions import MAX_OBSERVATION_SIZE, Transitions, spread
+from lease_envs.data.transitions import Transitions, spread
 from lease_envs.learning.world.stepping import Stepper
 
 LENGTHS = (0, 1, 2, 4, 8, 12, 16, 20, 24, 32, 40, 48, 56)
@@ -43,6 +43,7 @@ def memory_length(data: Transitions) -> int:
 
 def errors_by_length(data: Transitions) -> dict[int, float]:
     """Empty if the logs are too short to tell. Where the present is enough, only that is tried."""
+    lengths = [length for length in LENGTHS if data.holds_past(length)]
     data = data.without_past().only(slice(ROWS))
     rows = np.flatnonzero(data.has_next)
     is_held_out = np.arange(len(data)) * 20 // len(data) % 4 == 3
@@ -51,9 +52,9 @@ def errors_by_length(data: Transitions) -> dict[int, float]:
     starts = rows[is_held_out[rows] & (rows + steps < ends)]
     train = rows[~is_held_out[rows]]
     errors = {}
-    for length in LENGTHS:
+    for length in lengths:
         width = Memory(replace(data.channels, memory=length)).width
-        fits = width <= MAX_OBSERVATION_SIZE and len(train) >= 5 * (width + WAVES)
+        fits = len(train) >= 5 * (width + WAVES)
         if fits and steps > 1 and len(starts) >= 50:
             tested = starts[spread(len(starts), STARTS)]
             errors[length] = _error(data.with_past(length), train, tested, steps)
