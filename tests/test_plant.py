@@ -209,7 +209,7 @@ def test_improve_beats_the_logs_of_one_long_run(monkeypatch):
     assert built.piece_length == 100 and len(built.data.episode_lengths) == 1
     first = candidates.first_lap(built)[0]
     short = [candidates.Candidate(first.name, first.agent, 40, f"{first.flags} --rollout-steps 20")]
-    monkeypatch.setattr(contest, "candidates", lambda *_: iter(short))
+    monkeypatch.setattr(contest, "candidates", lambda *_, ends: iter(short))
     result = improve.train(improve.Args(env_id="LEASE-long"))
     assert (result["chosen"], result["estimate"]["verdict"]) == (first.name, "better than the logs")
     assert plant.error(plant.run(lease_envs.load_policy(result["folder"]))) < 0.5 * plant.error(

@@ -282,7 +282,7 @@ def test_improve_resumes_and_chooses_without_true_rewards(monkeypatch, capsys):
     )
     listed = [candidates.Candidate("tiny", "ppo", 15, small)]
     monkeypatch.setattr(contest, "first_lap", lambda _: listed)
-    monkeypatch.setattr(contest, "candidates", lambda *_: iter(listed))
+    monkeypatch.setattr(contest, "candidates", lambda *_, ends: iter(listed))
     monkeypatch.setattr("lease_envs.learning.judging.judge.RISK", 0.02)  # So few steps gain little.
     (load_build("toy").folder / "true_rewards.safetensors").unlink()
     first = improve.train(improve.Args(env_id="LEASE-toy", minutes=1e-4, run_folder="run"))
