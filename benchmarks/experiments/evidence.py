@@ -4,11 +4,12 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from benchmarks.experiments.__main__ import Args, plan
-from benchmarks.experiments.suites import EVIDENCE, EVIDENCE_TASKS
+from benchmarks.experiments.suites import EVIDENCE
 from benchmarks.experiments.summary import gather
 from benchmarks.records import Row
 
 SEEDS = len(Args().seeds)
+TASK = "hopper-medium-expert"
 
 
 def _cell(values: Sequence[float], decimals: int = 1) -> str:
@@ -19,12 +20,9 @@ def _cell(values: Sequence[float], decimals: int = 1) -> str:
 
 
 def variants() -> Iterator[Row]:
-    args = Args("evidence")
+    args = Args("evidence", (TASK,))
     found = gather(plan(args), args.output)
-    yield "IQL", "Hopper score", "Hopper accuracy", "Halfcheetah score", "Halfcheetah accuracy"
+    yield "IQL", "Score", "Pair accuracy"
     for variant, title in EVIDENCE.items():
-        cells = []
-        for task in EVIDENCE_TASKS:
-            score, accuracy = (found[task, "iql", variant, name] for name in ("score", "accuracy"))
-            cells += [_cell(score), "" if title.startswith("Control") else _cell(accuracy, 3)]
-        yield title, *cells
+        score, accuracy = (found[TASK, "iql", variant, name] for name in ("score", "accuracy"))
+        yield title, _cell(score), "" if title.startswith("Control") else _cell(accuracy, 3)
