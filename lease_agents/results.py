@@ -25,6 +25,7 @@ class EstimateRecord(TypedDict):
     trusted: bool
     verdict: str
     reason: str
+    obstacle: NotRequired[str]
     logs: float
     """The logged episodes' mean return under the same reward."""
     measures: dict[str, float]
@@ -84,6 +85,7 @@ def estimate_record(found: Estimate, among: Estimates) -> EstimateRecord:
         trusted=found.trusted,
         verdict=found.verdict,
         reason=found.reason,
+        obstacle=found.obstacle,
         logs=among.logs.value,
         measures={title: measure.value for title, measure in found.measures.items()},
     )
@@ -114,10 +116,11 @@ def closing_lines(result: Result, done: bool) -> Iterator[str]:
         if result["score"] is not None:
             yield f"Normalised score: {result['score']:.1f}"
     elif found := result["estimate"]:
+        remark = found["reason"] or found.get("obstacle", "")
         yield (
             f"Estimate from the model, not a real score: learned return {found['value']:,.1f} "
             f"({found['low']:,.1f} to {found['high']:,.1f}) against the logs' "
-            f"{found['logs']:,.1f}: {found['verdict']}. {found['reason']}"
+            f"{found['logs']:,.1f}: {found['verdict']}. {remark}"
         ).rstrip()
     else:
         yield "Not evaluated: no simulator was run. --eval-env-id names one."

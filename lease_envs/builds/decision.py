@@ -71,7 +71,8 @@ def _keep(build: Build, estimates: Estimates, checks: Mapping[str, str | None]) 
 
 
 def _against(run: str, estimates: Estimates) -> list[str]:
-    return [*filter(None, [estimates[run].check, estimates[run].reason, *doubts_of_run(run)])]
+    found = estimates[run]
+    return [*filter(None, [found.check, found.reason, found.obstacle, *doubts_of_run(run)])]
 
 
 def _worth_checking(found: Estimate) -> bool:

@@ -209,6 +209,7 @@ def test_a_gain_that_rival_rewards_dispute_is_neither_better_nor_chosen():
     judge.rivals.reward.model.weights[1::2] *= -1
     found = judge(policies)
     assert found["up"].value == sure["up"].value and found["up"].verdict == "cannot tell"
+    assert "up: Other rewards that fit the labels deny" in str(found) and not sure["up"].obstacle
     assert found["up"].beats(found["still"]) and not found["up"].surely_beats(found["still"])
 
 

@@ -76,6 +76,8 @@ class Estimate:
     verdict: str = ""
     reason: str = ""
     """Why it is not to be trusted."""
+    obstacle: str = ""
+    """What keeps a trusted gain from being called better."""
     model_trusted: bool = True
     """False if `reason` lies in the model, and not only in the reward."""
     check: str = ""
@@ -132,7 +134,7 @@ class Estimate:
 
     def __str__(self) -> str:
         span = f"{self.value:,.1f} ({self.low:,.1f} to {self.high:,.1f})"
-        remarks = f"{self.check} {self.reason}".strip()
+        remarks = f"{self.check} {self.reason or self.obstacle}".strip()
         return f"estimated learned return {span}: {self.verdict}. {remarks}".strip()
 
 
@@ -159,7 +161,7 @@ class Estimates(dict[str, Estimate]):
         remarks = [
             f"{name}: {remark}"
             for name, found in self.items()
-            for remark in (found.check, found.reason)
+            for remark in (found.check, found.reason, found.obstacle)
             if remark not in ("", self.check)
         ]
         note = "These are estimates of the learned reward from a learned model, not real scores."

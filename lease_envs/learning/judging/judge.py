@@ -12,9 +12,7 @@ from lease_envs.data.transitions import Act, Transitions, spread
 from lease_envs.learning.devices import CPU
 from lease_envs.learning.judging.episodes import Episodes, imagine, logged_episodes, valuations
 from lease_envs.learning.judging.estimates import (
-    BETTER,
     UNKNOWN,
-    WORSE,
     Allowance,
     Estimate,
     Estimates,
@@ -22,6 +20,7 @@ from lease_envs.learning.judging.estimates import (
     chance,
     disputed,
 )
+from lease_envs.learning.judging.hurdles import Hurdles
 from lease_envs.learning.judging.measures import Measure, measures, standard_error
 from lease_envs.learning.judging.rivals import Rivals
 from lease_envs.learning.policies.cloning import Imitator
@@ -183,15 +182,14 @@ class Judge:
         by_member = (self.world.dynamics.size, EPISODES)
         valued = self._valuations(episodes).reshape(-1, *by_member)
         rivals = length * self.rivals.gains(probes)
-        doubt = disputed(rivals) + length * self.rivals.unlabelled_gain(probes)
-        gains = valued - self._valuations(baseline.own_logs).reshape(valued.shape)
-        longer_by = length - float(baseline.own_logs.lengths.mean())
-        ups = baseline.allowance.for_gains(longer_by) + doubt
-        downs = baseline.allowance.for_gains(-longer_by)  # A warning need not be so sure.
-        verdicts = {
-            _verdict(gain, baseline.episodes, up, down)
-            for gain, up, down in zip(gains, ups, downs, strict=True)
-        }
+        hurdles = Hurdles(
+            gains=valued - self._valuations(baseline.own_logs).reshape(valued.shape),
+            starts=baseline.episodes,
+            allowance=baseline.allowance,
+            longer_by=length - float(baseline.own_logs.lengths.mean()),
+            disputed=disputed(rivals),
+            unlabelled=length * self.rivals.unlabelled_gain(probes),
+        )
         unfamiliar = self._unfamiliar(probes)
         reason = baseline.doubt
         if not reason and unfamiliar > MAX_UNFAMILIAR:
@@ -205,8 +203,9 @@ class Judge:
             high=value + half_width,
             length=length,
             unfamiliar=unfamiliar,
-            verdict=verdicts.pop() if len(verdicts) == 1 and not reason else UNKNOWN,
+            verdict=UNKNOWN if reason else hurdles.verdict,
             reason=reason,
+            obstacle="" if reason else hurdles.obstacle,
             model_trusted=baseline.sound and unfamiliar <= MAX_UNFAMILIAR,
             error=error,
             allowance=baseline.allowance,
@@ -301,12 +300,3 @@ def _cases(episodes: Episodes, baseline: _Baseline) -> list[Imagined]:
         )
         for case, row in rows.items()
     ]
-
-
-def _verdict(gains: np.ndarray, starts: np.ndarray, up: float, down: float) -> str:
-    """`gains` [members, episodes] are over the logged episodes `starts`, which may repeat. Beyond
-    chance, a gain must exceed `up`, and a loss `down`."""
-    _, same, counts = np.unique(starts, return_inverse=True, return_counts=True)
-    error = max(chance(gains), standard_error(np.bincount(same, gains.ravel()) / counts))
-    gain = gains.mean()
-    return BETTER if gain > 2 * error + up else WORSE if -gain > 2 * error + down else UNKNOWN

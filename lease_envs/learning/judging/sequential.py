@@ -52,7 +52,8 @@ class Tally:
             verdict = UNKNOWN
         if self.verdict == UNKNOWN and estimate.verdict == WORSE:
             verdict = WORSE
-        return replace(estimate, verdict=verdict, check=str(self))
+        obstacle = "" if self.finished else estimate.obstacle
+        return replace(estimate, verdict=verdict, obstacle=obstacle, check=str(self))
 
     def __str__(self) -> str:
         outcomes = {BETTER: "passed", WORSE: "failed", UNKNOWN: "undecided"}
