@@ -25,7 +25,7 @@ from lease_envs.builds.evaluation import judge_of
 from lease_envs.integrations.d3rlpy import to_d3rlpy
 from lease_envs.learning.devices import CPU
 from lease_envs.learning.judging.episodes import calibrate, judged_length, logged_episodes
-from lease_envs.learning.judging.estimates import Allowance, Estimate
+from lease_envs.learning.judging.estimates import Allowance, Estimate, disputed
 from lease_envs.learning.judging.rivals import Rivals
 from tests import toy
 from tests.agents.test_agents import train
@@ -233,3 +233,13 @@ def test_the_models_and_the_rewards_errors_add_as_squares(gain, sure):
     clone = Estimate(value=0, low=0, high=0, length=1, unfamiliar=0, returns=np.zeros((1, 3, 4)))
     doubts = {"allowance": Allowance(miss=3), "rivals": np.array([0.0, 8.0])}
     assert replace(clone, returns=clone.returns + gain, **doubts).surely_beats(clone) == sure
+
+
+@pytest.mark.parametrize(("against", "sure"), [(1, True), (6, True), (7, False)])
+def test_a_choice_overrules_a_tenth_of_the_rival_rewards_and_a_verdict_none(against, sure):
+    rivals = np.where(np.arange(64) < against, -1.0, 18.0)
+    returns = np.zeros((1, 3, 4))
+    clone = Estimate(value=0, low=0, high=0, length=1, unfamiliar=0, returns=returns, rivals=0)
+    found = replace(clone, returns=returns + rivals.mean(), rivals=rivals)
+    assert found.surely_beats(clone) == sure
+    assert disputed(rivals) == rivals.mean() + 1

@@ -15,6 +15,9 @@ WORSE = "worse than the logs"
 UNKNOWN = "cannot tell"
 NINE_IN_TEN = 1.28
 """Standard errors."""
+OVERRULED = 0.1
+"""The share of rival rewards that a choice between two policies may go against. Among many
+members, one often denies a gain that is real. A verdict overrules none."""
 MAX_SHOWN_TRAVELS = 4
 
 
@@ -35,12 +38,13 @@ def chance(returns: np.ndarray) -> float:
     return max(standard_error(returns.ravel()), standard_error(returns.mean(axis=1)))
 
 
-def disputed(gains: np.ndarray) -> float:
-    """The part of a gain that the least favourable of the reward's members [M] denies.
+def disputed(gains: np.ndarray, overruled: float = 0) -> float:
+    """The part of a gain that the least favourable of the reward's members [M] denies, once the
+    share `overruled` of them is set aside.
 
     Their deviation would not do: they often agree that there is a gain, and not on its size.
     """
-    return float(gains.mean() - gains.min())
+    return float(max(gains.mean() - np.quantile(gains, overruled, method="lower"), 0))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,7 +123,7 @@ class Estimate:
     def surely_beats(self, other: "Estimate") -> bool:
         """`beats`, by more than the errors of the model and of the reward could give. They are
         independent, so their squares add."""
-        doubt = disputed(self.rivals - other.rivals)
+        doubt = disputed(self.rivals - other.rivals, OVERRULED)
         allowed = max(self.allowance.miss, self.allowance.risk)
         return self.trusted and self.lead(other) > math.hypot(allowed, doubt)
 
