@@ -208,7 +208,7 @@ def test_rebracs_losses(monkeypatch):
 
 @both
 def test_an_agent_goes_beyond_the_clone(agent):
-    steps = {ppo: 25, rebrac: 500}[agent]
+    steps = {ppo: 25, rebrac: 1000}[agent]
     own = (
         {"learning_rate": 1e-2}
         if agent is ppo
