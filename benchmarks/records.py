@@ -15,9 +15,10 @@ from typing import Any
 
 import torch
 
-from lease_agents import bc, bptt, candidates, cql, iql, ppo, rebrac
+from lease_agents import bc, bptt, cql, iql, ppo, rebrac
+from lease_agents.improve import candidates
 from lease_envs import PRESETS, locked, write_atomically
-from lease_envs.learning.settings import ROBOT_SIZES, SMALL_PLANT_SIZES, WIDTHS
+from lease_envs.settings import ROBOT_SIZES, SMALL_PLANT_SIZES, WIDTHS
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
@@ -96,6 +97,10 @@ class Results:
         contexts, entries = self._read()
         made = contexts[entries[key]["context"]] if key in entries else {}
         return made.get("defaults") == self._context["defaults"]
+
+    def entry(self, key: str) -> dict[str, Any] | None:
+        """Return what is stored under `key`, whatever the library's defaults were then."""
+        return self._read()[1].get(key)
 
     def add(self, key: str, **figures: Any) -> None:
         exact = json.dumps(figures, default=float)

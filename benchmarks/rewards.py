@@ -22,8 +22,8 @@ from lease_envs import TASKS, Preferences, Settings, Transitions
 from lease_envs.builds.inputs import load_data
 from lease_envs.data.features import Features
 from lease_envs.feedback.teacher import scripted_preferences
-from lease_envs.learning.rewards.fitting import pretrain
-from lease_envs.learning.rewards.trust import accuracy, correlation
+from lease_envs.rewards.fitting import pretrain
+from lease_envs.rewards.metrics import accuracy, correlation
 
 SPEED_COLUMN = {
     "hopper-medium-expert": 5,

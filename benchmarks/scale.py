@@ -23,7 +23,7 @@ import lease_envs
 from benchmarks.records import RESULTS, Results
 from lease_envs import load_task_data
 from lease_envs.feedback.pools import Pool
-from lease_envs.learning.rewards.active import ActiveSampler
+from lease_envs.rewards.active_queries import ActiveSampler
 
 
 def peak_gb() -> float:

@@ -14,6 +14,7 @@ from itertools import count
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, get_args
+from unittest.mock import patch
 
 import gymnasium
 import numpy as np
@@ -29,7 +30,7 @@ from lease_agents.data import TrainingData
 from lease_envs import choose_device, load_training_set
 
 Work = Callable[[], Any]
-Part = Literal["iql", "cql", "envs", "ppo"]
+Part = Literal["iql", "cql", "envs", "ppo", "shortcuts"]
 
 
 def race(
@@ -172,6 +173,27 @@ def time_ppo(name: str, device: torch.device, seconds: float) -> dict[str, Any]:
     return {key: steps[key] * found[key]["per_second"] for key in steps}
 
 
+def time_shortcuts(name: str, seconds: float) -> dict[str, Any]:
+    """Time, on the CPU, each piece of code that exists only for speed against the plain way."""
+    step = _stepper(gymnasium.make(f"LEASE-{name}-v0"))
+
+    def steps() -> None:
+        for _ in range(100):
+            step()
+
+    unfolded = patch("lease_envs.dynamics.world_model._is_single_row", lambda _: False)
+    single_row = race({"with": steps, "without": unfolded(steps)}, seconds)
+    for found in single_row.values():
+        found["per_second"] *= 100
+
+    data = TrainingData(load_training_set(f"LEASE-{name}"), torch.device("cpu"))
+    args = iql.Args(expectile=0.7)
+    with patch.object(acceleration, "stepper", lambda optimiser, _: optimiser.step):
+        plain = our_update(iql, args, data)
+    adam = race({"with": our_update(iql, args, data), "without": plain}, seconds)
+    return {"single_row": single_row, "functional_adam": adam}
+
+
 def main(
     parts: tuple[Part, ...] = get_args(Part),
     device: str = "cpu",
@@ -186,6 +208,7 @@ def main(
         "cql": partial(time_agent, cql, build, place, seconds),
         "envs": partial(time_envs, build, place, seconds),
         "ppo": partial(time_ppo, build, place, seconds),
+        "shortcuts": partial(time_shortcuts, build, seconds),
     }
     results = Results(f"speed-{place.type}", output)
     for part in parts:

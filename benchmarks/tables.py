@@ -47,6 +47,18 @@ def envs() -> Iterator[Row]:
         yield title, f"{rate:,.0f}", f"{rate / cores / found['mujoco']['per_second']:.1f}"
 
 
+def shortcuts() -> Iterator[Row]:
+    yield "Shortcut", "A second, with it", "Without it", "Speed-up"
+    titles = {
+        "single_row": "One `ModelEnv` step, with the models folded for one row",
+        "functional_adam": "An IQL update, calling Adam's function in place of its class",
+    }
+    entry = read_entries("speed-cpu")["shortcuts"]
+    for key, title in titles.items():
+        fast, plain = (entry[key][way]["per_second"] for way in ("with", "without"))
+        yield title, f"{fast:,.0f}", f"{plain:,.0f}", f"{fast / plain:.2f}"
+
+
 def scale() -> Iterator[Row]:
     yield "Steps", "Load, build, export (s)", "Peak memory (GB)", "Refit (s)", "Choose a pair (s)"
     for steps, found in read_entries("scale").items():
@@ -62,6 +74,8 @@ def scale() -> Iterator[Row]:
 _TABLES: list[Callable[[], Iterator[Row]]] = [
     figures.field_headline,
     figures.field,
+    figures.ordinary,
+    figures.changed_plants,
     walkers.walkers,
     stock.stock,
     verdicts.verdicts,
@@ -75,6 +89,7 @@ _TABLES: list[Callable[[], Iterator[Row]]] = [
     waiting.waiting,
     updates,
     envs,
+    shortcuts,
     scale,
 ]
 TABLES = {table.__name__: table for table in _TABLES}

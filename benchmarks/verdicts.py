@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.field.table import SPOILED
+from benchmarks.field.table import ORDINARY, SPOILED
 from benchmarks.records import Row, read_entries
-from lease_agents.choice import CLONE
+from lease_agents.improve.selection import CLONE
 
 BETTER = "better than the logs"
 LARGE_GAIN = 10
@@ -44,7 +44,8 @@ def _groups() -> dict[str, list[Run]]:
     for key, entry in read_entries("field").items():
         name = key.split("/")[0]
         point = 1 if name.startswith(NORMALISED) else abs(entry["logs"]) / 100
-        groups["Spoiled rewards" if name in SPOILED else "Field"].append(Run.of(entry, point))
+        group = "Ordinary operation" if name in ORDINARY else "Field"
+        groups["Spoiled rewards" if name in SPOILED else group].append(Run.of(entry, point))
     groups["Walkers"] = [Run.of(entry, 1) for entry in read_entries("walkers").values()]
     return {
         **dict(sorted(groups.items())),

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from lease_envs import LeaseWarning
 
@@ -120,24 +121,22 @@ def stepper(optimiser: torch.optim.Adam, device: torch.device) -> Callable[[], o
             for group in optimiser.param_groups:
                 if not (trained := [p for p in group["params"] if p.grad is not None]):
                     continue
-                counts = torch.stack([state[p]["step"] for p in trained])
-                for parameter, count in zip(trained, counts, strict=True):
-                    state[parameter]["step"] = count  # A view, so one addition counts for all.
+
                 columns = (
                     [state[p][k] for p in trained] for k in ("exp_avg", "exp_avg_sq", "step")
                 )
-                known.append((group, trained, counts, *columns))
+                known.append((group, trained, *columns))
             return
-        for group, trained, counts, means, squares, steps in known:
-            counts.add_(1)
+        for group, trained, means, squares, steps in known:
             with torch.no_grad():
-                torch._fused_adam_(
+                adam(
                     trained,
                     [p.grad for p in trained],
                     means,
                     squares,
                     [],
                     steps,
+                    fused=True,
                     lr=float(group["lr"]),
                     beta1=group["betas"][0],
                     beta2=group["betas"][1],

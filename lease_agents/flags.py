@@ -7,8 +7,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 import tyro
 
-from lease_agents.checkpoints import read_checkpoint
-from lease_envs import LeaseError, validated
+from lease_envs import LeaseError, RunFolder, validated
 
 
 @dataclass(frozen=True, match_args=False)
@@ -45,7 +44,7 @@ def parse(agent: str, presets: Mapping[str, Args], arguments: Sequence[str] | No
     args: Any = tyro.cli(kind, args=arguments)
     base = presets[getattr(args, "preset", "fast")]
     if args.resume is not None:
-        base = replace(base, **read_checkpoint(Path(args.resume), agent)["settings"])
+        base = replace(base, **RunFolder(Path(args.resume)).read_checkpoint(agent)["settings"])
     return tyro.cli(kind, args=arguments, default=base)
 
 

@@ -19,7 +19,6 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor, nn
 
 from lease_agents import acceleration, flags
-from lease_agents.checkpoints import read_checkpoint
 from lease_agents.data import TrainingData
 from lease_agents.results import Result
 from lease_agents.run import Run
@@ -31,6 +30,7 @@ from lease_envs import (
     Positive,
     Refiner,
     Reward,
+    RunFolder,
     Seed,
     Share,
     TrainingSet,
@@ -180,7 +180,7 @@ def with_preset(args: Args, build: Build) -> Args:
         return args
     name = "fast" if build.ending.reason == "none" else "careful"
     if args.resume is not None:
-        name = read_checkpoint(args.resume, AGENT)["settings"]["preset"]
+        name = RunFolder(args.resume).read_checkpoint(AGENT)["settings"]["preset"]
     left = [
         key for key, value in vars(args).items() if value == getattr(Args, key) and key != "steps"
     ]

@@ -1,9 +1,8 @@
 """A run's result.json, and the lines that end its output."""
 
-import json
 import platform
+import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -11,8 +10,7 @@ from typing import Any, NotRequired, TypedDict
 import torch
 
 from lease_agents import flags
-from lease_agents.checkpoints import quoted
-from lease_envs import Estimate, Estimates, Policy, TrainingSet, doubts_of_result, write_atomically
+from lease_envs import Estimate, Estimates, TrainingSet
 
 EVALUATION_SEED = 1_000_000
 
@@ -91,18 +89,6 @@ def estimate_record(found: Estimate, among: Estimates) -> EstimateRecord:
     )
 
 
-def write_result(result: Result) -> Result:
-    write_atomically(Path(result["folder"], "result.json"), json.dumps(result, indent=2).encode())
-    return result
-
-
-def write_outcome(result: Result, policy: Policy, training_set: TrainingSet) -> Result:
-    """The policy, with whatever speaks against deploying it, and then the result."""
-    doubted = replace(policy, doubts=tuple(doubts_of_result(result)))
-    doubted.save(result["folder"], data=training_set.fingerprint)
-    return write_result(result)
-
-
 def closing_lines(result: Result, done: bool) -> Iterator[str]:
     if control := result["settings"].get("control"):
         yield f"This was a control run on the {control} reward, not the dataset's."
@@ -110,7 +96,8 @@ def closing_lines(result: Result, done: bool) -> Iterator[str]:
         yield f"Refinement kept {record['pairs_kept']:,} of {record['pairs_made']:,} pairs."
     yield f"Policy: lease_envs.load_policy({result['folder']!r})"
     if not done:
-        yield f"Stopped after step {result['step']}. Go on with --resume {quoted(result['folder'])}"
+        folder = shlex.quote(result["folder"])
+        yield f"Stopped after step {result['step']}. Go on with --resume {folder}"
     elif result["return"] is not None:
         yield f"Mean return: {result['return']:.1f}"
         if result["score"] is not None:

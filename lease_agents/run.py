@@ -14,20 +14,19 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from lease_agents import flags
-from lease_agents.checkpoints import claim_folder, read_checkpoint, write_checkpoint
 from lease_agents.results import (
     EVALUATION_SEED,
     Result,
     closing_lines,
     estimate_record,
     new_result,
-    write_outcome,
 )
 from lease_envs import (
     LeaseError,
     LeaseWarning,
     Policy,
     Refiner,
+    RunFolder,
     TrainingSet,
     evaluate,
     make_scorer,
@@ -81,7 +80,8 @@ class Run:
         self.rewards()  # Every refusal comes before a folder is made.
         name = f"{self.agent}-{self.training_set.dataset.id}-seed{args.seed}"
         with ExitStack() as stack:
-            self.folder = stack.enter_context(claim_folder(args.run_folder, args.resume, name))
+            self.files = stack.enter_context(RunFolder.claim(args.run_folder, args.resume, name))
+            self.folder = self.files.path
             self._save()
             self.writer = stack.enter_context(
                 SummaryWriter(str(self.folder), purge_step=self.step + 1)
@@ -112,7 +112,7 @@ class Run:
         return self.training_set.rewards(vars(self.args).get("control"), self.args.seed)
 
     def _restore(self, folder: Path) -> None:
-        state = read_checkpoint(folder, self.agent)
+        state = RunFolder(folder).read_checkpoint(self.agent)
         flags.check_same_run(self.args, state["settings"])
         if not self.training_set.has_fingerprint(state["data"]):
             raise LeaseError(
@@ -130,7 +130,7 @@ class Run:
         self.step = state["step"]
         self.evaluations = state["evaluations"]
         self.saved_build = state["saved_build"]
-        self.wandb_id = state.get("wandb", self.wandb_id)
+        self.wandb_id = state["wandb"]
 
     def _save(self) -> Result:
         policy = self.policy()
@@ -147,7 +147,7 @@ class Run:
             "generator": self.generator.get_state(),
             "parts": {name: part.state_dict() for name, part in self.parts.items()},
         }
-        write_checkpoint(self.folder, state)
+        self.files.write_checkpoint(state)
         result = new_result(self.agent, self.folder, self.args, self.training_set, self.device)
         result["refinement"] = self.refiner.record if self.refiner else None
         result["step"] = self.step
@@ -157,7 +157,8 @@ class Run:
             result["score"] = (
                 float(np.mean([e["score"] for e in final])) if "score" in final[0] else None
             )
-        return write_outcome(result, policy, self.training_set)
+        self.files.write_policy(policy, result, self.training_set.fingerprint)
+        return result
 
     def steps(self) -> Iterator[int]:
         """The numbers, from 1, of the updates that remain in this launch."""
@@ -207,7 +208,7 @@ class Run:
                 build = self.training_set.require_build("An estimate")
                 found = evaluate(build, {"run": self.policy()}, device=str(self.device))
                 result["estimate"] = estimate_record(found["run"], found)
-                write_outcome(result, self.policy(), self.training_set)
+                self.files.write_policy(self.policy(), result, self.training_set.fingerprint)
             except LeaseError as error:
                 warnings.warn(f"There is no estimate. {error}", LeaseWarning, stacklevel=2)
         print(*closing_lines(result, done), sep="\n")

@@ -1,42 +1,42 @@
-from .apps.ranking.job import rank
 from .base.console import plain_errors, progress, share_cores
-from .base.errors import LeaseError, LeaseWarning
-from .base.extras import optional_module
+from .base.devices import choose_device, hidden_type
+from .base.errors import LeaseError, LeaseWarning, optional_module
 from .base.files import locked, require_known_format, write_atomically
 from .base.options import Count, Positive, Seed, Share, Weight, validated
 from .builds.build import Build, load_build
-from .builds.checking import check
-from .builds.checks import Check
-from .builds.doubts import doubts_of_result
-from .builds.evaluation import evaluate, evaluator, trial
 from .builds.inputs import load_task_data
-from .builds.pipeline import build, update_build
+from .builds.making import build
 from .builds.refiner import Refiner
 from .builds.store import remove_build
 from .builds.training_set import TrainingSet, load_training_set
+from .builds.updating import update_build
+from .curation import rank
 from .data.channels import Channels
 from .data.loading import load_dataset
 from .data.options import ReadOptions
-from .data.roles.finding import find_roles
 from .data.transitions import Transitions
+from .dynamics.world_model import WorldModel
 from .envs.learned_reward import LearnedReward
 from .envs.model_env import ModelEnv
-from .envs.simulator import make_scorer
+from .envs.scoring import make_scorer
 from .envs.vector_env import ModelVectorEnv
+from .evaluation.blind_check import Check
+from .evaluation.estimates import Estimate, Estimates
+from .evaluation.trials import Trial
+from .evaluation.verdict import Decision, Verdict
 from .feedback.loading import load_preferences
-from .feedback.pairs import Preferences
-from .learning.devices import choose_device, hidden_type
-from .learning.judging.estimates import Estimate, Estimates
-from .learning.judging.trials import Trial
-from .learning.policies.chunking import Chunking
-from .learning.policies.policy import Policy, load_policy
-from .learning.policies.remembering import Remembering
-from .learning.policies.weighting import effective_episodes, episode_weights
-from .learning.ranking.ranking import Ranking
-from .learning.rewards.fitting import fit_reward
-from .learning.rewards.reward import Reward
-from .learning.settings import PRESETS, Settings
-from .learning.world.model import WorldModel
+from .feedback.preferences import Preferences
+from .identify.roles import find_roles
+from .policies.chunking import Chunking
+from .policies.episode_weighting import effective_episodes, episode_weights
+from .policies.policy import Policy
+from .policies.remembering import Remembering
+from .rewards.fitting import fit_reward
+from .rewards.ranking.episodes import Ranking
+from .rewards.reward import Reward
+from .runs.evaluation import check, evaluate, evaluator, trial
+from .runs.folder import RunFolder, doubts_of_result, load_policy
+from .settings import PRESETS, Settings
 from .tasks.simulation import episode_returns, make_simulator
 from .tasks.table import TASKS, Task
 
@@ -48,6 +48,7 @@ __all__ = [
     "Check",
     "Chunking",
     "Count",
+    "Decision",
     "Estimate",
     "Estimates",
     "LearnedReward",
@@ -63,6 +64,7 @@ __all__ = [
     "Refiner",
     "Remembering",
     "Reward",
+    "RunFolder",
     "Seed",
     "Settings",
     "Share",
@@ -70,6 +72,7 @@ __all__ = [
     "TrainingSet",
     "Transitions",
     "Trial",
+    "Verdict",
     "Weight",
     "WorldModel",
     "build",

@@ -54,9 +54,9 @@ def own_store(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def short_chains(request, monkeypatch):
     """Most tests need some reward, and not a well sampled one."""
-    of_rewards = request.path.parent.name in ("learning", "feedback", "tests")
+    of_rewards = request.path.parent.name in ("rewards", "identify", "feedback", "tests")
     if not (of_rewards or request.node.get_closest_marker("long_chains")):
-        monkeypatch.setattr("lease_envs.learning.rewards.posterior.ITERATIONS", 24)
+        monkeypatch.setattr("lease_envs.rewards.posterior.ITERATIONS", 24)
 
 
 @pytest.fixture
@@ -79,12 +79,13 @@ def _prebuilt(tmp_path_factory, offline):
     folder = tmp_path_factory.mktemp("prebuilt")
     with pytest.MonkeyPatch.context() as patch:
         use_store(patch, folder)
-        checked = toy.TINY | {"folds": 3, "check_refinement": False}
+        checked = toy.TINY | {"folds": 3}
         lease_envs.build("toy", toy.logs(cliff=toy.CLIFF), ends="failure", **checked)
         lease_envs.evaluate("toy", {"guide": lease_envs.load_build("toy").guide})
-        paper = toy.TINY | {"model": "paper", "min_confidence": 0.6, "max_uncertainty": 0.3}
-        lease_envs.build("toy-paper", toy.logs(), **paper)
-        lease_envs.build("hop", task="hopper-medium-expert", bundled_steps=3000, **toy.TINY)
+
+        lease_envs.build("toy-paper", toy.logs(), **toy.PAPER)
+        hopper = {"task": "hopper-medium-expert", "bundled_steps": 3000}
+        lease_envs.build("hop", **hopper, **toy.TINY)
     return folder
 
 

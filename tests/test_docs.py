@@ -38,7 +38,11 @@ def anchors(page):
 
 
 def copy_source(folder):
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    patterns = shutil.ignore_patterns(".*", "build", "site", "*.egg-info", "__pycache__")
+
+    def ignored(parent, names):
+        return patterns(parent, names) | ({"runs"} if Path(parent) == ROOT else set())
+
     return shutil.copytree(ROOT, folder / "source", ignore=ignored)
 
 
@@ -61,13 +65,13 @@ def install(source, folder):
 
 
 SHORTER_BUILD = """
-from lease_envs.learning.settings import PRESETS
+from lease_envs.settings import PRESETS
 PRESETS["fast"] = PRESETS["fast"].updated(
     bundled_steps=20_000, dynamics_steps=100, cloning_steps=100, generated_pairs=500, folds=0
 )
 """
 TINY_BUILD = f"""
-from lease_envs.learning.settings import PRESETS
+from lease_envs.settings import PRESETS
 PRESETS["fast"] = PRESETS["fast"].updated(bundled_steps=2000, max_episode_steps=100, **{toy.TINY})
 """
 
@@ -86,7 +90,7 @@ def test_the_readme_runs_from_a_built_wheel(tmp_path, whole):
         assert float(printed.splitlines()[-1].removeprefix("Normalised score:")) >= 90
     (package,) = tmp_path.glob("venv/lib/*/site-packages/lease_envs")
     assert (package / "apps/labelling/static/page.js").exists() and (
-        package / "apps/report/template.html"
+        package / "apps/report/report.html"
     ).exists()
 
 

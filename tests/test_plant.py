@@ -1,9 +1,9 @@
 """A plant's whole job, from its logs to an ONNX file."""
 
-import json
 import shutil
 from pathlib import Path
 
+import d3rlpy
 import gymnasium
 import minari
 import numpy as np
@@ -12,12 +12,14 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import lease_envs
-from lease_agents import bptt, candidates, contest, improve, iql, ppo
+from lease_agents import bptt, improve, iql, ppo
+from lease_agents.improve import candidates
 from lease_envs import cli
 from lease_envs.apps.labelling.launch import prepare
 from lease_envs.builds import names
-from lease_envs.learning.world.memory_length import memory_length
-from lease_envs.learning.world.responses import step_responses
+from lease_envs.dynamics.step_responses import step_responses
+from lease_envs.identify.memory_length import memory_length
+from lease_envs.integrations.d3rlpy import to_d3rlpy
 from tests import plant, toy
 from tests.apps.test_labelling import answer
 from tests.conftest import use_store
@@ -178,6 +180,19 @@ def test_every_policy_keeps_its_own_past_and_its_limit_also_in_onnx(tank, agent,
     assert abs(policy.coverage.points[:, None] - logged).max(axis=2).min() > 1e-4
 
 
+@pytest.mark.slow
+def test_improve_beats_the_logs_of_one_long_run_with_its_own_candidates_and_margins():
+    logs = plant.logs(runs=1, steps=4000)
+    built = build("long", logs)
+    assert built.piece_length == 100 and len(built.data.episode_lengths) == 1
+    result = improve.train(improve.Args(env_id="LEASE-long", minutes=2))
+    assert result["chosen"] in [candidate.name for candidate in candidates.first_lap(built)]
+    assert result["estimate"]["verdict"] == "better than the logs"
+    policy = lease_envs.load_policy(result["folder"])
+    assert not policy.doubts and plant.error(plant.run(policy)) < 0.5 * plant.error(logs)
+    assert lease_envs.RunFolder(Path(result["folder"])).read_result() == result
+
+
 def test_a_controller_with_state_is_reset_and_gets_the_readings_alone(tank):
     class Integrator:
         def reset(self):
@@ -190,32 +205,24 @@ def test_a_controller_with_state_is_reset_and_gets_the_readings_alone(tank):
 
     controller = Integrator()
     on_env = tank.guide.act
-    first = lease_envs.evaluate("tank", {"pi": controller, "guide": tank.guide, "env": on_env})
+    first = lease_envs.evaluate("tank", {"pi": controller, "guide": tank.guide})
+    with pytest.raises(lease_envs.LeaseError, match=r"Remembering\(policy, build.channels\)"):
+        lease_envs.evaluate("tank", {"env": on_env})
+    offline = d3rlpy.algos.BCConfig().create()
+    offline.build_with_dataset(to_d3rlpy("lease/tank-v0"))
+    by_hand = lease_envs.Remembering(offline.predict, tank.channels)
+    found = lease_envs.evaluate("tank", {"model": offline, "by hand": by_hand})
+    assert found["model"].value == pytest.approx(found["by hand"].value, rel=1e-3)
     again = lease_envs.evaluate(
         "tank", {"remembering": lease_envs.Remembering(on_env, tank.channels), "pi": controller}
     )
-    assert first["pi"] == again["pi"] and first["env"] == first["guide"]
+    assert first["pi"] == again["pi"]
     assert again["remembering"].value == pytest.approx(first["guide"].value, rel=1e-3)
     controller.reset()
     real = plant.run(with_error(controller), delay=DELAY)
     assert first["pi"].measures["Mean distance of PV from SP"].value == pytest.approx(
         plant.error(real), rel=0.2
     )
-
-
-def test_improve_beats_the_logs_of_one_long_run(monkeypatch):
-    logs = plant.logs(runs=1, steps=4000)
-    built = build("long", logs)
-    assert built.piece_length == 100 and len(built.data.episode_lengths) == 1
-    first = candidates.first_lap(built)[0]
-    short = [candidates.Candidate(first.name, first.agent, 40, f"{first.flags} --rollout-steps 20")]
-    monkeypatch.setattr(contest, "candidates", lambda *_, ends: iter(short))
-    result = improve.train(improve.Args(env_id="LEASE-long"))
-    assert (result["chosen"], result["estimate"]["verdict"]) == (first.name, "better than the logs")
-    assert plant.error(plant.run(lease_envs.load_policy(result["folder"]))) < 0.5 * plant.error(
-        logs
-    )
-    assert json.loads(Path(result["folder"], "result.json").read_text())["chosen"] == first.name
 
 
 @pytest.mark.slow

@@ -34,6 +34,7 @@ QUICK = TINY | {
     "termination_steps": 40,
 }
 """For tests that need no good model, and no search for roles."""
+PAPER = TINY | {"model": "paper", "min_confidence": 0.6, "max_uncertainty": 0.3}
 CLIFF = 1003.0
 HEADER = "first_episode,first_start,second_episode,second_start,length,preferred"
 

@@ -26,7 +26,7 @@ from benchmarks.field.robots import PUSHT
 from benchmarks.field.sets import Arrays
 from benchmarks.records import RESULTS, Results, Row, read_entries
 from lease_envs import Transitions
-from lease_envs.learning.ranking.watching import watched
+from lease_envs.rewards.ranking.camera import watched
 
 SIZE = 224
 WORLD = 512

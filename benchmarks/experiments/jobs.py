@@ -10,8 +10,7 @@ from benchmarks.records import SHARED, context, digest
 from benchmarks.rewards import CROWD
 from benchmarks.walkers import logged_score
 from lease_agents import cql, iql
-from lease_agents.checkpoints import CHECKPOINT_FILE
-from lease_envs import PRESETS, TASKS, Build, load_build, remove_build
+from lease_envs import PRESETS, TASKS, Build, RunFolder, load_build, remove_build
 from lease_envs.builds.names import build_names
 
 AGENTS: dict[str, Any] = {"cql": cql, "iql": iql}
@@ -60,7 +59,7 @@ class Job:
             count = min(recipe["num_labels"], 1800)
             recipe |= {"num_labels": count, "test_labels": 200, "mistake_rate": 0.0}
         if recipe["model"] == "bayesian":
-            recipe["folds"] = 5  # Cross-validation chooses whether its refit is kept.
+            recipe["folds"] = 5  # As in a user's build.
         return recipe
 
 
@@ -83,7 +82,7 @@ def run_job(job: Job, runs: Path) -> dict[str, Any]:
     refined = f"{job.name}-refined"
     folder = runs / job.name
     agent = AGENTS[job.agent]
-    flags["resume" if (folder / CHECKPOINT_FILE).exists() else "run_folder"] = folder
+    flags["resume" if RunFolder(folder).has_checkpoint else "run_folder"] = folder
     flags["save_build"] = refined if flags["refine"] else None
     flags |= {"env_id": f"LEASE-{built.name}", "seed": job.seed}
     result = agent.train(replace(agent.PRESETS[job.preset], **flags))

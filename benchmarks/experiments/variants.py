@@ -21,7 +21,7 @@ def _paper(refinement: str = "lease", agent: dict[str, Any] | None = None, **bui
 
 def _ours(agents: tuple[str, ...] = ("cql", "iql"), **agent: Any) -> Variant:
     flags = {"refine": False, "episode_weighting": True, **agent}
-    return Variant({"model": "bayesian", "check_refinement": True}, flags, agents)
+    return Variant({"model": "bayesian"}, flags, agents)
 
 
 VARIANTS = {

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import tyro
 
-from benchmarks.field import job
+from benchmarks.field import baselines, job
 from benchmarks.field.table import SETS
 from benchmarks.records import RESULTS, SEEDS, Results
 
@@ -24,9 +24,14 @@ def main(
     output: Path = RESULTS,
 ) -> None:
     results = Results("field", output)
+    tuned = Results("pid", output)
     for seed, name in product(seeds, sets):
-        if (key := f"{name}/{seed}") not in results:
-            results.add(key, **job.run(name, SETS[name], seed, runs / f"{name}-{seed}"))
+        if (key := f"{name}/{seed}") in results:
+            continue
+        if SETS[name].baselines and tuned.entry(name) is None:
+            tuned.add(name, **baselines.tune(SETS[name]))
+        folder = runs / f"{name}-{seed}"
+        results.add(key, **job.run(name, SETS[name], seed, folder, tuned.entry(name)))
 
 
 if __name__ == "__main__":

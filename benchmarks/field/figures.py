@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-from benchmarks.field.table import SOUND, SPOILED
+from benchmarks.field.sets import CHANGES
+from benchmarks.field.table import HELD_OUT, ORDINARY, SOUND, SPOILED
 from benchmarks.records import Row, read_entries
-from lease_agents.choice import CLONE
+from lease_agents.improve.selection import CLONE
 
 Runs = list[dict[str, Any]]
 PUBLISHED = {"dmsd": "78.7", "rocket": "79.7", "safety-cheetah": "71.2"}
@@ -64,6 +65,56 @@ def field_headline() -> Iterator[Row]:
         if runs := sets.get(name):
             logs = mean([run["logs"] for run in runs])
             yield title, logs, PUBLISHED.get(name, ""), f"**{mean(_kept(runs))}**"
+
+
+def _costs(scores: list[float]) -> str:
+    return ", ".join(f"{-score:#.3g}".rstrip(".") for score in scores)
+
+
+def _mean_cost(scores: list[float]) -> str:
+    return _costs([fmean(scores)])
+
+
+def _ordinary_runs() -> Iterator[tuple[str, Runs]]:
+    sets = by_set("field")
+    for name in ORDINARY:
+        if name in sets:
+            yield f"{name} (held out)" if name in HELD_OUT else name, sets[name]
+
+
+def ordinary() -> Iterator[Row]:
+    yield (
+        "Set",
+        "Present controller",
+        "Best PID",
+        "`improve`",
+        "By seed",
+        "Best candidate",
+        "Kept, and its verdict",
+        "Pair accuracy",
+    )
+    for title, runs in _ordinary_runs():
+        best = [max(found["score"] for found in run["candidates"].values()) for run in runs]
+        kept = (f"{run['chosen']}: {run['candidates'][run['chosen']]['verdict']}" for run in runs)
+        yield (
+            title,
+            _mean_cost([run["logs"] for run in runs]),
+            _mean_cost([run["pid"] for run in runs]),
+            f"**{_mean_cost(_kept(runs))}**",
+            _costs(_kept(runs)),
+            _mean_cost(best),
+            "; ".join(kept).replace("weighted ", "").replace(" than the logs", ""),
+            f"{fmean(run['accuracy'] for run in runs):.2f}",
+        )
+
+
+def changed_plants() -> Iterator[Row]:
+    yield "Set", "Controller", *(change.capitalize() for change in CHANGES)
+    controllers = {"logs": "Present", "pid": "Best PID", "kept": "**`improve`**"}
+    for title, runs in _ordinary_runs():
+        for key, name in controllers.items() if "changed" in runs[0] else ():
+            scores = ([run["changed"][change][key] for run in runs] for change in CHANGES)
+            yield title, name, *map(_mean_cost, scores)
 
 
 def field() -> Iterator[Row]:

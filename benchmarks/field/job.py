@@ -2,7 +2,7 @@
 
 import csv
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 import lease_envs
+from benchmarks.field import baselines
 from benchmarks.field.sets import Arrays, FieldSet, episode_ends
 from lease_agents import improve
-from lease_agents.choice import CLONE
+from lease_agents.improve.selection import CLONE
 from lease_agents.results import Result
 
 TEST_PAIRS = 1000
@@ -112,7 +113,10 @@ def outcome(
     return {"seconds": seconds, "chosen": result["chosen"], "candidates": candidates}
 
 
-def run(name: str, chosen: FieldSet, seed: int, folder: Path) -> dict[str, Any]:
+def run(
+    name: str, chosen: FieldSet, seed: int, folder: Path, tunings: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """`tunings` are the results of `baselines.tune`, for a set of ordinary operation."""
     logs = chosen.logs()
     build = make_build(name, chosen, logs, seed, folder)
 
@@ -124,8 +128,13 @@ def run(name: str, chosen: FieldSet, seed: int, folder: Path) -> dict[str, Any]:
         return found
 
     rewards = build.reward(build.states.observations, build.states.actions)
-    return {
+    found = {
         "logs": chosen.logged_score(logs),
         "accuracy": accuracy_of(rewards, logs, chosen.segment_length),
         **outcome(build, folder, measure),
     }
+    if tunings is None:
+        return found
+    kept = lease_envs.load_policy(folder / "run")
+    compared = baselines.compare(chosen, tunings, kept, scoring_seed(seed))
+    return found | compared | {"deployable": not kept.doubts}

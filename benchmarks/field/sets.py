@@ -16,6 +16,74 @@ Controller = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
+class Change:
+    """How a plant differs from the one that was logged."""
+
+    gain: float = 1.0
+    """Multiplies the process gain."""
+    load: float = 0.0
+    """A constant disturbance at the actuator, as a share of its range."""
+    dead_time: float = 1.0
+    """Multiplies the dead time. A plant without any gets one step if this is above 1."""
+
+    def delay(self, nominal: int) -> int:
+        return nominal if self.dead_time == 1 else max(round(nominal * self.dead_time), 1)
+
+
+UNCHANGED = Change()
+CHANGES = {
+    "unchanged": UNCHANGED,
+    "gain -25%": Change(gain=0.75),
+    "gain +25%": Change(gain=1.25),
+    "load": Change(load=-0.1),
+    "dead time +50%": Change(dead_time=1.5),
+}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A family of conventional controllers, and the box in which to search for the best."""
+
+    controller: Callable[..., Controller]
+    """Takes a value for each of `bounds`, by name."""
+    bounds: Mapping[str, tuple[float, float]]
+    episodes: int = 20
+    """How many real episodes score one point of the search."""
+
+
+@dataclass(frozen=True)
+class Baselines:
+    """What a policy is compared with on a set of ordinary operation."""
+
+    present: Callable[[np.random.Generator], Controller]
+    """Makes the controller that produced the logs."""
+    tuning: Tuning
+    changed: Callable[[Change], gymnasium.Env] | None = None
+    """For a plant with a set point: makes its changed versions."""
+
+
+class OnePerEpisode:
+    """A batched policy that runs a new controller in each episode."""
+
+    def __init__(
+        self, new_controller: Callable[[np.random.Generator], Controller], seed: int
+    ) -> None:
+        self._new_controller = new_controller
+        self._seed = seed
+        self.reset()
+
+    def reset(self) -> None:
+        self._controllers: list[Controller] = []
+
+    def __call__(self, observations: np.ndarray) -> np.ndarray:
+        if not self._controllers:
+            rngs = np.random.default_rng(self._seed).spawn(len(observations))
+            self._controllers = [*map(self._new_controller, rngs)]
+        pairs = zip(self._controllers, observations, strict=True)
+        return np.array([controller(seen) for controller, seen in pairs], np.float32)
+
+
+@dataclass(frozen=True)
 class FieldSet:
     logs: Callable[[], Arrays]
     """With D4RL's keys. Only the scripted teacher and the logs' own score see `rewards`."""
@@ -36,6 +104,8 @@ class FieldSet:
     """Of the build. Only a set that is spoiled on purpose has any."""
     teacher: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
     """The rewards of a clip's readings and actions, by which a check is answered."""
+    baselines: Baselines | None = None
+    """Only the sets of ordinary operation have them."""
 
     def real_score(self, policy: Any, seed: int) -> float:
         seed_globals(seed)

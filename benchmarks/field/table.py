@@ -1,6 +1,6 @@
 """The sets of the field benchmark, by name."""
 
-from benchmarks.field import neorl2, plants, robots, spoiled
+from benchmarks.field import loops, neorl2, plants, public_plants, robots, spoiled
 
 SOUND = {
     "dmsd": neorl2.DMSD,
@@ -19,4 +19,15 @@ SPOILED = {
     "dmsd-no-relations": spoiled.DMSD_WITHOUT_RELATIONS,
     "dmsd-few-labels": spoiled.DMSD_WITH_FEW_LABELS,
 }
-SETS = SOUND | SPOILED
+ORDINARY = {
+    "exchanger-steady": loops.STEADY_EXCHANGER,
+    "exchanger-seldom": loops.SELDOM_EXCHANGER,
+    "cstr": public_plants.CSTR,
+    "tennessee": public_plants.TENNESSEE,
+    "battery": public_plants.BATTERY,
+    "sticky-valve": loops.STICKY_VALVE,
+    "dosing": loops.DOSING,
+}
+HELD_OUT = ("sticky-valve", "dosing")
+"""No setting, threshold or design may be chosen by its result on these. They are only reported."""
+SETS = SOUND | SPOILED | ORDINARY

@@ -1,1 +1,1 @@
-"""The command line, the labelling page and the report. They parse and show."""
+"""The labelling page and the report. They show results and decide nothing."""

@@ -1,1 +1,1 @@
-"""Errors, atomic files, validation and array helpers. Nothing here knows of RL."""
+"""Errors, atomic files, validation, arrays and optimisers. Nothing here is specific to RL."""

@@ -1,7 +1,7 @@
 """What lets one forward pass serve NumPy arrays and torch tensors alike.
 
 A model is a frozen dataclass of arrays. Training gives it tensors; an env stepping one state at a
-time gives it NumPy arrays, which spares it torch's import and its cost for each call.
+time gives it NumPy arrays, which evaluation_members it torch's import and its cost for each call.
 """
 
 import sys
@@ -14,6 +14,8 @@ import numpy as np
 
 Array = Any
 """A NumPy array or a torch tensor."""
+Arrays = dict[str, np.ndarray]
+"""The contents of one safetensors file."""
 Model = TypeVar("Model", bound=Any)
 
 

@@ -1,5 +1,6 @@
 """Names and tables, as messages show them and as users type them."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -35,6 +36,11 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 def inert(cell: str) -> str:
     """Text for a CSV file. A spreadsheet would run a name such as =A1 as a formula."""
     return "'" + cell if cell.startswith(tuple("=+-@\t\r")) else cell
+
+
+def lease_command(*words: str) -> str:
+    """Return a `lease` command line, quoted for a shell."""
+    return shlex.join(["lease", *words])
 
 
 def with_unit(amount: str, unit: str) -> str:

@@ -1,7 +1,9 @@
 """A stored build: its folder of JSON and safetensors files, read on demand."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -15,32 +17,29 @@ from lease_envs.base.arrays import Model, from_named_arrays
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import require_known_format, whole_folder
 from lease_envs.base.options import adapter, check_choice
+from lease_envs.builds import migration
 from lease_envs.builds.derived import Derived
 from lease_envs.builds.logs import source_problem, stored_channels, stored_data
 from lease_envs.builds.manifest import (
     BUILD_FORMAT,
-    LEARNED,
     Manifest,
-    build_fingerprint,
-    file_hash,
-    manifest_hash,
 )
 from lease_envs.builds.names import MANIFEST, build_folder, build_names, register
+from lease_envs.builds.structure import learning_states
 from lease_envs.data.channels import Channels
 from lease_envs.data.features import Feature, Features
+from lease_envs.data.stepping import Stepper
 from lease_envs.data.transitions import FAILED, Transitions
+from lease_envs.dynamics.ensemble import Dynamics, split_rows
+from lease_envs.dynamics.termination import Classifier, Ends
+from lease_envs.dynamics.world_model import WorldModel
 from lease_envs.feedback.imagined import NO_IMAGINED, ImaginedLabels
-from lease_envs.feedback.pairs import Preferences
-from lease_envs.learning.policies.guide import Guidance, guide_recipe, train_guide
-from lease_envs.learning.policies.policy import Policy
-from lease_envs.learning.rewards.endings import BY_TRANSFORM, Ending
-from lease_envs.learning.rewards.reward import MODELS, Reward
-from lease_envs.learning.settings import Settings
-from lease_envs.learning.structure import learning_states
-from lease_envs.learning.world.dynamics import Dynamics, split_rows
-from lease_envs.learning.world.ends import Classifier, Ends
-from lease_envs.learning.world.model import WorldModel
-from lease_envs.learning.world.stepping import NO_ROW, Stepper
+from lease_envs.feedback.preferences import Preferences
+from lease_envs.policies.guide import Guidance, guide_recipe, train_guide
+from lease_envs.policies.policy import Policy
+from lease_envs.rewards.endings import Ending
+from lease_envs.rewards.reward import MODELS, Reward
+from lease_envs.settings import Settings
 from lease_envs.tasks.table import TASKS, Task, get_task, never_ends
 
 _NEEDED = (
@@ -67,11 +66,16 @@ class Build:
 
     name: str
     folder: Path
-    manifest: Manifest
+    stored_manifest: Any = field(repr=False)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        """The entries of manifest.json, in the current format. See docs/formats.md."""
+        return migration.upgraded_manifest(self.stored_manifest, self.arrays)
 
     @property
     def fingerprint(self) -> str:
-        return self.manifest["fingerprint"]
+        return self.stored_manifest["fingerprint"]
 
     @property
     def max_episode_steps(self) -> int:
@@ -83,53 +87,31 @@ class Build:
 
     @cached_property
     def settings(self) -> Settings:
-        before_format_2 = {"structure": "stated", "dynamics_unroll": 1}
-        return Settings().updated(**before_format_2 | self.manifest["settings"])
-
-    @property
-    def overrides(self) -> list[str]:
-        """The settings of Table II that the user gave. A build of the first release kept no record,
-        so there they are the ones that differ from its task's."""
-        usual = asdict(self.task.iql) if self.task else {}
-        differing = [key for key, value in usual.items() if self.manifest["settings"][key] != value]
-        return self.manifest.get("overrides", differing)
+        return Settings().updated(**self.manifest["settings"])
 
     def _read(self, stem: str) -> dict[str, np.ndarray]:
-        if stem not in self.manifest["files"]:
+        if stem not in self.stored_manifest["files"]:
             return {}
         with safe_open(self.folder / f"{stem}.safetensors", "numpy") as file:
             if (file.metadata() or {}).get("build") != self.fingerprint:
                 raise OSError("it belongs to another build")
             return file.get_tensors()
 
-    def _is_intact(self, stem: str, arrays: dict[str, np.ndarray]) -> bool:
-        if "hashes" in self.manifest:
-            return self.manifest["hashes"].get(stem) == file_hash(arrays)
-        # The first release kept no hashes, but its fingerprints cover these files.
-        if stem in LEARNED:
-            files = {other: arrays if other == stem else self._read(other) for other in LEARNED}
-            return build_fingerprint(self.manifest, files) == self.fingerprint
-        if stem == "transitions":
-            return stored_data({}, arrays, {}).fingerprint == self.manifest["data"]["fingerprint"]
-        if stem == "labels":
-            labels = from_named_arrays(Preferences, arrays)
-            return labels.fingerprint == self.manifest["labels"]["fingerprint"]
-        return True
-
     def arrays(self, stem: str) -> dict[str, np.ndarray]:
         """The checked arrays of one file, or none if this build has no such file."""
-        if stem not in self.manifest["files"]:
+        if stem not in self.stored_manifest["files"]:
             return {}
         try:
-            if not self._is_intact(stem, arrays := self._read(stem)):
+            arrays = self._read(stem)
+            if not migration.file_is_intact(self.stored_manifest, stem, arrays, self._read):
                 raise OSError("its values are not those that were stored")
-            return arrays
+            return migration.upgraded_arrays(stem, arrays, self._read)
         except (OSError, KeyError, SafetensorError) as error:
             self.require_current()
             raise _damaged(self.name, self.folder / f"{stem}.safetensors", error) from error
 
     def require_current(self) -> None:
-        now = find_build(self.name)
+        now = _stored_build(self.name)
         if now is None or now.fingerprint != self.fingerprint:
             raise LeaseError(
                 f"The build {self.name} was {'replaced' if now else 'removed'} while this "
@@ -152,17 +134,16 @@ class Build:
             scale=transform["scale"],
             offset=transform["offset"],
             features=self.reward_features,
-            keep_widths=tuple(transform.get("keep_widths", ())),
+            keep_widths=tuple(transform["keep_widths"]),
         )
 
     @cached_property
     def channels(self) -> Channels:
-        return stored_channels(self.manifest, self._env, self.start_states.shape[1])
+        return stored_channels(self.manifest["description"], self._env)
 
     @cached_property
     def reward_features(self) -> Features:
-        if "structure" not in self.manifest:
-            return Features.plain(self.channels)
+
         listed = self.manifest["structure"]["reward_features"]
         return Features(self.channels, tuple(map(Feature._make, listed)))
 
@@ -173,18 +154,13 @@ class Build:
 
     @property
     def piece_length(self) -> int | None:
-        return self.manifest["structure"]["piece_length"] if "structure" in self.manifest else None
+        return self.manifest["structure"]["piece_length"]
 
     @cached_property
     def ending(self) -> Ending:
         """Why episodes end. In format 1, only the transform said."""
-        if structure := self.manifest.get("structure"):
-            return Ending(structure["ending"], structure["ending_source"])
-        if self.manifest["results"]["termination"]["rule"] == "none":
-            return Ending("none", "the logs")
-        if self.settings.reward.reward_transform == "negative":
-            return Ending("success", BY_TRANSFORM)
-        return Ending("failure", "the default of its release")
+        structure = self.manifest["structure"]
+        return Ending(structure["ending"], structure["ending_source"])
 
     @property
     def reward_doubt(self) -> str:
@@ -211,7 +187,7 @@ class Build:
 
     @property
     def discrete(self) -> bool:
-        return "description" in self.manifest and self.manifest["description"]["discrete"]
+        return self.manifest["description"]["discrete"]
 
     @property
     def source_problem(self) -> str | None:
@@ -246,7 +222,7 @@ class Build:
         return self._record(Dynamics, "dynamics")
 
     @property
-    def spare(self) -> Dynamics | None:
+    def evaluation_ensemble(self) -> Dynamics | None:
         """The members of the judge's model, if they were trained with the env's."""
         arrays = self.arrays("judge_dynamics")
         return from_named_arrays(Dynamics, arrays) if arrays else None
@@ -283,15 +259,12 @@ class Build:
 
     @property
     def start_rows(self) -> np.ndarray:
-        return self._env.get("start_rows", np.full(len(self.start_states), NO_ROW))
+        return self._env["start_rows"]
 
     @property
     def spaces(self) -> tuple[Box, Any]:
-        """Of observations, and of actions: a Box, or Discrete."""
         low, high = self._env["action_low"], self._env["action_high"]
         actions: Box | Discrete = Discrete(len(low)) if self.discrete else Box(low, high)
-        if "observation_low" not in self._env:  # In format 1, every channel was predicted.
-            return Box(self.dynamics.low, self.dynamics.high), actions
         return Box(self._env["observation_low"], self._env["observation_high"]), actions
 
     @cached_property
@@ -324,7 +297,8 @@ class Build:
                 f"The build {self.name} has no guide: it is older than guides, or the file is "
                 f"damaged. Run `lease export {self.name}`, which trains one."
             )
-        return Guidance.of(arrays, self.states)
+        starts, rows = migration.guide_starts(arrays, self.states.observations)
+        return Guidance.of(arrays, self.states, starts, rows)
 
     def guidance_on(self, device: str | None) -> Guidance:
         """`guidance`, trained on `device` if it is missing. One that is there always stays, since
@@ -346,7 +320,8 @@ class Build:
 def _checked(build: Build) -> Build:
     """Raises a `ValueError` for a manifest that has the right types but was edited."""
     manifest = build.manifest
-    if "hashes" in manifest and manifest["hashes"].get("manifest") != manifest_hash(manifest):
+    adapter(Manifest).validate_python(manifest, strict=True)
+    if not migration.manifest_is_intact(build.stored_manifest):
         raise ValueError("it was edited")
     missing = {*_NEEDED} - {*manifest["files"]}
     missing |= {"pretrained", "selected"} - {*manifest["transforms"]}
@@ -361,20 +336,34 @@ def _checked(build: Build) -> Build:
     return build
 
 
-def find_build(name: str) -> Build | None:
-    if (folder := whole_folder(build_folder(name))) is None:
-        return None
+@contextmanager
+def _reading_manifest(name: str, folder: Path) -> Iterator[None]:
     path = folder / MANIFEST
     try:
-        manifest = json.loads(path.read_bytes())
-        require_known_format(manifest["format"], BUILD_FORMAT, folder)
-        adapter(Manifest).validate_python(manifest, strict=True)
-        return _checked(Build(name, folder, manifest))
+        yield
     except ValidationError as errors:
         first = errors.errors()[0]
         raise _damaged(name, path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise _damaged(name, path, error) from error
+
+
+def _stored_build(name: str) -> Build | None:
+    """Read a build's manifest without converting or validating it."""
+    if (folder := whole_folder(build_folder(name))) is None:
+        return None
+    with _reading_manifest(name, folder):
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        require_known_format(manifest["format"], BUILD_FORMAT, folder)
+        return Build(name, folder, manifest)
+
+
+def find_build(name: str) -> Build | None:
+    """Open the build `name`, or return None if there is none. A damaged one is refused."""
+    if (build := _stored_build(name)) is None:
+        return None
+    with _reading_manifest(name, build.folder):
+        return _checked(build)
 
 
 def load_build(name: str, fingerprint: str | None = None) -> Build:

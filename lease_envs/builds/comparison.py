@@ -9,10 +9,10 @@ from lease_envs.base.console import progress
 from lease_envs.base.errors import LeaseError
 from lease_envs.builds.build import Build
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.pairs import TIE, Preferences
-from lease_envs.learning.rewards.fitting import pretrain
-from lease_envs.learning.rewards.folds import clip_units, deal
-from lease_envs.learning.rewards.reward import Reward
+from lease_envs.feedback.preferences import TIE, Preferences
+from lease_envs.rewards.cross_validation import assign_folds, clip_units
+from lease_envs.rewards.fitting import pretrain
+from lease_envs.rewards.reward import Reward
 
 FOLDS = 5
 MIN_HELD_OUT = 20
@@ -61,7 +61,7 @@ def _refitted(
 ) -> Trials:
     """Each build's reward, learned again from its own labels without one fold of episodes."""
     data = builds[0].states
-    dealt = deal(test, clip_units(test, data), FOLDS, np.random.default_rng(0))
+    dealt = assign_folds(test, clip_units(test, data), FOLDS, np.random.default_rng(0))
     for fold in progress(np.unique(dealt), "Comparing", "fold"):
         left = [_without(labels, _starts(test)[dealt == fold]) for labels in own]
         if all(len(labels) and labels.informative for labels in left):

@@ -10,9 +10,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from lease_envs.base.arrays import Arrays
 from lease_envs.base.files import fingerprint, locked, write_atomically
 
-Arrays = dict[str, np.ndarray]
 Recipe = Mapping[str, object]
 
 

@@ -13,7 +13,8 @@ from minari.dataset.minari_storage import MinariStorage
 from minari.namespace import NAMESPACE_METADATA_FILENAME
 from minari.storage import get_dataset_path
 
-from lease_envs.base.errors import LeaseError
+from lease_envs.base.arrays import chunks
+from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.files import (
     draft_folder,
     locked,
@@ -21,10 +22,12 @@ from lease_envs.base.files import (
     require_room,
     write_atomically,
 )
-from lease_envs.builds.build import Build
+from lease_envs.base.tables import write_table
+from lease_envs.builds.build import Build, find_build
 from lease_envs.builds.manifest import Content, Provenance
 from lease_envs.builds.names import dataset_id, model_spec
 from lease_envs.data.readers.minari import PROVENANCE_KEY, content_hash, is_damaged
+from lease_envs.policies.episode_weighting import episode_weights
 from lease_envs.tasks.simulation import simulator_spec
 
 DATASET_FORMAT = 2
@@ -42,6 +45,16 @@ def _metadata(name: str) -> dict[str, Any]:
     return metadata if isinstance(metadata, dict) else {}
 
 
+def upgraded_provenance(stored: Any) -> Provenance:
+    """Convert what a dataset of format 1 says of its origin, with the help of its build."""
+    if "doubt" in stored:
+        return stored
+    build = find_build(stored["build"])
+    if build is None or build.fingerprint != stored["fingerprint"]:
+        return stored | {"doubt": ""}
+    return stored | {"doubt": build.reward_doubt}
+
+
 def is_exported(build: Build) -> bool:
     """Whether the dataset under the build's name came from this very build, and opens."""
     made = _metadata(build.name).get(PROVENANCE_KEY, {})
@@ -49,8 +62,8 @@ def is_exported(build: Build) -> bool:
         h5py.File(_folder(build.name) / "data" / "main_data.hdf5", "r").close()
     except OSError:
         return False
-    same_names = made.get("description") == build.manifest.get("description")
-    return made.get("fingerprint") == build.fingerprint and same_names
+    descriptions = build.manifest["description"], build.stored_manifest.get("description")
+    return made.get("fingerprint") == build.fingerprint and made.get("description") in descriptions
 
 
 def dataset_exists(name: str) -> bool:
@@ -111,6 +124,7 @@ def _describe(build: Build, content: Content) -> dict[str, Any]:
         data=manifest["data"],
         labels=manifest["labels"],
         settings=manifest["settings"],
+        description=manifest["description"],
         content=content,
         doubt=build.reward_doubt,
     )
@@ -121,9 +135,7 @@ def _describe(build: Build, content: Content) -> dict[str, Any]:
         "description": f"Source: {manifest['source']}. Rewards learned from preferences.",
         PROVENANCE_KEY: provenance,
     }
-    if "description" in manifest:
-        provenance["description"] = manifest["description"]
-        metadata |= manifest["description"]["simulator"]
+    metadata |= manifest["description"]["simulator"]
     if build.task is not None:
         robot = build.task.robot
         metadata["eval_env_spec"] = simulator_spec(robot).to_json()
@@ -160,3 +172,45 @@ def remove_dataset(name: str) -> None:
     if dataset_exists(name) and not _is_foreign(name):
         with locked(_folder(name)):
             remove_folder(_folder(name))
+
+
+def reward_columns(build: Build) -> dict[str, np.ndarray]:
+    data = build.states
+    rewards = build.world.logged_rewards(data)
+
+    doubts = [build.reward.uncertainty(data.inputs(rows)) for rows in chunks(len(data), 1024)]
+    weights = episode_weights(rewards, data, transform=build.settings.reward.reward_transform)
+
+    return {
+        **data.source_columns(np.arange(len(data))),
+        "reward": rewards,
+        "uncertainty": np.concatenate(doubts).astype(np.float32),
+        "episode_weight": np.repeat(weights, data.episode_lengths),
+    }
+
+
+def _is_ours(path: Path) -> bool:
+    """CSV names its columns at its start, and Parquet at its end."""
+    with path.open("rb") as file:
+        start = file.read(1000)
+        file.seek(max(path.stat().st_size - 10_000, 0))
+        return not start or b"episode_weight" in start + file.read()
+
+
+def export_rewards(build: Build, path: Path) -> int:
+    """Write Parquet or CSV, as the name ends, and return the number of rows."""
+    if path.suffix.lower() not in (".csv", ".parquet"):
+        raise LeaseError(f"Cannot tell the format of {path}. End its name in .parquet or .csv.")
+    location = build.manifest.get("location")
+    target = path.resolve()
+    inputs = [*(location["paths"] if location else ()), *build.manifest.get("label_files", ())]
+    if any(
+        target == Path(own) or (Path(own) in target.parents and target.exists()) for own in inputs
+    ):
+        raise LeaseError(f"{path} is among the build's logs or labels. Choose another name.")
+    if path.is_file() and not _is_ours(path):
+        raise LeaseError(f"{path} exists and is not a table of rewards. Choose another name.")
+    if build.reward_doubt:
+        warn(build.reward_doubt)
+    write_table(path, reward_columns(build))
+    return len(build.data)

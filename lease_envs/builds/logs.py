@@ -2,18 +2,16 @@
 
 import json
 import warnings
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from lease_envs.base.arrays import Arrays
 from lease_envs.base.errors import LeaseError, LeaseWarning
-from lease_envs.builds.derived import Arrays
 from lease_envs.builds.manifest import Description, Location, Notes
-from lease_envs.data.channels import Channels, are_unnamed, numbered
+from lease_envs.data.channels import Channels, are_unnamed
 from lease_envs.data.loading import DatasetLike, load_dataset, source_paths
 from lease_envs.data.memory import Memory
 from lease_envs.data.options import ReadOptions
@@ -111,18 +109,15 @@ def data_files(data: Transitions) -> dict[str, dict[str, np.ndarray]]:
     return files
 
 
-def stored_channels(notes: Notes, arrays: Arrays, width: int) -> Channels:
-    """`arrays` hold the actions' limits. The first release named none of its `width` readings."""
-    low, high = arrays["action_low"], arrays["action_high"]
-    if "description" in notes:
-        channels = Channels.described(notes["description"])
-    else:
-        channels = Channels.named(numbered("observation", width), numbered("action", len(low)))
-    return replace(channels, memory=channels.memory or 0).with_action_limits(low, high)
+def stored_channels(description: Description, arrays: Arrays) -> Channels:
+    """Combine the described channels with the action limits in `arrays`."""
+    channels = Channels.from_record(description["channels"])
+    channels = channels.with_action_limits(arrays["action_low"], arrays["action_high"])
+    return replace(channels, memory=channels.memory or 0)
 
 
 def stored_data(notes: Notes, arrays: Arrays, numbering: Arrays) -> Transitions:
-    description: Mapping[str, Any] = notes.get("description", {})
+    description = notes["description"]
     location = notes.get("location")
     source = _Source(location, arrays["observations"])
     columns = {key: np.array(json.loads(text.tobytes())) for key, text in numbering.items()}
@@ -135,11 +130,11 @@ def stored_data(notes: Notes, arrays: Arrays, numbering: Arrays) -> Transitions:
         truncations=arrays["truncations"],
         has_next=arrays["has_next"],
         outcomes=arrays.get("outcomes"),
-        channels=stored_channels(notes, arrays, arrays["observations"].shape[1]),
+        channels=stored_channels(description, arrays),
         file=Path(file) if file else None,
-        rate=description.get("rate"),
+        rate=description["rate"],
         numbering=Numbering(**columns) if columns else None,
-        videos={name: partial(source.frames, name) for name in description.get("cameras", ())},
-        format=description.get("format", "arrays"),
-        simulator=description.get("simulator", {}),
+        videos={name: partial(source.frames, name) for name in description["cameras"]},
+        format=description["format"],
+        simulator=description["simulator"],
     )

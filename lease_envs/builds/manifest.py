@@ -9,10 +9,10 @@ from typing_extensions import TypedDict
 from lease_envs.base.files import fingerprint
 from lease_envs.base.options import Value
 from lease_envs.data.channels import Channels
-from lease_envs.learning.rewards.endings import Reason
-from lease_envs.learning.validation import RewardResults
-from lease_envs.learning.world.dynamics import DynamicsRecord
-from lease_envs.learning.world.ends import TerminationRecord
+from lease_envs.dynamics.ensemble import DynamicsRecord
+from lease_envs.dynamics.termination import TerminationRecord
+from lease_envs.rewards.cross_validation import RewardResults
+from lease_envs.rewards.endings import Reason
 
 BUILD_FORMAT = 2
 LEARNED = ("dynamics", "termination", "reward_selected", "failure")
@@ -35,14 +35,14 @@ class LabelRecord(TypedDict):
     count: int
     ties: int
     held_out: int
-    imagined: NotRequired[int]
+    imagined: int
     """The answers of checks, which `count` leaves out."""
 
 
 class Description(TypedDict):
     """What is known of the data besides its values. No fingerprint covers its names."""
 
-    channels: NotRequired[dict[str, Any]]
+    channels: dict[str, Any]
     """`Channels.record()`. Format 1 had only the next four entries."""
     observation_names: list[str]
     """Of the env's observation, past included."""
@@ -68,7 +68,7 @@ class Location(TypedDict):
 class Transform(TypedDict):
     scale: float
     offset: float
-    keep_widths: NotRequired[list[float]]
+    keep_widths: list[float]
 
 
 class StructureRecord(TypedDict):
@@ -108,10 +108,10 @@ class Notes(TypedDict, total=False):
 
 class Contents(Origin, Notes):
     inputs_fingerprint: str
-    overrides: NotRequired[list[str]]
+    overrides: list[str]
     """The settings of Table II that the user gave. The first release did not record them."""
     max_episode_steps: int
-    structure: NotRequired[StructureRecord]
+    structure: StructureRecord
     """Format 1 had none: its reward saw the readings and actions as they were."""
     transforms: dict[str, Transform]
     results: Results
@@ -140,7 +140,7 @@ class Provenance(Origin):
     transform: Transform
     description: NotRequired[Description]
     content: NotRequired[Content]
-    doubt: NotRequired[str]
+    doubt: str
 
 
 def build_fingerprint(contents: Contents, files: Files) -> str:
@@ -148,19 +148,19 @@ def build_fingerprint(contents: Contents, files: Files) -> str:
     return fingerprint(contents["inputs_fingerprint"], *learned)
 
 
-def file_hash(arrays: Mapping[str, np.ndarray]) -> str:
-    return fingerprint(*(part for item in sorted(arrays.items()) for part in item))
-
-
 def manifest_hash(manifest: Manifest) -> str:
-    discrete = "description" in manifest and manifest["description"]["discrete"]
-    parts: list[object] = [
+    """Hash the entries that decide how the env behaves."""
+    description = manifest["description"]
+    return fingerprint(
         manifest["task"],
         manifest["transforms"],
         manifest["max_episode_steps"],
         manifest["files"],
-        discrete,
-    ]
-    if "structure" in manifest:
-        parts += [manifest["structure"], Channels.described(manifest["description"]).behaviour()]
-    return fingerprint(*parts)
+        description["discrete"],
+        manifest["structure"],
+        Channels.from_record(description["channels"]).behaviour(),
+    )
+
+
+def file_hash(arrays: Mapping[str, np.ndarray]) -> str:
+    return fingerprint(*(part for item in sorted(arrays.items()) for part in item))

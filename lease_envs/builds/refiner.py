@@ -1,30 +1,79 @@
 """Algorithm 1's loop, for any agent: rollouts from its current policy, then one new reward."""
 
 import dataclasses
+from copy import deepcopy
 from dataclasses import asdict
 from typing import TypedDict
 
 import numpy as np
 import torch
 
+from lease_envs.algorithm import generate_pairs
 from lease_envs.base.arrays import from_named_arrays, named_arrays
+from lease_envs.base.devices import choose_device
 from lease_envs.base.errors import LeaseError
+from lease_envs.base.files import fingerprint, locked
 from lease_envs.base.options import Value, check_choice
 from lease_envs.builds.build import Build
-from lease_envs.builds.pipeline import check_name_is_free, load_or_build, save_refined
+from lease_envs.builds.export import check_id_is_free, export_dataset
+from lease_envs.builds.learning import transform_of
+from lease_envs.builds.making import load_or_build, open_with_guide
+from lease_envs.builds.names import build_folder
+from lease_envs.builds.store import write_build
 from lease_envs.data.transitions import Act
-from lease_envs.learning.devices import choose_device
-from lease_envs.learning.refinement import (
+from lease_envs.rewards.cross_validation import measure
+from lease_envs.rewards.refinement import (
     RefinementRecord,
-    generate_pairs,
     unlabelled,
     update_reward,
+    warn_of_unrefined_reward,
 )
-from lease_envs.learning.rewards.reward import Reward
-from lease_envs.learning.settings import GENERIC_SELECTION
+from lease_envs.rewards.reward import Reward
+from lease_envs.settings import GENERIC_SELECTION, Settings
+from lease_envs.tasks.table import TASKS
 
 ROUNDS = 10
 """The generated pairs are gathered in this many equal rounds."""
+
+
+def check_name_is_free(name: str, replace: bool = False) -> None:
+    """Refuse a name under which a run's refined reward cannot be saved."""
+    if name in TASKS or (build_folder(name).exists() and not replace):
+        raise LeaseError(f"The name {name} is taken by a task or a build. Choose another.")
+    check_id_is_free(name)
+
+
+def save_refined(
+    name: str,
+    base: Build,
+    *,
+    reward: Reward,
+    settings: Settings,
+    record: RefinementRecord,
+    overrides: list[str],
+    replace: bool,
+) -> Build:
+    """Store `base` under a new name, with the reward that a run refined."""
+    files = {stem: base.arrays(stem) for stem in base.manifest["files"] if stem != "verdicts"}
+    files["reward_selected"] = dict(named_arrays(reward.model))
+    data = dataclasses.replace(base.states, rewards=base.true_rewards)
+    contents = deepcopy(base.manifest)
+    rewards = {"pretrained": base.pretrained, "refined": reward, "selected": reward}
+    results = contents["results"]
+    results.update(measure(results, rewards, data, base.test_preferences, settings))
+    results["refinement"] = record | {"during_a_run_on": base.name}
+    results["refinement"]["selected"] = "refined" if record["pairs_kept"] else "pretrained"
+    results["cross_validation"].pop("refined", None)
+    contents["inputs_fingerprint"] = fingerprint(base.fingerprint, settings.flat())
+    # The run's seed drew only the rollouts. The labels and the models came from the build's.
+    contents["settings"] = settings.flat()
+    contents["settings"]["seed"] = base.settings.seed
+    contents["overrides"] = overrides
+    contents["transforms"]["selected"] = transform_of(reward)
+    with locked(build_folder(name)):
+        check_name_is_free(name, replace)
+        export_dataset(write_build(name, contents, files))
+    return open_with_guide(name, "cpu")
 
 
 class RefinerState(TypedDict):
@@ -68,9 +117,12 @@ class Refiner:
         self._build = build = load_or_build(name)
         given = {key: value for key, value in settings.items() if value is not None}
         column = asdict(getattr(build.task, agent)) if build.task else {}
-        self._overrides = [k for k in asdict(GENERIC_SELECTION) if k in (*build.overrides, *given)]
+        overridden = {*build.manifest["overrides"], *given}
+        self._overrides = [key for key in asdict(GENERIC_SELECTION) if key in overridden]
         column = {key: value for key, value in column.items() if key not in self._overrides}
         self.settings = build.settings.updated(seed=seed, **column | given)
+        if self.settings.reward.model != "paper":
+            warn_of_unrefined_reward()
         self.reward: Reward = build.pretrained
         # Read now, so that replacing the build while an agent trains takes nothing away.
         self.channels = build.channels
@@ -97,6 +149,11 @@ class Refiner:
         """
         if self.record is not None or self.settings.refining.refinement == "fewer":
             return None
+        if self.settings.reward.model != "paper":
+            if step < self.update_step:
+                return None
+            self.record = RefinementRecord(pairs_made=0, pairs_dropped=0, pairs_kept=0)
+            return self.rewards()
         rounds = min(ROUNDS, self.settings.refining.generated_pairs)
         while len(self._rounds) < min(rounds, step * rounds // self.update_step):
             self._gather(policy)

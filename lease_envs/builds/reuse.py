@@ -6,23 +6,14 @@ import numpy as np
 
 from lease_envs.base.options import flag
 from lease_envs.builds.build import Build
-from lease_envs.builds.contents import completed, places
 from lease_envs.builds.inputs import BuildInputs
+from lease_envs.builds.learning import completed, places
 from lease_envs.builds.logs import describe_data, says_nothing
 from lease_envs.builds.manifest import Notes
+from lease_envs.builds.migration import former_defaults
 from lease_envs.data.channels import Channel, Channels
-from lease_envs.learning.rewards.endings import BY_TRANSFORM, TRANSFORMS
-from lease_envs.learning.settings import Settings
-
-FORMAT_1_SIZES = {
-    "dynamics_members": 7,
-    "dynamics_depth": 4,
-    "dynamics_width": 200,
-    "dynamics_steps": 3000,
-    "dynamics_batch_size": 256,
-    "cloning_steps": 2000,
-}
-"""What a build of that format got where the user gave no size."""
+from lease_envs.rewards.endings import BY_TRANSFORM, TRANSFORMS
+from lease_envs.settings import Settings
 
 
 def _stated(channels: Channels) -> object:
@@ -36,16 +27,15 @@ def differences(
     """A setting that is newer than the build differs only if the user changed it."""
     old = built.manifest
     new = inputs.origin()
-    settings = inputs.settings.filled(**FORMAT_1_SIZES if old["format"] == 1 else {})
-    settings = completed(settings, built.data, built.piece_length)
+    settings = completed(inputs.settings, built.data, built.piece_length)
     if built.ending.source != BY_TRANSFORM:
         settings = settings.filled(reward_transform=TRANSFORMS[built.ending.reason])
-    if old["settings"]["refinement"] == "lease":  # That was the default of format 1.
-        settings = settings.filled(refinement="lease")
-    usual = completed(preset.for_task(inputs.task), built.data, built.piece_length)
-    stored = usual.flat() | old["settings"]
-    changed = {key for key, value in settings.flat().items() if stored[key] != value}
-    changed |= {*old.get("overrides", overrides)} ^ {*overrides}
+    changed = {key for key, value in settings.flat().items() if old["settings"][key] != value}
+    defaults = preset.for_task(inputs.task).flat()
+    unset = {key for key, value in inputs.settings.flat().items() if value == defaults[key]}
+    changed -= unset & former_defaults(built.stored_manifest)
+    if "overrides" in built.stored_manifest:
+        changed |= {*old["overrides"]} ^ {*overrides}
     if old["data"]["fingerprint"] != new["data"]["fingerprint"]:
         return ["data"]
     same = {

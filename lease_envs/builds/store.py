@@ -61,9 +61,8 @@ def write_build(name: str, contents: Contents, files: Files) -> Build:
 
 def annotate(build: Build, notes: Notes) -> Build:
     """Record new names, or a new place of the same logs or labels. The caller holds the lock."""
-    manifest = build.manifest.copy()
-    manifest.update(notes)
-    if manifest == build.manifest:
+    manifest = build.stored_manifest | notes
+    if manifest == build.stored_manifest:
         return build
     _write_manifest(build.folder, manifest)
     return Build(build.name, build.folder, manifest)

@@ -1,24 +1,28 @@
 """Builds in words, for the command line."""
 
-import shlex
 from collections.abc import Iterator
 
 import numpy as np
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import home
-from lease_envs.base.text import aligned
+from lease_envs.base.text import aligned, lease_command
 from lease_envs.builds.build import Build, load_build
 from lease_envs.builds.export import is_exported
-from lease_envs.builds.main_inputs import feature_title, main_features
 from lease_envs.builds.names import build_names, dataset_id, env_id
-from lease_envs.builds.verdicts import suspects_count
+from lease_envs.data.features import KINDS
 from lease_envs.data.summary import describe_roles
-from lease_envs.feedback.pairs import PAIR, RANKING, RATING, SUCCESS
-from lease_envs.learning.refinement import RefinementRecord
-from lease_envs.learning.rewards.endings import BY_LABELS
-from lease_envs.learning.rewards.trust import Suspect, SuspectGrade
+from lease_envs.feedback.preferences import PAIR, RANKING, RATING, SUCCESS
+from lease_envs.rewards.endings import BY_LABELS
+from lease_envs.rewards.label_errors import Suspect, SuspectGrade
+from lease_envs.rewards.refinement import RefinementRecord
 from lease_envs.tasks.table import TASKS
+
+MIN_SHARE = 0.01
+MAX_MAIN_INPUTS = 6
+
+GOOD_ACCURACY = 0.75
+"""The interval of the cross-validated accuracy must lie above this."""
 
 
 def _stages(values: dict[str, float | None]) -> str:
@@ -30,15 +34,11 @@ def _stages(values: dict[str, float | None]) -> str:
 
 
 def _refinement(record: RefinementRecord, method: str) -> str:
-    why = ": cross-validation found the refit worse" * record.get("rejected_by_cross_validation", 0)
+
     return (
         f"{method}: {record['pairs_made']:,} pairs made, {record['pairs_dropped']:,} dropped, "
-        f"{record['pairs_kept']:,} kept; using the {record['selected']} reward{why}"
+        f"{record['pairs_kept']:,} kept; using the {record['selected']} reward"
     )
-
-
-def _command(*words: str) -> str:
-    return f"`{shlex.join(['lease', *words])}`"
 
 
 def _labels(build: Build) -> str:
@@ -86,7 +86,7 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
     yield "Data", f"{data['steps']:,} steps in {data['episodes']:,} episodes"
     yield from _structure(build)
     yield "Labels", f"{_labels(build)} ({labels['origin']})"
-    if labels.get("imagined"):
+    if labels["imagined"]:
         yield "Checks", f"{labels['imagined']} answers on imagined episodes are among its labels"
     errors = f"{dynamics['held_out_error']:.4g} (for no change: {dynamics['no_change_error']:.4g})"
     useless = dynamics["held_out_error"] >= dynamics["no_change_error"]
@@ -101,7 +101,7 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
         "Reward",
         f"{settings.reward.model} model; transform {settings.reward.reward_transform}: {formula}",
     )
-    if results["refinement"]["pairs_made"] or settings.refining.refinement:
+    if results["refinement"]["pairs_made"]:
         yield "Refinement", _refinement(results["refinement"], settings.refining.method)
     if held_out := results.get("held_out"):
         count = (
@@ -112,8 +112,7 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
         low, high = score["interval"]
         verdict = "" if score["better_than_chance"] else ": no better than chance"
         interval = f"95% interval {low:.2f} to {high:.2f}"
-        if "independent" in score:
-            interval += f" (worth {score['independent']:.0f} independent pairs)"
+        interval += f" (worth {score['independent']:.0f} independent pairs)"
         yield "Cross-validation", f"accuracy {score['accuracy']:.2f}, {interval}{verdict}"
     else:
         yield "Cross-validation", build.reward_doubt
@@ -151,8 +150,8 @@ def describe(build: Build) -> str:
         *map(describe_suspect, results.get("suspected_mistakes", [])),
         *map(describe_suspect_grade, results.get("suspected_grades", [])),
     ]
-    export = _command("export", build.name)
-    missing = "" if is_exported(build) else f" (missing or stale: run {export})"
+    export = lease_command("export", build.name)
+    missing = "" if is_exported(build) else f" (missing or stale: run `{export}`)"
     rows = [
         ("Env", env_id(build.name)),
         ("Dataset", dataset_id(build.name) + missing),
@@ -171,7 +170,9 @@ def listing() -> str:
         try:
             build = load_build(name)
         except LeaseError:
-            rows.append((name, "-", "-", "-", "-", f"unreadable: see {_command('show', name)}"))
+            rows.append(
+                (name, "-", "-", "-", "-", f"unreadable: see `{lease_command('show', name)}`")
+            )
             continue
         manifest = build.manifest
         state = "built" if is_exported(build) else "built, needs `lease export`"
@@ -182,3 +183,37 @@ def listing() -> str:
         if name not in built:
             rows.append((name, name, task.default_source, "-", "-", "not built"))
     return "\n".join([*aligned(rows), "", f"Builds are kept in {home() / 'builds'}."])
+
+
+def main_features(build: Build) -> dict[int, float]:
+    """The share of each of the reward's main inputs. Discrete actions count as one, the first."""
+    kinds = [feature.kind for feature in build.reward_features.listed]
+    shares: dict[int, float] = {}
+    for row in build.manifest["results"]["main_inputs"]:
+        column = row["column"]
+        if build.discrete and kinds[column] == "action":
+            column = kinds.index("action")
+        shares[column] = shares.get(column, 0) + row["share"]
+    ranked = sorted(shares.items(), key=lambda item: -item[1])[:MAX_MAIN_INPUTS]
+    return {column: share for column, share in ranked if share >= MIN_SHARE}
+
+
+def feature_title(build: Build, column: int) -> str:
+    is_choice = build.discrete and build.reward_features.listed[column].kind == "action"
+    return "the action" if is_choice else build.reward_features.names[column]
+
+
+def main_inputs(build: Build) -> list[int]:
+    """The channels that the reward's main inputs are made of."""
+    columns = []
+    for place in main_features(build):
+        kind, column, other = build.reward_features.listed[place]
+        columns.append(column + len(build.channels.readings) * KINDS[kind].of_action)
+        columns += [other] if kind == "distance" else []
+    return [*dict.fromkeys(columns)]
+
+
+def suspects_count(build: Build) -> bool:
+    """Whether the reward is good enough for a label that contradicts it to be a likely mistake."""
+    score = build.manifest["results"]["cross_validation"].get("pretrained")
+    return bool(score and score["better_than_chance"] and score["accuracy"] >= GOOD_ACCURACY)

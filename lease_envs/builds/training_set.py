@@ -10,13 +10,18 @@ from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint, require_known_format
 from lease_envs.builds import names
 from lease_envs.builds.build import Build, find_build, load_build
-from lease_envs.builds.export import DATASET_FORMAT, PROVENANCE_KEY, dataset_exists, export_dataset
+from lease_envs.builds.export import (
+    DATASET_FORMAT,
+    dataset_exists,
+    export_dataset,
+    upgraded_provenance,
+)
+from lease_envs.builds.making import load_or_build
 from lease_envs.builds.manifest import Provenance
-from lease_envs.builds.pipeline import load_or_build
 from lease_envs.data.loading import load_dataset
-from lease_envs.data.readers.minari import open_id
+from lease_envs.data.readers.minari import PROVENANCE_KEY, open_id
 from lease_envs.data.transitions import Transitions
-from lease_envs.learning.rewards.reward import scale_and_offset
+from lease_envs.rewards.reward import scale_and_offset
 from lease_envs.tasks.table import TASKS, Task
 
 
@@ -65,10 +70,7 @@ class TrainingSet:
     @property
     def reward_doubt(self) -> str:
         """As the build's. Empty for any other dataset."""
-        if not self.provenance:
-            return ""
-        build = self.build or find_build(self.provenance["build"])
-        return build.reward_doubt if build else self.provenance.get("doubt", "")
+        return self.provenance["doubt"] if self.provenance else ""
 
     def require_build(self, flag: str) -> Build:
         if not self.provenance:
@@ -122,6 +124,7 @@ def load_training_set(env_id: str | None = None, dataset_id: str | None = None) 
     dataset = open_id(str(dataset_id))
     made = dataset.storage.metadata.get(PROVENANCE_KEY)
     require_known_format(made["format"] if made else 0, DATASET_FORMAT, dataset.storage.data_path)
+    made = made and upgraded_provenance(made)
     if env_id is not None:
         return TrainingSet(
             dataset, made, load_build(build.name, made["fingerprint"] if made else "none")

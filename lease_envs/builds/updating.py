@@ -1,28 +1,37 @@
 """A stored build's inputs, with more labels or more logs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from lease_envs.base.errors import LeaseError, warn
-from lease_envs.builds.build import Build
-from lease_envs.builds.checks import checks_of_run, is_run
+from lease_envs.base.files import locked, recover_folder
+from lease_envs.builds.build import Build, load_build
+from lease_envs.builds.export import export_dataset
 from lease_envs.builds.inputs import BuildInputs
+from lease_envs.builds.learning import learn
 from lease_envs.builds.logs import locate
-from lease_envs.builds.new_logs import read_new_logs, stored_options
-from lease_envs.data.extending import extended
-from lease_envs.data.loading import DatasetLike, source_paths
+from lease_envs.builds.making import open_with_guide
+from lease_envs.builds.names import build_folder
+from lease_envs.builds.store import write_build
+from lease_envs.data.assembly.joining import extended
+from lease_envs.data.loading import DatasetLike, load_like, source_paths
 from lease_envs.data.options import ReadOptions
-from lease_envs.data.transitions import FAILED
+from lease_envs.data.transitions import FAILED, Transitions
+from lease_envs.evaluation.blind_check import checks_of_run, is_run
 from lease_envs.feedback.imagined import ImaginedLabels
 from lease_envs.feedback.loading import LabelPaths, describe_source, label_paths, load_preferences
-from lease_envs.feedback.pairs import Preferences
-from lease_envs.learning.rewards.endings import BY_TRANSFORM, TRANSFORMS
-from lease_envs.learning.rewards.fitting import check_labels
+from lease_envs.feedback.preferences import Preferences
+from lease_envs.rewards.endings import BY_TRANSFORM, TRANSFORMS
+from lease_envs.rewards.fitting import check_labels
+from lease_envs.tasks.table import TASKS
 
 MoreLabels = LabelPaths | Preferences | ImaginedLabels
+
+_OF_COLUMNS = {"observations", "actions", "episode", "time", "time_format", "where", "tag", "value"}
+_NAMES = {"observation_names", "action_names"}
 
 
 def stored_inputs(built: Build) -> BuildInputs:
@@ -30,7 +39,7 @@ def stored_inputs(built: Build) -> BuildInputs:
     settings = built.settings
     reason, source = built.ending
     is_derived = source != BY_TRANSFORM and settings.reward.reward_transform == TRANSFORMS[reason]
-    if is_derived and "structure" in manifest:
+    if is_derived:
         settings = settings.updated(reward_transform=None)  # What is added may give another reason.
     channels = built.channels
     if not channels.memory and "memory" not in channels.settled:
@@ -135,3 +144,74 @@ def _clips(pairs: Preferences) -> list[frozenset[tuple[int, int]]]:
         frozenset(zip(*pair, strict=True))
         for pair in zip(starts, pairs.side_lengths.T, strict=True)
     ]
+
+
+def stored_options(build: Build) -> ReadOptions:
+    """Format 1 kept them only for logs that came from a path."""
+    return ReadOptions().updated(**build.manifest["read"])
+
+
+def read_new_logs(build: Build, dataset: DatasetLike, read: ReadOptions) -> Transitions:
+    """What `read` gives takes the place of the build's own option."""
+    unfit: set[str] = set()
+    if isinstance(dataset, Transitions):
+        unfit = _OF_COLUMNS | _NAMES
+    elif isinstance(dataset, Mapping) and "observations" in dataset:
+        unfit = set() if build.data.format == "arrays" else _OF_COLUMNS
+    options = {name: v for name, v in stored_options(build).given().items() if name not in unfit}
+    return load_like(build.data, dataset, ReadOptions().updated(**options | read.given()))
+
+
+def update_build(
+    name: str,
+    labels: MoreLabels | None = None,
+    device: str | None = None,
+    *,
+    dataset: DatasetLike | None = None,
+    read: ReadOptions | None = None,
+    **reading: object,
+) -> Build:
+    """Learn the build `name` again, with more labels or more logs. Its task and settings stay.
+
+    Args:
+        labels: Label files, runs that were checked, or a check's `labels`. With neither this nor
+            `dataset`, the checks that were made on this build.
+        dataset: Newer logs, which are read as the first ones were, unless `read` or its fields
+            as keywords say otherwise. Without them, the dynamics stay.
+    """
+    if name in TASKS:
+        raise LeaseError(
+            f"{name} always means that task's default recipe. For other labels, choose another "
+            f"name: `lease build my-{name} --task {name} --labels FILE`."
+        )
+    read = (read or ReadOptions()).updated(**reading)
+    with locked(build_folder(name)):
+        recover_folder(build_folder(name))
+        built = load_build(name)
+        inputs = before = stored_inputs(built)
+        if dataset is not None:
+            inputs = with_more_logs(inputs, built, dataset, read)
+        elif labels is None:
+            labels = checked_runs(built)
+        if labels is not None:
+            inputs = with_more_labels(inputs, labels)
+        if inputs.fingerprint != before.fingerprint:
+            built = _learned_again(built, inputs, device)
+        del inputs, before
+        export_dataset(built)
+        del built
+    return open_with_guide(name, device)
+
+
+def _learned_again(old: Build, inputs: BuildInputs, device: str | None) -> Build:
+    contents, files = learn(
+        old.name, inputs, overrides=old.manifest["overrides"], device=device, earlier=old
+    )
+
+    contents["checked_runs"] = old.manifest.get("checked_runs", [])
+    judge = old.derived("judge").stored()
+    new = write_build(old.name, contents, files)
+    # The judge's model learned from the logs alone, and takes long to train.
+    if judge and old.has_states_of(new.data) and new.ending.reason == old.ending.reason:
+        new.derived("judge").write(*judge)
+    return new

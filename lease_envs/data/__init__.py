@@ -1,1 +1,1 @@
-"""Data in: every source becomes one checked `Transitions`."""
+"""Logged data: every source is read into one validated `Transitions`."""

@@ -72,17 +72,6 @@ class Channels:
     def from_record(cls, record: Mapping[str, Any]) -> Self:
         return adapter(cls).validate_python(record)  # type: ignore[arg-type]
 
-    @classmethod
-    def described(cls, description: Mapping[str, Any]) -> Self:
-        """From what a build or its dataset says of its logs. Format 1 kept only names."""
-        if "channels" in description:
-            return cls.from_record(description["channels"])
-        return replace(
-            cls.named(description["observation_names"], description["action_names"]),
-            keys={key: tuple(shape) for key, shape in description["observation_keys"].items()},
-            discrete=description["discrete"],
-        )
-
     def record(self) -> dict[str, Any]:
         """As JSON values."""
         return adapter(Channels).dump_python(self, mode="json", exclude_defaults=True)

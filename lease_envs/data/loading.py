@@ -18,13 +18,26 @@ from minari import MinariDataset
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.assembly.actions import as_choices, settle_actions
 from lease_envs.data.assembly.assemble import assemble
-from lease_envs.data.assembly.checks import check_finite, warn_of_sentinels
-from lease_envs.data.assembly.joining import join
+from lease_envs.data.assembly.joining import NEW, OLD, join, matched
+from lease_envs.data.assembly.validation import check_finite, warn_of_sentinels
+from lease_envs.data.channels import are_unnamed
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.readers import arrays, formats, minari, tables
 from lease_envs.data.readers.log import natural_order
-from lease_envs.data.roles.stating import with_stated_roles
-from lease_envs.data.transitions import Transitions, check_size
+from lease_envs.data.roles import with_stated_roles
+from lease_envs.data.transitions import FAILED, SUCCEEDED, Transitions, check_size
+
+_UNREADABLE = (
+    OSError,
+    ValueError,
+    KeyError,
+    EOFError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+_SETTLED = ("setpoints", "exogenous", "angles", "ends", "memory", "max_change", "keep")
+"""The first logs' channels already say these."""
 
 
 class DataFrame(Protocol):
@@ -39,15 +52,6 @@ DatasetLike: TypeAlias = (
     | DataFrame
     | Transitions
     | Sequence["DatasetLike"]
-)
-_UNREADABLE = (
-    OSError,
-    ValueError,
-    KeyError,
-    EOFError,
-    RuntimeError,
-    zipfile.BadZipFile,
-    zlib.error,
 )
 
 
@@ -219,3 +223,33 @@ def load_with_rewards(dataset: DatasetLike) -> tuple[Transitions, np.ndarray]:
             "The dataset has no rewards. Run `lease build NAME` on it, then pass lease/NAME-v0."
         )
     return data, data.rewards
+
+
+def load_like(old: Transitions, dataset: DatasetLike, options: ReadOptions) -> Transitions:
+    """`dataset` with the channels of `old`, matched by name wherever both have names."""
+    given = {name: value for name, value in options.given().items() if name not in _SETTLED}
+    if old.discrete:
+        given |= {"action_type": "discrete", "action_high": len(old.action_names) - 1}
+    new = load_dataset(dataset, ReadOptions().updated(**given))
+    for what, names, wanted in (
+        ("readings", new.channels.reading_names, old.channels.reading_names),
+        ("actions", new.action_names, old.action_names),
+    ):
+        if are_unnamed(names) or are_unnamed(wanted):
+            if len(names) != len(wanted):
+                raise LeaseError(
+                    f"The new logs have {len(names)} {what} a step, and the build's have "
+                    f"{len(wanted)}. Pass logs of the same channels."
+                )
+            new = replace(new, channels=new.channels.renamed(**{what: wanted}))
+    _, new = matched({OLD: old, NEW: new})
+    channels = old.channels.with_action_limits(new.action_low, new.action_high)
+    return _ending_like(old, replace(new, channels=channels))
+
+
+def _ending_like(old: Transitions, new: Transitions) -> Transitions:
+    """Where all earlier ends have one reason, so have new ones that give none."""
+    reasons = {*old.end_reasons.tolist()} - {"cut off"}
+    if new.outcomes is None and reasons in ({"failed"}, {"succeeded"}):
+        return new.ending_in(FAILED if "failed" in reasons else SUCCEEDED)
+    return new

@@ -151,6 +151,17 @@ class Transitions:
             return episodes, steps
         return self.numbering.episodes[episodes], self.numbering.first_steps[episodes] + steps
 
+    def source_columns(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the table columns that identify these rows in the source.
+
+        They are `episode` and `step`, after `file` if the dataset joins several files.
+        """
+        episodes, steps = self.source_numbers(rows)
+        columns = {"episode": episodes, "step": steps}
+        if self.numbering is None or self.numbering.files is None:
+            return columns
+        return {"file": self.numbering.files[self.episode_of_row[rows]], **columns}
+
     @cached_property
     def episode_names(self) -> np.ndarray:
         """[E]: what label files and messages call each episode. That is the source's own number

@@ -10,11 +10,11 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.wrappers import FlattenObservation
 
 from lease_envs.base.errors import LeaseError, LeaseWarning
-from lease_envs.builds.pipeline import load_or_build
+from lease_envs.builds.making import load_or_build
 from lease_envs.data.memory import Memory
 from lease_envs.data.observations import flatten
 from lease_envs.data.transitions import one_hot
-from lease_envs.learning.rewards.reward import Reward
+from lease_envs.rewards.reward import Reward
 
 
 def keyed_space(env: gymnasium.Env) -> Dict | None:

@@ -7,10 +7,10 @@ import numpy as np
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.builds.build import Build
-from lease_envs.builds.pipeline import load_or_build
+from lease_envs.builds.making import load_or_build
+from lease_envs.data.stepping import NO_ROW
 from lease_envs.envs.rules import Rules, State, checked_penalty
-from lease_envs.learning.rewards.reward import Reward
-from lease_envs.learning.world.stepping import NO_ROW
+from lease_envs.rewards.reward import Reward
 
 if TYPE_CHECKING:
     from lease_envs.tasks.pictures import Renderer

@@ -13,10 +13,10 @@ from lease_envs.base.errors import LeaseError
 from lease_envs.base.options import Count, Positive, Share, Weight, check_choice, validated
 from lease_envs.builds.build import Build
 from lease_envs.data.observations import as_rows
-from lease_envs.learning.policies.guide import REACH
-from lease_envs.learning.policies.policy import Policy
-from lease_envs.learning.rewards.reward import Reward, scale_and_offset
-from lease_envs.learning.world.model import NOT_FINITE, Step, WorldModel
+from lease_envs.dynamics.world_model import NOT_FINITE, Step, WorldModel
+from lease_envs.policies.guide import REACH
+from lease_envs.policies.policy import Policy
+from lease_envs.rewards.reward import Reward, scale_and_offset
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,14 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from lease_envs.base.devices import choose_device, hidden_type, with_hidden_type
 from lease_envs.base.errors import LeaseError
 from lease_envs.builds.build import Build
-from lease_envs.builds.pipeline import load_or_build
+from lease_envs.builds.making import load_or_build
+from lease_envs.data.stepping import NO_ROW
+from lease_envs.dynamics.world_model import NOT_FINITE
 from lease_envs.envs.rules import Rules, State, checked_penalty
-from lease_envs.learning.devices import choose_device, hidden_type
-from lease_envs.learning.rewards.reward import Reward
-from lease_envs.learning.training import with_hidden_type
-from lease_envs.learning.world.model import NOT_FINITE
-from lease_envs.learning.world.stepping import NO_ROW
+from lease_envs.rewards.reward import Reward
 
 TensorStep = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]
 
@@ -103,10 +102,7 @@ class ModelVectorEnv(VectorEnv):
         }
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        # A checkpoint without rows is of a build that replays nothing.
-        own = {"rows": self._state.rows} | {
-            key: value.to(self.device) for key, value in state.items()
-        }
+        own = {key: value.to(self.device) for key, value in state.items()}
         self._state = State(own["states"], own["rows"], own["mixtures"])
         self._steps = own["steps"]
         self._ended = own["ended"]

@@ -19,7 +19,7 @@ from lease_envs.data.transitions import Transitions
 from lease_envs.feedback import fingerprints
 from lease_envs.feedback.csv_table import COLUMNS, Kind, Table, read_table
 from lease_envs.feedback.numbering import Clip, Numbering
-from lease_envs.feedback.pairs import (
+from lease_envs.feedback.preferences import (
     LABEL_WORDS,
     MAX_LABELS,
     RANKING,

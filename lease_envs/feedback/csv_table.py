@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from lease_envs.base.errors import LeaseError
-from lease_envs.data.readers.header import MAX_TITLE_LINES, find_header
+from lease_envs.data.readers.text_table import MAX_TITLE_LINES, find_header
 
 Kind = Literal["preferred", "rating", "success", "rank"]
 """A file's kind is the name of its column of answers."""

@@ -9,7 +9,7 @@ import numpy as np
 from lease_envs.base.files import fingerprint
 from lease_envs.data.memory import Memory
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.pairs import PAIR, SegmentPairs
+from lease_envs.feedback.preferences import PAIR, SegmentPairs
 
 LOGGED = 0
 IMAGINED = 1

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from lease_envs.base.errors import LeaseError, LeaseWarning
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback import csv_labels, preference_transformer, uni_rlhf
-from lease_envs.feedback.pairs import RATING, Preferences
+from lease_envs.feedback import csv_labels, published_labels
+from lease_envs.feedback.preferences import RATING, Preferences
 
 LabelPaths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
@@ -34,17 +34,18 @@ def label_paths(paths: LabelPaths) -> list[Path]:
 def describe_source(path: Path) -> str:
     if not path.is_dir():
         return path.name
-    if preference_transformer.is_folder(path):
+    if published_labels.is_preference_transformer(path):
         return "Preference Transformer's labellers"
-    return f"Uni-RLHF's {'scripted labels' if uni_rlhf.is_scripted(path) else 'crowd'}"
+    return f"Uni-RLHF's {'scripted labels' if published_labels.is_scripted(path) else 'crowd'}"
 
 
 def _read(path: Path, data: Transitions) -> Preferences:
     try:
         if not path.is_dir():
             return csv_labels.read_file(path, data)
-        reader = preference_transformer if preference_transformer.is_folder(path) else uni_rlhf
-        return reader.read_folder(path, data).given_on(data)
+        if published_labels.is_preference_transformer(path):
+            return published_labels.read_preference_transformer(path, data).given_on(data)
+        return published_labels.read_uni_rlhf(path, data).given_on(data)
     except OSError as error:
         raise LeaseError(
             f"Cannot read labels from {path} ({error.strerror}). Pass a CSV file, or a label "

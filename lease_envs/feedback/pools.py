@@ -8,7 +8,7 @@ import numpy as np
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.features import Feature, Features
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.pairs import SEGMENT_LENGTH
+from lease_envs.feedback.preferences import SEGMENT_LENGTH
 from lease_envs.feedback.teacher import random_starts
 
 POOL_SIZE = 1000

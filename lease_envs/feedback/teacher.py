@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.channels import Channels
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.pairs import Preferences, check_label_count
+from lease_envs.feedback.preferences import Preferences, check_label_count
 
 Teacher = Callable[[np.ndarray, np.ndarray], ArrayLike]
 """One segment's observations [L, O] and actions [L, A] to its rewards [L], or to one score.

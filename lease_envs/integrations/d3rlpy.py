@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lease_envs.base.extras import missing_extra
+from lease_envs.base.errors import missing_extra
 from lease_envs.data.loading import DatasetLike, load_with_rewards
 
 try:

@@ -8,9 +8,9 @@ from onnx import ModelProto, TensorProto, checker, helper
 
 from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.files import write_atomically
-from lease_envs.integrations.tracing import Graph, Symbol
-from lease_envs.learning.policies.policy import LARGEST_READING, Policy
-from lease_envs.learning.policies.remembering import next_state, recall, state_size, within_limits
+from lease_envs.integrations.onnx_tracing import Graph, Symbol
+from lease_envs.policies.policy import LARGEST_READING, Policy
+from lease_envs.policies.remembering import next_state, recall, state_size, within_limits
 
 PRODUCER = "lease-rl"
 OPSET = 17

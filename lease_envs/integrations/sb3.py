@@ -8,8 +8,7 @@ from gymnasium.spaces import Box, Dict, flatdim, flatten_space
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import RescaleAction
 
-from lease_envs.base.errors import LeaseError
-from lease_envs.base.extras import missing_extra
+from lease_envs.base.errors import LeaseError, missing_extra
 from lease_envs.builds.refiner import Refiner
 from lease_envs.data.observations import flatten
 from lease_envs.envs.learned_reward import LearnedReward, column_order

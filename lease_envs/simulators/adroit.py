@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lease_envs.base.extras import missing_extra
+from lease_envs.base.errors import missing_extra
 from lease_envs.tasks.table import pen_dropped
 
 try:

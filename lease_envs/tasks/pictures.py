@@ -1,20 +1,38 @@
 """Robots as flat shapes, without OpenGL: MuJoCo places the parts, a projection flattens them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import h5py
 import mujoco
 import numpy as np
 from PIL import Image, ImageDraw
 
+from lease_envs.base.errors import LeaseError
+from lease_envs.data.transitions import Transitions
 from lease_envs.tasks.simulation import make_simulator
 from lease_envs.tasks.table import Task
 
 WIDTH, HEIGHT = 480, 360
 BACKGROUND = "#f4f6f9"
 _OVERSAMPLE = 2
+
+
+ROBOT = (52, 110, 190)
+FAR_LIMB = (140, 175, 220)
+OBJECT = (214, 140, 60)
+BODY_COLOURS = {
+    "target": (110, 180, 130),  # The pose that the pen should take.
+    **dict.fromkeys(("thigh_left", "leg_left", "foot_left"), FAR_LIMB),
+}
+GROUND, MARK = "#dde2e9", "#9aa5b4"
+_GEOM = mujoco.mjtGeom
+
+Draw = Callable[[np.ndarray], np.ndarray]
+"""One observation [O] to an RGB image [height, width, 3] of bytes."""
 
 
 class Shape(NamedTuple):
@@ -40,17 +58,6 @@ def paint(shapes: list[Shape]) -> np.ndarray:
             for point in points:
                 pen.circle(point, radius, shape.colour)
     return np.array(image.reduce(_OVERSAMPLE))
-
-
-ROBOT = (52, 110, 190)
-FAR_LIMB = (140, 175, 220)
-OBJECT = (214, 140, 60)
-BODY_COLOURS = {
-    "target": (110, 180, 130),  # The pose that the pen should take.
-    **dict.fromkeys(("thigh_left", "leg_left", "foot_left"), FAR_LIMB),
-}
-GROUND, MARK = "#dde2e9", "#9aa5b4"
-_GEOM = mujoco.mjtGeom
 
 
 @dataclass(frozen=True)
@@ -184,3 +191,53 @@ class Renderer:
         radius = round(size[0] * self._scale, 1)
         yield Shape(_colour(rgb, 0.6), radius, ends)
         yield Shape(_colour(rgb), max(radius - 1, 0.5), ends)
+
+
+Frames = Callable[[slice], list[list[Shape]]]
+
+
+def robot_frames(data: Transitions, task: Task | None) -> Frames | None:
+    """What draws the robot in some rows of `data`, if the data holds enough to do so."""
+    if task is None:
+        return None
+    view = VIEWS[task.robot.name]
+    if view.placed is None:
+        renderer = Renderer(task)
+
+        def run(rows: slice) -> list[list[Shape]]:
+            observations = data.observations[rows]
+            distances = renderer.advance(observations).cumsum().tolist()
+            return [*map(renderer.runner, observations, distances)]
+
+        return run
+    states = _logged_states(data.file, ("qpos", view.placed[0]), len(data))
+    if states is not None:
+        hand = Renderer(task).hand
+        return lambda rows: [*map(hand, states[0][rows], states[1][rows])]
+    if (recover := view.recover) is None:
+        return None
+    renderer = Renderer(task)
+    return lambda rows: [renderer.hand(*recover(renderer, row)) for row in data.observations[rows]]
+
+
+def _logged_states(path: Path | None, keys: Sequence[str], steps: int) -> list[np.ndarray] | None:
+    """The simulator's states, as D4RL's HDF5 files keep them."""
+    if path is None or not h5py.is_hdf5(path):
+        return None
+    with h5py.File(path, "r") as file:
+        found = [file.get(f"infos/{key}") for key in keys]
+        whole = all(isinstance(array, h5py.Dataset) and len(array) == steps for array in found)
+        return [array[()] for array in found] if whole else None
+
+
+def draw_image(draw: Draw, observation: np.ndarray) -> Image.Image:
+    try:
+        frame = np.asarray(draw(observation.copy()))
+    except Exception as error:  # The user's function can raise anything.
+        raise LeaseError(f"The --draw function failed on an observation: {error!r}.") from error
+    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
+        raise LeaseError(
+            f"The --draw function returned {frame.dtype} of shape {frame.shape}. It must return "
+            "uint8 of shape (height, width, 3)."
+        )
+    return Image.fromarray(frame)

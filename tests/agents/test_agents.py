@@ -14,9 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import lease_envs
 from lease_agents import cql, flags, iql
-from lease_agents.checkpoints import claim_folder
 from lease_agents.data import TrainingData
-from lease_envs import LeaseError, load_policy, load_training_set
+from lease_envs import LeaseError, RunFolder, load_policy, load_training_set
 from lease_envs.builds.build import load_build
 from tests import toy
 from tests.conftest import ROOT
@@ -80,8 +79,8 @@ def test_a_run_resumed_around_the_reward_update_equals_an_unbroken_one(builds, a
 
 @both
 def test_refining_changes_nothing_until_the_update(builds, agent):
-    lease_envs.build("unrefined", toy.logs(), **toy.TINY | {"refinement": "fewer"})
-    lease_envs.build("refinable", toy.logs(), **toy.TINY)
+    lease_envs.build("unrefined", toy.logs(), **toy.PAPER | {"refinement": "fewer"})
+    lease_envs.build("refinable", toy.logs(), **toy.PAPER)
     for stop, same in ((5, True), (6, False)):
         plain = train(agent, "unrefined", stop_after=stop)
         refining = train(agent, "refinable", stop_after=stop, refine=True)
@@ -89,7 +88,7 @@ def test_refining_changes_nothing_until_the_update(builds, agent):
 
 
 def test_a_run_can_choose_another_selection_than_its_builds():
-    lease_envs.build("plain", toy.logs(), **toy.TINY | {"refinement": "fewer"})
+    lease_envs.build("plain", toy.logs(), **toy.PAPER | {"refinement": "fewer"})
     options = {"refine": True, "min_confidence": 1.0}  # No pair is this confident.
     assert train(iql, "plain", **options)["refinement"] is None
     record = train(iql, "plain", **options, refinement="fresh")["refinement"]
@@ -234,7 +233,10 @@ def test_a_run_resumes_only_as_itself(builds):
 
 
 def test_two_agents_cannot_share_a_folder(builds):
-    with claim_folder(Path("my run"), None, ""), pytest.raises(LeaseError, match="Another process"):
+    with (
+        RunFolder.claim(Path("my run"), None, ""),
+        pytest.raises(LeaseError, match="Another process"),
+    ):
         train(iql, run_folder="my run")
     assert train(iql, run_folder="my run")["step"] == 20
     with pytest.raises(LeaseError, match="--resume 'my run'"):

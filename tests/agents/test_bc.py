@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import lease_envs
-from lease_agents import bc, candidates, choice
+from lease_agents import bc
+from lease_agents.improve import candidates, selection
 from lease_envs import Chunking, LeaseError, Policy, cli, load_dataset, load_policy
-from lease_envs.builds.contestants import as_contestant
+from lease_envs.evaluation.verdict import Evidence
+from lease_envs.runs.policy_adapters import adapt_policy
 from tests import hands, toy
 
 
@@ -84,7 +86,7 @@ def test_the_clone_leaves_out_the_faults_reaches_and_is_judged_with_its_queue():
     assert (bc.weights_of(build, bc.Args()) > 0).tolist() == [n % 4 > 0 for n in range(60)]
     args = bc.Args(env_id="LEASE-reach", steps=400, hidden_units=64, eval_episodes=0)
     policy = load_policy(bc.train(args)["folder"])
-    judged = as_contestant("bc", replace(policy), build)
+    judged = adapt_policy("bc", replace(policy), build)
     places = np.float32([[9, 11], [11, 9]])
     for _ in range(50):
         in_judge = judged(places)
@@ -94,13 +96,15 @@ def test_the_clone_leaves_out_the_faults_reaches_and_is_judged_with_its_queue():
 
 
 def test_a_clone_of_people_gives_way_only_to_what_also_beats_the_logs():
-    def estimate(value, verdict="cannot tell"):
+    def estimate(value, gain_sign=0):
         bare = lease_envs.Estimate(value=value, low=0, high=0, length=1, unfamiliar=0)
-        return replace(bare, returns=np.full((1, 3, 8), value), verdict=verdict)
+        return replace(
+            bare, returns=np.full((1, 3, 8), value), evidence=Evidence(gain_sign=gain_sign)
+        )
 
-    found = {choice.CLONE: estimate(5), "bc": estimate(1), "ppo": estimate(9)}
-    assert choice.choose(found) == "bc"
-    assert choice.choose(found | {"ppo": estimate(9, "better than the logs")}) == "ppo"
+    found = {selection.CLONE: estimate(5), "bc": estimate(1), "ppo": estimate(9)}
+    assert selection.choose(found) == "bc"
+    assert selection.choose(found | {"ppo": estimate(9, gain_sign=1)}) == "ppo"
 
 
 def test_a_quicker_pace_takes_each_episodes_steps_in_turn():

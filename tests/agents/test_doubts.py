@@ -21,7 +21,7 @@ from lease_agents import acceleration, improve, iql, ppo
 from lease_envs import LeaseError, LeaseWarning, cli
 from tests import toy
 from tests.agents.test_agents import train
-from tests.builds.test_evaluation import push
+from tests.runs.test_evaluation import push
 
 pytestmark = pytest.mark.usefixtures("builds")
 

@@ -39,7 +39,7 @@ def kill_after(function, call, name):
 @pytest.mark.parametrize(
     ("function", "call", "finished"),
     [
-        ("lease_envs.learning.algorithm.fit_dynamics", 1, False),
+        ("lease_envs.algorithm.fit_dynamics", 1, False),
         ("lease_envs.builds.store.save_file", 3, False),
         ("lease_envs.builds.export.EpisodeBuffer", 20, True),
     ],

@@ -16,7 +16,7 @@ from PIL import Image
 from lease_envs import LeaseError, LeaseWarning, cli, load_dataset, load_preferences
 from lease_envs.apps.labelling.launch import prepare
 from lease_envs.data.options import ReadOptions
-from lease_envs.learning.rewards.stopping import Checks, advise, agreement
+from lease_envs.rewards.active_queries import Checks, advise, agreement
 from tests import toy
 
 ARRAYS = toy.logs()

@@ -10,8 +10,8 @@ import lease_envs
 from lease_envs import LeaseWarning, find_roles, load_dataset, load_preferences
 from lease_envs.apps.labelling.launch import prepare
 from lease_envs.apps.player.panels import panels
-from lease_envs.data.roles.layout import planar_pairs
 from lease_envs.feedback.pools import Pool, clip_length, unlike_endings
+from lease_envs.identify.pairing import planar_pairs
 from tests import plant, toy
 from tests.apps.test_labelling import answer, honest
 

@@ -9,14 +9,13 @@ import pytest
 from lease_envs import LeaseError, LeaseWarning, build, cli, evaluate, load_dataset
 from lease_envs.apps.report import clips, plots
 from lease_envs.apps.report.clips import extreme_clips
-from lease_envs.apps.report.effects import curve
 from lease_envs.apps.report.page import write_report
+from lease_envs.apps.report.plots import curve
 from lease_envs.apps.report.runs import common_unit, read_run
-from lease_envs.builds import verdicts as verdict
 from lease_envs.builds.build import load_build
 from lease_envs.builds.comparison import compare
-from lease_envs.learning.rewards.models import NetworkModel
-from lease_envs.learning.rewards.reward import Reward
+from lease_envs.rewards.reward import NetworkModel, Reward
+from lease_envs.runs import advice
 from tests import toy
 from tests.agents.test_agents import iql, train
 
@@ -117,11 +116,11 @@ def test_random_labels_open_the_report_with_a_warning(tmp_path, capsys):
 
 def test_the_models_verdict_follows_its_errors(builds):
     stored, still = load_build("toy"), np.array([1, 2, 3, 1, 3, 3] * 3)
-    assert verdict.reach(np.array([0.6, 0.7, 0.8, 0.9, 2, 0.1] * 3), still) == 4
-    found = [verdict.on_model(stored, still * share, still).level for share in (0.1, 0.9)]
-    assert "worse than guessing" in verdict.on_model(stored, still * 1.2, still).reason
+    assert advice.reach(np.array([0.6, 0.7, 0.8, 0.9, 2, 0.1] * 3), still) == 4
+    found = [advice.on_model(stored, still * share, still).level for share in (0.1, 0.9)]
+    assert "worse than guessing" in advice.on_model(stored, still * 1.2, still).reason
     stored.manifest["results"]["dynamics"]["held_out_error"] = 1e9
-    assert [*found, verdict.on_model(stored, still * 0.1, still).level] == ["good", "doubt", "bad"]
+    assert [*found, advice.on_model(stored, still * 0.1, still).level] == ["good", "doubt", "bad"]
 
 
 def test_a_curve_is_the_inputs_own_effect_and_not_its_correlation():
@@ -167,7 +166,7 @@ def test_estimates_stand_apart_from_scores_with_imagined_clips_beside_logged_one
     write_report("toy", path := Path("report.html"), folders, ["0", "action[0]"])
     page, found = path.read_text(), evaluate("toy", {"run": folders[0]})["run"]
     assert f"{found.value:,.1f} ({found.low:,.1f} to {found.high:,.1f})" in page
-    assert "They differ in their observations" in page and "in the simulator" not in page
+    assert "the build differ in their observations" in page and "in the simulator" not in page
     cases = [clip for (clip,) in played(page, "estimates")]
     assert [clip["title"] for clip in cases] == ["Typical case", "Best case", "Worst case"]
     np.testing.assert_allclose(cases[0]["values"][2], found.imagined[0].actions[:, 0], rtol=1e-6)

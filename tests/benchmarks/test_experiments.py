@@ -19,7 +19,7 @@ from benchmarks.experiments.variants import VARIANTS
 from benchmarks.records import Results
 from lease_envs import PRESETS
 from lease_envs.builds.names import build_names
-from lease_envs.learning.settings import preset_settings
+from lease_envs.settings import preset_settings
 from tests import toy
 
 JOBS = [Job("hopper-medium", "iql", "default", seed) for seed in range(3)]

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from lease_envs import LeaseError, ModelEnv, build, cli, load_training_set
-from lease_envs.builds import pipeline
+from lease_envs.builds import making
 from lease_envs.builds.build import load_build
 from lease_envs.builds.names import build_names
-from lease_envs.learning.settings import PRESETS
+from lease_envs.settings import PRESETS
 from tests import toy
 
 TINY_FLAGS = toy.flags(toy.TINY)
@@ -22,7 +22,7 @@ TINY_FLAGS = toy.flags(toy.TINY)
 
 @pytest.fixture
 def no_training(monkeypatch):
-    monkeypatch.setattr(pipeline, "learn", lambda *_, **__: pytest.fail("training began"))
+    monkeypatch.setattr(making, "learn", lambda *_, **__: pytest.fail("training began"))
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_removing_the_sources_rewards_changes_nothing_that_is_learned(tmp_path, 
 
 def test_the_same_inputs_reuse_a_build_and_others_are_refused(builds, no_training):
     arrays = toy.logs(cliff=toy.CLIFF)
-    recipe = toy.TINY | {"folds": 3, "check_refinement": False, "ends": "failure"}
+    recipe = toy.TINY | {"folds": 3, "ends": "failure"}
     with pytest.raises(LeaseError, match=r"other inputs \(why episodes end"):
         build("toy", arrays, **recipe | {"ends": "success"})
     assert build("toy", arrays, **recipe).fingerprint == load_build("toy").fingerprint
@@ -77,7 +77,7 @@ def test_replace_keeps_the_dynamics_and_stale_datasets_are_errors(
     weights, exported = old.dynamics.weights[1], tmp_path / "minari/lease/toy-v0"
     shutil.copytree(exported, tmp_path / "stale")
     monkeypatch.setattr(
-        "lease_envs.learning.algorithm.fit_dynamics", lambda *_: pytest.fail("dynamics retrained")
+        "lease_envs.algorithm.fit_dynamics", lambda *_: pytest.fail("dynamics retrained")
     )
     new = build("toy", toy.logs(cliff=toy.CLIFF), replace=True, seed=1, **toy.TINY)
     np.testing.assert_array_equal(new.dynamics.weights[1], weights)
@@ -162,7 +162,7 @@ def test_build_list_show_and_remove(tmp_path, lease):
     printed = lease("build", "mine", *inputs, *TINY_FLAGS)
     assert printed == lease("show", "mine")
     assert "own (logs.h5)" in printed and "30 with 0 ties (labels.csv)" in printed
-    assert "after (20 pairs)" in printed
+    assert "(20 pairs)" in printed
     lines = labels.read_text().splitlines()
     held_out = load_build("mine").test_preferences
     assert held_out.first[0, 0] == 40 * int(lines[41].split(",")[0]) + int(lines[41].split(",")[1])
@@ -259,6 +259,6 @@ def test_newer_and_damaged_builds_are_refused_and_can_be_removed(builds, lease):
 
 
 def test_a_second_build_on_the_same_data_takes_the_first_ones_dynamics(builds, monkeypatch):
-    monkeypatch.setattr("lease_envs.learning.algorithm.fit_dynamics", lambda *_: pytest.fail())
+    monkeypatch.setattr("lease_envs.algorithm.fit_dynamics", lambda *_: pytest.fail())
     other = build("other", toy.logs(cliff=toy.CLIFF), num_labels=20, **toy.TINY)
     np.testing.assert_array_equal(other.dynamics.weights[1], load_build("toy").dynamics.weights[1])

@@ -7,7 +7,7 @@ import pytest
 
 from lease_envs import build, episode_weights, evaluate
 from tests import toy
-from tests.builds.test_evaluation import push
+from tests.runs.test_evaluation import push
 
 SETTINGS = toy.TINY | {"folds": 3, "refinement": "fewer"}
 RUSH = push(4, 2.5)

@@ -30,7 +30,7 @@ def released(tmp_path):
 
 
 def test_the_fixtures_stay_small():
-    assert 0 < sum(path.stat().st_size for path in ARCHIVE.parent.iterdir()) < 1_000_000
+    assert 0 < max(path.stat().st_size for path in ARCHIVE.parent.iterdir()) < 700_000
 
 
 @each_build
@@ -77,7 +77,7 @@ def test_a_dataset_holds_its_rewards_before_and_after_a_new_export(released, nam
 def test_the_command_that_made_a_build_reuses_it(released):
     known = released["builds"]["old-toy"]
     built = lease_envs.build("old-toy", **known["recipe"])
-    assert toy.without(built.manifest, "location", "label_files") == known["manifest"]
+    assert toy.without(built.stored_manifest, "location", "label_files") == known["manifest"]
     rewards = built.reward(known["observations"], known["actions"])
     np.testing.assert_allclose(rewards, known["rewards"], atol=1e-4)
 

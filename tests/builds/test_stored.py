@@ -121,7 +121,7 @@ def test_an_update_adds_labels_once_and_keeps_the_dynamics(tmp_path, monkeypatch
     arrays, labels = toy.logs(10), tmp_path / "labels.csv"
     old = build("grow", arrays, toy.write_labels(labels, arrays, 15), test_labels=5, **QUICK)
     held_out, train = old.test_preferences, old.preferences
-    monkeypatch.setattr("lease_envs.learning.algorithm.fit_dynamics", lambda *_: pytest.fail())
+    monkeypatch.setattr("lease_envs.algorithm.fit_dynamics", lambda *_: pytest.fail())
     for count in (20, 30, 30):
         toy.write_labels(labels, arrays, count)
         cli.main(["build", "grow", "--update", "--labels", "labels.csv"])

@@ -15,8 +15,9 @@ import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
 
-from lease_agents import candidates, choice, contest, flags, improve, ppo, rebrac
+from lease_agents import flags, improve, ppo, rebrac
 from lease_agents.data import Batch
+from lease_agents.improve import candidates, selection
 from lease_envs import (
     Estimate,
     LeaseError,
@@ -27,6 +28,7 @@ from lease_envs import (
     load_policy,
 )
 from lease_envs.envs.rules import Rules
+from lease_envs.evaluation.verdict import Evidence
 from tests import toy
 from tests.agents.test_agents import weights
 from tests.agents.test_losses import BATCH, PLAIN, make_linear
@@ -223,7 +225,8 @@ def test_an_agent_goes_beyond_the_clone(agent):
 
 @both
 def test_a_resumed_run_equals_an_unbroken_one(agent):
-    args = agent.Args(**SIZES[agent], steps={ppo: 8, rebrac: 110}[agent], refine=True)
+    sizes = SIZES[agent] | {"env_id": "LEASE-toy-paper", "steps": {ppo: 8, rebrac: 110}[agent]}
+    args = agent.Args(**sizes, refine=True)
     whole, part = agent.train(args), agent.train(replace(args, stop_after=args.steps // 2))
     resumed = agent.train(flags.parse(agent.AGENT, agent.PRESETS, ["--resume", part["folder"]]))
     assert torch.equal(weights(whole), weights(resumed)) and whole["refinement"]["pairs_kept"]
@@ -240,7 +243,7 @@ def test_without_evidence_the_clone_is_kept():
             high=0,
             length=9,
             unfamiliar=0,
-            reason="" if trusted else "Wild.",
+            evidence=Evidence(estimate_problem="" if trusted else "Wild."),
             returns=returns[None],
         )
 
@@ -251,10 +254,10 @@ def test_without_evidence_the_clone_is_kept():
         "wild": estimate(99, trusted=False),
     }
     assert found["in one member"].lead(found[improve.CLONE]) == pytest.approx(10 - 1.28 * 10)
-    assert choice.choose(found) == improve.CLONE
+    assert selection.choose(found) == improve.CLONE
     found |= {"first": estimate([[9], [3]]), "a little more": estimate(7)}
-    assert choice.choose(found) == "first"  # 7 - 6 is less than 1.28 * 3
-    assert choice.choose(found | {"clearly more": estimate(10), "less": estimate(8)}) == (
+    assert selection.choose(found) == "first"  # 7 - 6 is less than 1.28 * 3
+    assert selection.choose(found | {"clearly more": estimate(10), "less": estimate(8)}) == (
         "clearly more"
     )
 
@@ -281,9 +284,9 @@ def test_improve_resumes_and_chooses_without_true_rewards(monkeypatch, capsys):
         )
     )
     listed = [candidates.Candidate("tiny", "ppo", 15, small)]
-    monkeypatch.setattr(contest, "first_lap", lambda _: listed)
-    monkeypatch.setattr(contest, "candidates", lambda *_, ends: iter(listed))
-    monkeypatch.setattr("lease_envs.learning.judging.judge.RISK", 0.02)  # So few steps gain little.
+    monkeypatch.setattr(selection, "first_lap", lambda _: listed)
+    monkeypatch.setattr(selection, "candidates", lambda *_, ends: iter(listed))
+    monkeypatch.setattr("lease_envs.evaluation.judge.RISK", 0.02)  # So few steps gain little.
     (load_build("toy").folder / "true_rewards.safetensors").unlink()
     first = improve.train(improve.Args(env_id="LEASE-toy", minutes=1e-4, run_folder="run"))
     assert first["chosen"] == improve.CLONE and "the clone is kept" in capsys.readouterr().out

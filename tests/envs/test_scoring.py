@@ -44,7 +44,7 @@ def keyed():
         both = episode["observations"]
         episode["observations"] = {"up": both[:, 1:], "side": both[:, :1]}
     return build(
-        "keyed", toy.write_minari("keyed-v0", episodes, Keyed.observation_space), **toy.TINY
+        "keyed", toy.write_minari("keyed-v0", episodes, Keyed.observation_space), **toy.PAPER
     )
 
 

@@ -18,11 +18,11 @@ from lease_envs import (
     load_preferences,
 )
 from lease_envs.base.arrays import sigmoid
-from lease_envs.feedback.pairs import RANKING, SUCCESS
 from lease_envs.feedback.pools import Pool
-from lease_envs.learning.rewards import likelihoods, posterior
-from lease_envs.learning.rewards.active import ActiveSampler
-from lease_envs.learning.rewards.reward import Reward
+from lease_envs.feedback.preferences import RANKING, SUCCESS
+from lease_envs.rewards import likelihoods, posterior
+from lease_envs.rewards.active_queries import ActiveSampler
+from lease_envs.rewards.reward import Reward
 from tests import toy
 
 DATA = load_dataset(toy.logs())
@@ -176,7 +176,7 @@ def test_the_gradient_with_every_kind_matches_finite_differences():
     ]
     graded = [(term, 0.02 * rng.normal(size=(8, 6))) for term in terms]
     pairs = 0.05 * rng.normal(size=(3, 6)), np.array([0, 1, 1.0]), np.ones(3)
-    density = posterior.Density(*pairs, groups, graded, np.array([np.nan, 0.1, np.nan]))
+    density = posterior.Density(*pairs, groups, graded)
     x, nudges = rng.normal(size=(1, density.size)), 1e-6 * np.eye(density.size)
     numeric = (density.value(x + nudges) - density.value(x - nudges)) / 2e-6
     np.testing.assert_allclose(density.gradient(x)[0], numeric, atol=1e-5)
@@ -244,7 +244,7 @@ def test_a_build_refines_validates_and_stores_several_files(model, capsys):
         | SMALL
         | {"model": model, "folds": 3, "min_confidence": 0.6, "max_uncertainty": 0.3}
     )
-    built = build("mixed", DATA, files, test_labels=4, check_refinement=False, **settings)
+    built = build("mixed", DATA, files, test_labels=4, **settings)
     results = built.manifest["results"]
     assert built.preferences == load_preferences(files, DATA)[:-4]
     assert results["refinement"]["pairs_kept"] > 20

@@ -6,7 +6,7 @@ from numpy.random import default_rng
 
 from lease_envs import LeaseError, fit_reward, load_dataset
 from lease_envs.feedback.teacher import random_starts, scripted_preferences
-from lease_envs.learning.rewards.active import active_preferences, information_gain
+from lease_envs.rewards.active_queries import active_preferences, information_gain
 from tests import toy
 
 ARRAYS = toy.logs()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from lease_envs import LeaseError, load_dataset, load_preferences
-from lease_envs.feedback.d4rl_labels import indexed_rows
+from lease_envs.feedback.published_labels import indexed_rows
 from tests.conftest import DOOR_CROWD
 
 

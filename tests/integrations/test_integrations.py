@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from stable_baselines3 import PPO, SAC
 
-from lease_envs import LearnedReward, LeaseError, Refiner, make_simulator
+from lease_envs import LearnedReward, LeaseError, Refiner, build, make_simulator
 from lease_envs.builds.build import load_build
 from lease_envs.integrations.d3rlpy import to_d3rlpy
 from lease_envs.integrations.sb3 import ModelVecEnv, RefineCallback
@@ -84,13 +84,13 @@ def test_the_vec_env_reports_the_true_last_observation_in_every_episode():
     assert infos[1]["reward_uncertainty"] > 0
 
 
-@pytest.mark.parametrize("name", ["toy-paper", "hop"])
+@pytest.mark.parametrize("name", ["toy-paper", "hop-paper"])
 def test_the_callback_refines_once_and_relabels_the_replay_buffer(name):
-    env = (
-        LearnedReward(make_simulator("hopper-medium"), name)
-        if name == "hop"
-        else ModelVecEnv(name, 4)
-    )
+    if name == "hop-paper":
+        build(name, task="hopper-medium-expert", bundled_steps=3000, **toy.PAPER)
+        env = LearnedReward(make_simulator("hopper-medium"), name)
+    else:
+        env = ModelVecEnv(name, 4)
     learner = SAC(
         "MlpPolicy", env, buffer_size=1000, batch_size=8, policy_kwargs={"net_arch": [8]}, seed=0
     )

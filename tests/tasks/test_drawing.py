@@ -6,8 +6,7 @@ import pytest
 from gymnasium.wrappers import RecordVideo
 
 from lease_envs import LeaseError, ModelEnv, load_dataset
-from lease_envs.tasks.clips import robot_frames
-from lease_envs.tasks.pictures import HEIGHT, WIDTH, Renderer, paint
+from lease_envs.tasks.pictures import HEIGHT, WIDTH, Renderer, paint, robot_frames
 from lease_envs.tasks.table import TASKS
 
 

@@ -10,9 +10,14 @@ import numpy as np
 from lease_envs.apps.labelling.questions import Questions, Subject, clips_of, subject_of
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.csv_labels import Rating, Row, to_preferences
-from lease_envs.feedback.pairs import Preferences
-from lease_envs.learning.rewards.active import ActiveSampler, PoolPosterior
-from lease_envs.learning.rewards.stopping import MIN_LABELS, advise, agreement
+from lease_envs.feedback.preferences import Preferences
+from lease_envs.rewards.active_queries import (
+    MIN_LABELS,
+    ActiveSampler,
+    PoolPosterior,
+    advise,
+    agreement,
+)
 
 
 class LabelCollector:

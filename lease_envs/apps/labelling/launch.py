@@ -10,39 +10,39 @@ from typing import Any
 
 import numpy as np
 
-from lease_envs.apps.labelling.check_desk import CheckDesk
 from lease_envs.apps.labelling.collector import LabelCollector
-from lease_envs.apps.labelling.ending_desk import EndingDesk
-from lease_envs.apps.labelling.episodes import episodes_named, episodes_with_video
-from lease_envs.apps.labelling.label_desk import LabelDesk
+from lease_envs.apps.labelling.question_sources import CheckDesk, EndingDesk, LabelDesk
 from lease_envs.apps.labelling.questions import MODES
 from lease_envs.apps.labelling.server import create_app
 from lease_envs.apps.player.viewer import Viewer
+from lease_envs.base.console import progress
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint
 from lease_envs.base.options import check_choice, flag
 from lease_envs.builds.build import Build, find_build, load_build
-from lease_envs.builds.checks import read_check
 from lease_envs.builds.inputs import choose_task_and_source, load_data
-from lease_envs.builds.main_inputs import main_inputs
 from lease_envs.builds.names import build_folder
+from lease_envs.builds.summary import main_inputs
 from lease_envs.data.loading import DatasetLike
 from lease_envs.data.options import ReadOptions
-from lease_envs.data.roles.finding import find_roles
 from lease_envs.data.transitions import Transitions
+from lease_envs.evaluation.blind_check import read_check
 from lease_envs.feedback.loading import endings_path
 from lease_envs.feedback.pools import MAX_SEGMENT_LENGTH, Pool, clip_length, unlike_endings
-from lease_envs.learning.ranking.ranking import MIN_EPISODES
-from lease_envs.learning.ranking.sampler import RankingSampler
-from lease_envs.learning.ranking.watching import watched
-from lease_envs.learning.rewards.active import ActiveSampler
-from lease_envs.learning.rewards.endings import stated_ending
-from lease_envs.learning.settings import Settings
-from lease_envs.tasks.clips import Draw
+from lease_envs.identify.roles import find_roles
+from lease_envs.rewards.active_queries import ActiveSampler
+from lease_envs.rewards.endings import stated_ending
+from lease_envs.rewards.ranking.camera import watched
+from lease_envs.rewards.ranking.episodes import MIN_EPISODES
+from lease_envs.rewards.ranking.scoring import RankingSampler
+from lease_envs.settings import Settings
+from lease_envs.tasks.pictures import Draw
 from lease_envs.tasks.table import TASKS, Task
 
 FEW_EPISODES = 0.5
 """The page says so if clips fit in less than this share of the episodes."""
+
+_PROBED = 8
 
 
 @dataclass(frozen=True)
@@ -228,7 +228,7 @@ def prepare_check(
     seed: int | None = None,
 ) -> Page:
     """The blind check of a run's policy, on the build `name`."""
-    from lease_envs.builds.checking import open_check  # Only a check needs torch.
+    from lease_envs.runs.evaluation import open_check  # Only a check needs torch.
 
     if (seed or 0) < 0:
         raise LeaseError("Pass a --seed of 0 or more.")
@@ -249,3 +249,33 @@ def prepare_check(
         command = ["lease", "evaluate", name, str(run)]
     tally = read_check(path).tally
     return Page(app, path, shlex.join(command), (str(tally),) * tally.finished)
+
+
+def episodes_named(data: Transitions, names: Sequence[str]) -> np.ndarray:
+    """By the logs' own numbers or names."""
+    known = data.episode_names.astype(str)
+    if unknown := [name for name in names if name not in known]:
+        raise LeaseError(
+            f"The logs have no episode {unknown[0]!r}. Pass --episodes as they number them, from "
+            f"{known[0]} to {known[-1]}."
+        )
+    return np.isin(known, names)
+
+
+def episodes_with_video(data: Transitions, camera: str, length: int) -> np.ndarray | None:
+    """For logs whose videos are partly downloaded. None if all have one, or none that could serve.
+
+    All episodes are tried only if one of a few lacks its video.
+    """
+
+    def has_video(row: int) -> bool:
+        try:
+            return len(data.frames(camera, row)) > 0
+        except (LeaseError, OSError):
+            return False
+
+    starts = data.episode_starts
+    if all(map(has_video, starts[:: max(len(starts) // _PROBED, 1)])):
+        return None
+    found = np.array([has_video(row) for row in progress(starts, "Finding videos", "episode")])
+    return found if (data.episode_lengths[found] > length).any() else None

@@ -5,17 +5,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lease_envs.apps.labelling.desk import PAIRS, RATINGS, Form
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.csv_labels import Clip, Pair, Rating, Row, parse_rating, parse_row
 from lease_envs.feedback.csv_table import COLUMNS
 from lease_envs.feedback.label_file import LabelFile, RatingFile
-from lease_envs.learning.rewards.active import ActiveSampler, PoolPosterior
-from lease_envs.learning.rewards.stopping import Checks
+from lease_envs.rewards.active_queries import ActiveSampler, Checks, PoolPosterior
 
 Subject = Pair | Clip
 Taken = set[frozenset[int]]
@@ -26,6 +24,21 @@ CHECK_EVERY = 3
 RECENT_CHECKS = 20
 STARS = (1, 2, 3, 4, 5)
 _RIVALS = 50
+
+
+class Form(NamedTuple):
+    mode: str
+    """Which heading and buttons the page shows."""
+    asks: str
+    """With `answers`, the keys under which a request holds the subject and what was said of it."""
+    answers: str
+
+
+PAIRS = Form("pairs", "pair", "preferred")
+
+RATINGS = Form("ratings", "clip", "rating")
+
+ENDINGS = Form("endings", "ending", "success")
 
 
 def _is_random(number: int) -> bool:

@@ -7,10 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from lease_envs.apps.labelling.desk import Cells, Desk
+from lease_envs.apps.labelling.question_sources import Cells, Desk
 from lease_envs.apps.player.viewer import STATIC
-from lease_envs.base.errors import LeaseError
-from lease_envs.base.extras import missing_extra
+from lease_envs.base.errors import LeaseError, missing_extra
 
 try:
     import flask

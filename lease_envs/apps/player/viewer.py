@@ -11,13 +11,12 @@ from typing import NotRequired, TypedDict
 import numpy as np
 from PIL import Image
 
-from lease_envs.apps.player.channels import channels
-from lease_envs.apps.player.panels import USUAL_PANELS, panels
+from lease_envs.apps.player.panels import USUAL_PANELS, channels, panels
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.options import check_choice
 from lease_envs.data.transitions import Transitions
 from lease_envs.tasks import pictures
-from lease_envs.tasks.clips import Draw, Frames, draw_image, robot_frames
+from lease_envs.tasks.pictures import Draw, Frames, draw_image, robot_frames
 from lease_envs.tasks.table import Task
 
 STATIC = Path(__file__).with_name("static")
@@ -30,7 +29,7 @@ _DECODED_AT_ONCE = 100
 NOT_THE_PICTURE = "The reward sees only the logged channels, not the picture."
 
 
-class Clip(TypedDict):
+class Playback(TypedDict):
     title: str
     place: str
     length: int
@@ -113,11 +112,11 @@ class Viewer:
             "canvas": [pictures.WIDTH, pictures.HEIGHT, pictures.BACKGROUND],
         }
 
-    def plots(self, title: str, start: int, length: int) -> Clip:
+    def plots(self, title: str, start: int, length: int) -> Playback:
         values = self.data.inputs(start + _spread(length, MAX_POINTS)).T.tolist()
-        return Clip(title=title, place=place(self.data, start), length=length, values=values)
+        return Playback(title=title, place=place(self.data, start), length=length, values=values)
 
-    def clip(self, title: str, start: int, length: int, camera: str | None = None) -> Clip:
+    def clip(self, title: str, start: int, length: int, camera: str | None = None) -> Playback:
         """A picture that fails leaves the plots, and its reason."""
         clip = self.plots(title, start, length)
         camera = camera or self.camera
@@ -140,7 +139,7 @@ class Viewer:
             clip["missing"] = str(error)
         return clip
 
-    def unlogged(self, title: str, steps: np.ndarray) -> Clip:
+    def unlogged(self, title: str, steps: np.ndarray) -> Playback:
         """Of readings and actions side by side [L, O + A], with no place and no camera."""
         readings, actions = np.split(steps, [self.data.observations.shape[1]], axis=1)
         last = np.arange(len(steps)) == len(steps) - 1

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lease_envs.apps.player.viewer import Clip, Viewer
+from lease_envs.apps.player.viewer import Playback, Viewer
 from lease_envs.builds.build import Build
-from lease_envs.builds.verdicts import suspects_count
+from lease_envs.builds.summary import suspects_count
 from lease_envs.feedback.pools import MAX_SEGMENT_LENGTH
 from lease_envs.feedback.teacher import random_starts
 
@@ -26,7 +26,7 @@ class Reel:
         self._plotted = {column for panel in shown for column in panel.columns}
         self._room = PICTURE_BYTES
 
-    def trimmed(self, clip: Clip) -> Clip:
+    def trimmed(self, clip: Playback) -> Playback:
         clip["values"] = [
             [float(f"{value:.8g}") for value in values] if column in self._plotted else []
             for column, values in enumerate(clip["values"])
@@ -34,7 +34,7 @@ class Reel:
         self._room -= len(json.dumps(clip))
         return clip
 
-    def clip(self, title: str, start: int, length: int) -> Clip:
+    def clip(self, title: str, start: int, length: int) -> Playback:
         if self._room > 0 or not self.viewer.has_pictures:
             return self.trimmed(self.viewer.clip(title, start, length))
         clip = self.viewer.plots(title, start, length)
@@ -61,8 +61,8 @@ def extreme_clips(build: Build) -> dict[str, list[slice]]:
     return clips
 
 
-def extremes(build: Build, reel: Reel) -> list[list[Clip]]:
-    def shown(word: str, rows: slice) -> Clip:
+def extremes(build: Build, reel: Reel) -> list[list[Playback]]:
+    def shown(word: str, rows: slice) -> Playback:
         title = f"{word}: {build.reward.of(build.states.inputs(rows)).mean():.2f} a step"
         return reel.clip(title, rows.start, rows.stop - rows.start)
 
@@ -73,7 +73,7 @@ def extremes(build: Build, reel: Reel) -> list[list[Clip]]:
 class Doubted:
     where: str
     said: str
-    clips: list[Clip]
+    clips: list[Playback]
 
 
 def suspects(build: Build, reel: Reel) -> list[Doubted]:

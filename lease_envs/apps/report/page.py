@@ -1,22 +1,18 @@
-"""Gather a build's verdicts, plots and clips into one self-contained HTML file."""
+"""Gather a build's advice, plots and clips into one self-contained HTML file."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from lease_envs.apps.player.viewer import Viewer
 from lease_envs.apps.report.clips import PICTURE_WIDTH, Reel, extremes, suspects
-from lease_envs.apps.report.effects import curve
-from lease_envs.apps.report.responses import responses
-from lease_envs.apps.report.runs import common_unit, read_run
-from lease_envs.base.errors import LeaseError
-from lease_envs.base.extras import missing_extra
+from lease_envs.apps.report.runs import common_unit, judge, read_run
+from lease_envs.base.errors import LeaseError, missing_extra
 from lease_envs.base.files import write_atomically
 from lease_envs.builds.build import Build, load_build
 from lease_envs.builds.comparison import compare
-from lease_envs.builds.main_inputs import main_features, main_inputs
-from lease_envs.builds.summary import facts
-from lease_envs.builds.verdicts import Verdict, next_step, on_model, on_reward, suspects_count
-from lease_envs.learning.judging.estimates import shown_titles
+from lease_envs.builds.summary import facts, main_features, main_inputs, suspects_count
+from lease_envs.evaluation.measures import shown_titles
+from lease_envs.runs.advice import Advice, next_step, on_model, on_reward, on_runs
 
 try:
     import matplotlib
@@ -55,7 +51,7 @@ def _title(build: Build, reel: Reel, column: int) -> str:
 def _effects(build: Build, reel: Reel) -> list[tuple[str, float, str]]:
     """Each main input's title, share and plot."""
     shares = main_features(build)
-    curves = [curve(build.reward, build.states, column) for column in shares]
+    curves = [plots.curve(build.reward, build.states, column) for column in shares]
     choices = ", ".join(f"{i} is {name}" for i, name in enumerate(build.data.action_names))
     titles = [
         f"The action ({choices})" if found.choices else _title(build, reel, column)
@@ -86,8 +82,8 @@ def write_report(
     chosen_channels: Sequence[str] = (),
     against: str | None = None,
     camera: str | None = None,
-) -> list[Verdict]:
-    """Returns the verdicts with which the report opens."""
+) -> list[Advice]:
+    """Returns the advice with which the report opens."""
     _check_output(path)
     build = load_build(name)
     runs = [read_run(folder, build) for folder in dict.fromkeys(run_folders)]
@@ -105,7 +101,7 @@ def write_report(
     errors = build.world.errors_by_horizon(build.states, build.held_out_rows)
     reward = on_reward(build)
     model = on_model(build, *errors)
-    verdicts = [reward, model, next_step(build, reward, model)]
+    advice = [reward, model, next_step(build, reward, model)]
     seconds = build.data.rate and 1 / build.data.rate
     with matplotlib.rc_context(plots.STYLE):
         drawn = {
@@ -117,31 +113,29 @@ def write_report(
         effects = _effects(build, reel)
         stepped = [
             (caption, plots.address(plots.step_response(changes, seconds)))
-            for caption, changes in responses(build)
+            for caption, changes in plots.responses(build)
         ]
         against_true = _against_true(build)
 
     best_and_worst = extremes(build, reel)
     judged = None
     if runs:
-        from lease_envs.apps.report.estimates import judge  # Only this part needs torch.
-        from lease_envs.builds.decision import decide
-
         judged = judge(build, runs, reel)
-        decision = decide(build, judged[1])
-        advice = [] if decision.command else [next_step(build, reward, model, trained=True)]
-        verdicts = [decision, *advice, reward, model]
+        decision = on_runs(build, judged[1])
+        steps = [] if decision.command else [next_step(build, reward, model, trained=True)]
+        advice = [decision, *steps, reward, model]
 
     page = render(
-        Path(__file__).with_name("template.html"),
+        "report.html",
         name=name,
-        verdicts=verdicts,
+        advice=advice,
         comparison=comparison,
         facts=list(facts(build)),
         effects=effects,
         extremes=best_and_worst,
         suspects=suspects(build, reel),
         listed=build.manifest["results"].get("suspected_mistakes"),
+        suspects_truncated=build.manifest["results"].get("suspects_truncated"),
         against_true=against_true,
         figures=figures,
         runs=runs,
@@ -154,4 +148,4 @@ def write_report(
         shown_titles=shown_titles,
     )
     write_atomically(path, page)
-    return verdicts
+    return advice

@@ -1,19 +1,31 @@
-"""The report's plots, each small enough for a phone. They hold no user's text: names stand beside
-them in the page, where the browser finds a font for any script."""
+"""What the reward cares about: its curve against each of its main inputs."""
 
 import base64
 import io
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from lease_envs.apps.report.effects import Curve
 from lease_envs.apps.report.runs import Run, Unit
+from lease_envs.base.text import with_unit
 from lease_envs.builds.build import Build
-from lease_envs.learning.refinement import PseudoLabels, select
-from lease_envs.learning.rewards.reward import Reward
+from lease_envs.data.features import Features
+from lease_envs.data.transitions import Transitions
+from lease_envs.dynamics.step_responses import step_responses
+from lease_envs.feedback.pools import clip_length
+from lease_envs.rewards.refinement import PseudoLabels, select
+from lease_envs.rewards.reward import Reward
+
+POINTS = 25
+ROWS = 200
+
+ROBOT_STEPS = 10
+"""With its actions held, a robot soon does what no log shows."""
+MAX_PLOTS = 9
+"""Beyond that, each actuator shows only the channel that it moves most."""
 
 BLUE, ORANGE, GREY = "#2b62b0", "#d6801f", "#9aa5b4"
 COLOURS = (BLUE, ORANGE, "#2f9467", "#b5446e", "#7a5fc0", "#8a6a3f", "#2aa0b5", "#5b6878")
@@ -26,6 +38,69 @@ STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "svg.hashsalt": "lease",
 }
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The change in the reward when one input is set to each of `values` in logged steps."""
+
+    values: np.ndarray
+    mean: np.ndarray
+    spread: np.ndarray
+    """The standard deviation over the reward's members."""
+    choices: bool
+    """Whether `values` number the discrete actions."""
+
+
+def curve(reward: Reward, data: Transitions, column: int) -> Curve:
+    """All other inputs keep their logged values, so one that is merely correlated stays flat."""
+    features = reward.features or Features.plain(data.channels)
+    inputs = features(data.inputs(data.spread_rows(ROWS)))
+    actions = [place for place, feature in enumerate(features.listed) if feature.kind == "action"]
+    choices = data.discrete and column in actions
+    logged = features(data.inputs(data.spread_rows(10_000)))[:, column]
+    if choices:
+        values = np.arange(data.actions.shape[1])
+    elif len(values := np.unique(logged)) > POINTS:
+        values = np.linspace(np.quantile(logged, 0.01), np.quantile(logged, 0.99), POINTS)
+    usual = reward.model.members(inputs).mean(axis=1)
+    changes = []
+    for value in values:
+        if choices:
+            inputs[:, actions] = values == value
+        else:
+            inputs[:, column] = value
+        changes.append(reward.scale * (reward.model.members(inputs).mean(axis=1) - usual))
+    return Curve(values, np.mean(changes, axis=1), np.std(changes, axis=1, ddof=1), choices)
+
+
+class Drawn(NamedTuple):
+    caption: str
+    changes: np.ndarray
+    """[starts, steps + 1]"""
+
+
+def responses(build: Build) -> Iterator[Drawn]:
+    """Those of the loops' measurements, or else of the channel that each actuator moves most."""
+    channels = build.channels
+    data = build.states
+    steps = ROBOT_STEPS
+    if channels.setpoints or channels.memory:
+        steps = max(clip_length(data), 2 * (channels.memory or 0))
+    loops = [place for place, c in enumerate(channels.measured) if c in channels.setpoints]
+    deviations = data.observation_moments[1][channels.measured]
+    for action, size, changes in step_responses(build.world, data, steps):
+        effects = abs(np.median(changes, axis=0)).mean(axis=0) / deviations
+        places = loops or [*range(len(effects))]
+        if not loops or len(loops) * len(channels.actions) > MAX_PLOTS:
+            places = [max(places, key=effects.__getitem__)]
+        actuator = channels.actions[action]
+        cause = f"{actuator.name} is chosen in place of {channels.actions[0].name}"
+        if size is not None:
+            cause = f"{actuator.name} steps up by {with_unit(f'{size:.3g}', actuator.unit)}"
+        for place in places:
+            reading = channels.readings[channels.measured[place]]
+            yield Drawn(f"{reading.name} after {cause}", changes[..., place])
 
 
 def _figure(height: float = 2.9) -> tuple[Figure, Any]:

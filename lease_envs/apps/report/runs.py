@@ -1,18 +1,22 @@
 """What the report says of a training run, from its folder."""
 
-import json
-import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from pydantic import BaseModel
 
+from lease_envs.apps.player.viewer import Playback
+from lease_envs.apps.report.clips import Reel
 from lease_envs.base.errors import LeaseError
 from lease_envs.builds.build import Build
 from lease_envs.builds.names import env_id
 from lease_envs.builds.training_set import load_training_set
+from lease_envs.evaluation.estimates import Estimate, Estimates, ExampleRollout
+from lease_envs.runs.folder import RunFolder
+from lease_envs.runs.policy_adapters import adapt_policy
 
 Unit = Literal["score", "return"]
 
@@ -73,18 +77,15 @@ class Run:
 
 
 def _read(folder: Path) -> _Record:
+    """A run that has not written its result yet is described by its checkpoint."""
+    run = RunFolder(folder)
+    stored = run.read_result() or (run.read_checkpoint() if run.has_checkpoint else None)
     try:
-        if (folder / "result.json").exists() or not (folder / "checkpoint.pt").exists():
-            return _Record.model_validate(json.loads((folder / "result.json").read_bytes()))
-        import torch
-
-        # weights_only unpickles through an allow-list of tensors and plain values.
-        state = torch.load(folder / "checkpoint.pt", map_location="cpu", weights_only=True)
-        return _Record.model_validate(state)
-    except (OSError, ValueError, EOFError, RuntimeError, LookupError, pickle.PickleError) as error:
+        return _Record.model_validate(stored)
+    except ValueError as error:
+        cause = "it has no valid result.json"
         raise LeaseError(
-            f"Cannot read a result from {folder} ({str(error).partition(chr(10))[0]}). Pass the "
-            "folder that a run printed."
+            f"Cannot read a result from {folder}: {cause}. Pass the folder that a run printed."
         ) from error
 
 
@@ -138,3 +139,55 @@ def common_unit(runs: Sequence[Run]) -> Unit:
     """Every evaluation has a return, and only some have a normalised score."""
     points = [point for run in runs for point in (*run.evaluations, run.final) if point]
     return "score" if all("score" in point for point in points) else "return"
+
+
+@dataclass(frozen=True)
+class Judged:
+    run: Run
+    estimate: Estimate | None
+    problem: str = ""
+    """Why there is no estimate."""
+    episodes: list[list[Playback]] = field(default_factory=list)
+
+
+def against_logged(build: Build, reel: Reel, episode: ExampleRollout) -> list[Playback]:
+    """An imagined episode, and the logged one that began in the same state: in the same plots,
+    or side by side where a robot can be drawn."""
+    start = int(build.states.episode_starts[episode.logged_episode])
+    steps = np.hstack([episode.observations, episode.actions])
+    imagined = reel.trimmed(reel.viewer.unlogged(f"{episode.case.capitalize()} case", steps))
+    if "shapes" in imagined:
+        imagined["place"] = "the policy, imagined"
+        return [imagined, reel.clip("Logged", start, episode.logged_length)]
+    logged = reel.trimmed(reel.viewer.plots("", start, episode.logged_length))
+    imagined["place"] = logged["place"]
+    imagined["rival"] = logged["values"]
+    imagined["rivalLength"] = logged["length"]
+    return [imagined]
+
+
+def judge(build: Build, runs: Sequence[Run], reel: Reel) -> tuple[list[Judged], Estimates | None]:
+    """Each run under this build's reward, whatever it was trained on. Also the baselines."""
+    from lease_envs.runs.evaluation import evaluate  # A report without runs needs no torch.
+
+    folders = {}
+    problems = {}
+    found = None
+    for run in runs:
+        try:
+            adapt_policy(str(run.folder), run.folder, build)  # It refuses other channels.
+            folders[str(run.folder)] = run.folder
+        except LeaseError as error:
+            problems[str(run.folder)] = str(error)
+    try:
+        found = evaluate(build, folders) if folders else None
+    except (LeaseError, OSError) as error:
+        problems |= dict.fromkeys(folders, str(error))
+    judged = []
+    for run in runs:
+        if found is None or (estimate := found.get(str(run.folder))) is None:
+            judged.append(Judged(run, None, problems[str(run.folder)]))
+        else:
+            episodes = [against_logged(build, reel, episode) for episode in estimate.imagined]
+            judged.append(Judged(run, estimate, episodes=episodes))
+    return judged, found

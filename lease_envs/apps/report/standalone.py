@@ -24,15 +24,15 @@ def _script() -> str:
     return "\n".join(line for line in lines if not line.startswith("import "))
 
 
-def render(template: Path, **values: object) -> bytes:
+def render(template: str, **values: object) -> bytes:
     """`template` extends standalone.html, which needs the viewer's `setup` among `values`."""
     pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([template.parent, _HERE]),
+        loader=jinja2.FileSystemLoader(_HERE),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
     script = _script()
-    page = pages.get_template(template.name).render(
+    page = pages.get_template(template).render(
         **values,
         style=_style(),
         script=script,

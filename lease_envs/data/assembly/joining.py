@@ -6,10 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from lease_envs.base.errors import LeaseError
+from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.text import listing
+from lease_envs.data.assembly.actions import within_limits
 from lease_envs.data.readers.video import by_part
 from lease_envs.data.transitions import Numbering, Transitions
+
+OLD = "the build's logs"
+NEW = "the new logs"
 
 
 def matched(parts: Mapping[str, Transitions]) -> list[Transitions]:
@@ -86,3 +90,49 @@ def _frames(parts: Sequence[Transitions], camera: str, part: int, rows: np.ndarr
     if camera not in parts[part].cameras:
         raise LeaseError(f"This episode's file has no camera {camera!r}.")
     return parts[part].frames(camera, rows)
+
+
+def extended(old: Transitions, new: Transitions, *, fixed_limits: bool) -> Transitions:
+    """`old`, whose rows and episode names stay, and then the steps of `new` that it lacks."""
+    if not (fresh := _fresh_rows(old, new)).any():
+        return old
+    if not fresh.all():
+        warn(f"{(~fresh).sum():,} of the new steps are in the build already, and are left out.")
+        new = replace(new.only(fresh), numbering=_numbering_of(new, fresh))
+    if fixed_limits and not old.discrete:
+        new = within_limits(new, old.action_low, old.action_high)
+    both = join({OLD: old, NEW: new})
+    assert both.numbering is not None
+    names = np.concatenate([old.episode_names, _free_names(old.episode_names, new.episode_names)])
+    return replace(both, numbering=Numbering(names, both.numbering.first_steps), format=old.format)
+
+
+def _fresh_rows(old: Transitions, new: Transitions) -> np.ndarray:
+    """A later export often begins with the earlier one, or repeats its episodes."""
+    known: dict[bytes, list[slice]] = {}
+    for rows in map(slice, old.episode_starts, old.episode_ends):
+        known.setdefault(old.inputs(rows)[0].tobytes(), []).append(rows)
+    fresh = np.ones(len(new), bool)
+    for start, end in zip(new.episode_starts, new.episode_ends, strict=True):
+        steps = new.inputs(slice(start, end))
+        for rows in known.get(steps[0].tobytes(), []):
+            shared = min(len(steps), rows.stop - rows.start)
+            if np.array_equal(old.inputs(rows)[:shared], steps[:shared]):
+                fresh[start : start + shared] = False
+    return fresh
+
+
+def _numbering_of(data: Transitions, rows: np.ndarray) -> Numbering:
+    kept = np.flatnonzero(rows)
+    episodes, firsts = np.unique(data.episode_of_row[kept], return_index=True)
+    return Numbering(data.episode_names[episodes], data.source_numbers(kept[firsts])[1])
+
+
+def _free_names(taken: np.ndarray, names: np.ndarray) -> np.ndarray:
+    """The source's own, or where any is taken, numbers that go on from the last."""
+    if not np.isin(names.astype(str), taken.astype(str)).any():
+        return names
+    numbers = np.cumsum(np.append(True, names[1:] != names[:-1]))
+    if taken.dtype.kind == "U":
+        return np.char.add("episode ", (len(taken) + numbers).astype(str))
+    return taken.max() + numbers

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.text import listing
 from lease_envs.data.assembly import cells, times
-from lease_envs.data.assembly.checks import all_finite
 from lease_envs.data.assembly.selection import Selection, gather
+from lease_envs.data.assembly.validation import all_finite
 from lease_envs.data.options import Condition, ReadOptions
 from lease_envs.data.readers.log import Cells, Log
 from lease_envs.data.transitions import check_size

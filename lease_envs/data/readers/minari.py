@@ -250,9 +250,20 @@ def _description(dataset: minari.MinariDataset) -> dict[str, Any]:
     return dataset.storage.metadata.get(PROVENANCE_KEY, {}).get("description", {})
 
 
+def described_channels(description: Mapping[str, Any]) -> Channels:
+    """Read the channels from a dataset's description, converting format 1, which had only names."""
+    if "channels" in description:
+        return Channels.from_record(description["channels"])
+    return replace(
+        Channels.named(description["observation_names"], description["action_names"]),
+        keys={key: tuple(shape) for key, shape in description["observation_keys"].items()},
+        discrete=description["discrete"],
+    )
+
+
 def _exported_channels(dataset: minari.MinariDataset) -> Channels | None:
     description = _description(dataset)
-    return Channels.described(description) if description else None
+    return described_channels(description) if description else None
 
 
 def as_exported(data: Transitions, dataset: minari.MinariDataset) -> Transitions:

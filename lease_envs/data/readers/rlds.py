@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from lease_envs.base.errors import LeaseError, warn
-from lease_envs.base.extras import optional_module
+from lease_envs.base.errors import LeaseError, optional_module, warn
 from lease_envs.data.readers.log import Column, Log, natural_order, refuse_lfs_pointer
 from lease_envs.data.readers.video import by_part, encoded_frames
 

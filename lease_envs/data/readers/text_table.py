@@ -1,25 +1,23 @@
-"""Tables in text files. Arrow reads the rows, and gives each cell as it was written."""
+"""The header of a table in a text file, of logs or of labels.
 
+Nothing is guessed from how lines look. The header is the line that holds the columns which are
+asked for, and the delimiter is the one under which it does.
+"""
+
+import csv
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import csv
+from pyarrow import csv as arrow_csv
 
 from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.text import matching
 from lease_envs.data.options import ReadOptions, conditions
-from lease_envs.data.readers.header import (
-    Header,
-    cells_of,
-    decoded,
-    find_header,
-    is_figure,
-    row_width,
-)
 from lease_envs.data.readers.log import CONVENTIONS, Cells, Column, Log, conventional
 from lease_envs.data.readers.tables import (
     LONG_COLUMNS,
@@ -29,11 +27,75 @@ from lease_envs.data.readers.tables import (
     unit_in,
 )
 
+DELIMITERS = ",;\t| "
+MAX_TITLE_LINES = 100
+_MAX_LINE = 100_000
+_FIGURES = re.compile(r"[-+]?[.,]?\d[-+\d.,:/ eE]*")
+
 HEAD_LINES = 300
 HEAD_BYTES = 1 << 20
 _RUN = "\0run"
 _TOTAL = re.compile(rb'(?i)"?(grand )?(totals?|sum|mean|average):?"?\s*[,;\t|]')
 _USUAL = [name for names in (*CONVENTIONS.values(), *LONG_COLUMNS.values()) for name in names]
+
+
+class Header(NamedTuple):
+    line: int
+    """From 0."""
+    delimiter: str
+    names: list[str]
+
+
+def decoded(content: bytes) -> str:
+    """UTF-8. Any other byte is kept as it is, so a note in an unused column does no harm."""
+    return content.decode(errors="surrogateescape")
+
+
+def cells_of(line: str, delimiter: str) -> list[str]:
+    """Spaces as the delimiter may come in runs."""
+    line = line[:_MAX_LINE].lstrip("\ufeff").rstrip("\r\n")
+    line = line.strip() if delimiter == " " else line
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
+def is_figure(cell: str) -> bool:
+    """Whether it is a number or a time."""
+    return _FIGURES.fullmatch(cell) is not None
+
+
+def _candidates(lines: Sequence[str]) -> Iterator[Header]:
+    for number, line in enumerate(lines[:MAX_TITLE_LINES]):
+        uncommented = re.sub(r"^\ufeff?#\s+", "", line)  # As NumPy writes a header.
+        for delimiter in DELIMITERS:
+            yield Header(number, delimiter, cells_of(uncommented, delimiter))
+
+
+def find_header(lines: Sequence[str], count_wanted: Callable[[list[str]], int]) -> Header:
+    """The line with most of the wanted names. A title can mention them too, so of several it is
+    the one that is as wide as the rows, and then the one that has a row right under it."""
+    widths = {delimiter: row_width(lines, delimiter) for delimiter in DELIMITERS}
+
+    def fit(header: Header) -> tuple[int, ...]:
+        below = (cells_of(line, header.delimiter) for line in lines[header.line + 1 :])
+        next_row = next(filter(any, below), [])
+        return (
+            count_wanted(header.names) if len(header.names) > 1 else 0,
+            widths[header.delimiter] > 1 and sum(map(bool, header.names)) > 1,
+            sum(map(is_figure, header.names)) < len(header.names) / 2,
+            header.delimiter != " ",  # Any sentence is a row of cells between spaces.
+            abs(len(header.names) - widths[header.delimiter]) <= 1,
+            any(map(is_figure, next_row)),
+        )
+
+    return max(_candidates(lines or [""]), key=fit)
+
+
+def row_width(lines: Sequence[str], delimiter: str) -> int:
+    """The commonest number of cells in the lines that hold figures."""
+    rows = (cells_of(line, delimiter) for line in lines)
+    widths = [len(cells) for cells in rows if any(map(is_figure, cells))]
+    return max(widths, key=widths.count, default=0)
 
 
 def _header(path: Path, lines: list[str], options: ReadOptions) -> Header:
@@ -138,15 +200,15 @@ class _Body:
 
     def _parse(self, run: bytes, keys: list[str]) -> tuple[pa.Table, list]:
         odd_rows: list = []
-        table = csv.read_csv(
+        table = arrow_csv.read_csv(
             pa.py_buffer(run or b"\n"),
-            csv.ReadOptions(column_names=self.names),
-            csv.ParseOptions(
+            arrow_csv.ReadOptions(column_names=self.names),
+            arrow_csv.ParseOptions(
                 delimiter=self.delimiter,
                 newlines_in_values=b'"' in run,
                 invalid_row_handler=lambda row: odd_rows.append(row) or "skip",  # type: ignore[func-returns-value]
             ),
-            csv.ConvertOptions(
+            arrow_csv.ConvertOptions(
                 include_columns=keys,
                 column_types=dict.fromkeys(keys, pa.string()),
                 null_values=[""],

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lease_envs.base.errors import LeaseError
-from lease_envs.base.extras import optional_module
+from lease_envs.base.errors import LeaseError, optional_module
 from lease_envs.data.readers.log import refuse_lfs_pointer
 from lease_envs.data.transitions import Frames
 

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lease_envs.base.errors import LeaseError, warn
-from lease_envs.base.extras import optional_module
+from lease_envs.base.errors import LeaseError, optional_module, warn
 from lease_envs.data.readers.log import Column, Log, conventional
 from lease_envs.data.readers.video import array_frames, by_part
 
@@ -37,7 +36,7 @@ def is_zarr(path: Path) -> bool:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def open_with_guide(path: Path) -> Iterator[Any]:
     zarr = optional_module("zarr", "zarr")
     if path.is_dir():
         yield zarr.open_group(path, mode="r")
@@ -65,7 +64,7 @@ def _whole(array: Any, path: Path) -> np.ndarray:
 
 
 def _frames(path: Path, key: str, _: int, rows: np.ndarray) -> np.ndarray:
-    with _opened(path) as root:
+    with open_with_guide(path) as root:
         return array_frames(root["data"][key], rows)
 
 
@@ -84,7 +83,7 @@ def _arrays(root: Any, path: Path) -> dict[str, Any]:
 
 
 def read_zarr(path: Path) -> Log:
-    with _opened(path) as root:
+    with open_with_guide(path) as root:
         if "meta/episode_ends" not in root or "data" not in root:
             raise LeaseError(
                 f"{path} is a zarr store without data/ and meta/episode_ends. Save it as "
@@ -101,7 +100,7 @@ def read_zarr(path: Path) -> Log:
             )
 
     def read(keys: Collection[str]) -> dict[str, np.ndarray]:
-        with _opened(path) as root:
+        with open_with_guide(path) as root:
             found = {key: _whole(root["data"][key], path) for key in keys if key in columns}
         return found | {"episode number": np.repeat(np.arange(len(lengths)), lengths)}
 

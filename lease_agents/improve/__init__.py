@@ -1,0 +1,224 @@
+"""One command for the best policy: train cautious and bold candidates, and judge them.
+
+    python -m lease_agents.improve --env-id LEASE-hopper-medium
+
+The choice rests on `lease_envs.evaluate` alone. A simulator, if there is one, only scores the
+policy after it has been chosen.
+"""
+
+import csv
+import io
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+from annotated_types import Interval
+from joblib import cpu_count
+
+from lease_agents import flags
+from lease_agents.improve.candidates import BC
+from lease_agents.improve.selection import CLONE, CandidateSearch, overworked, why
+from lease_agents.improve.workers import Workers
+from lease_agents.results import (
+    EVALUATION_SEED,
+    Result,
+    closing_lines,
+    estimate_record,
+    new_result,
+)
+from lease_envs import (
+    Count,
+    Estimates,
+    LeaseError,
+    Positive,
+    RunFolder,
+    choose_device,
+    load_policy,
+    load_training_set,
+    make_scorer,
+    progress,
+    write_atomically,
+)
+
+AGENT = "improve"
+
+
+JUDGING_SHARE = 0.05
+"""The share of the time that is kept for judging the candidates that it cuts short."""
+MIN_PATIENCE = 2
+MINUTES_PER_PATIENCE = 5
+
+
+@dataclass(frozen=True)
+class Args:
+    """Spend a time budget on candidate policies, and keep the one that the judge supports."""
+
+    env_id: str | None = None
+    """The LEASE env to improve on. A task is built on first use."""
+    dataset_id: str | None = None
+    """A build's Minari dataset. Pass it in place of --env-id."""
+    minutes: Positive = 10.0
+    """The most time for training and judging. It stops sooner when two candidates in a row gain
+    nothing, or one for every five of these minutes. Pass more with --resume to go on."""
+    seed: Annotated[int, Interval(ge=0, lt=2**31)] = 0
+    """Seeds the candidates."""
+    workers: Count | None = None
+    """How many candidates train at once. By default one for each core, or two on a GPU."""
+    eval_env_id: str | None = None
+    """A Gymnasium env to score the chosen policy in, in place of the dataset's simulator."""
+    eval_episodes: Annotated[int, Interval(ge=0, le=1000)] = 10
+    """Episodes in which the chosen policy is scored. 0 turns scoring off."""
+    run_folder: Path | None = None
+    """Where the policy, the table and the candidates go. By default a new folder under runs/."""
+    resume: Path | None = None
+    """Continue the run in this folder, with its settings."""
+    device: str | None = None
+    """The torch device to train on. By default CUDA where present, else the CPU."""
+
+
+PRESETS = {"fast": Args()}
+
+
+def table(estimates: Estimates, chosen: str, steps: dict[str, int]) -> bytes:
+    writer = csv.writer(text := io.StringIO())
+    figures = ("value", "low", "high", "unfamiliar")
+    writer.writerow(
+        ["candidate", "steps", "estimate", *figures[1:], "trusted", "verdict", "chosen"]
+    )
+    for name, found in estimates.items():
+        values = (f"{getattr(found, figure):.5g}" for figure in figures)
+        writer.writerow(
+            [name, steps.get(name, ""), *values, found.trusted, found.verdict, name == chosen]
+        )
+    return text.getvalue().encode()
+
+
+def train_candidates(
+    contest: CandidateSearch, count: int, args: Args, save: Callable[[], float]
+) -> bool:
+    """In `count` workers, until `save` says that the time is spent. Returns whether the contest
+    came to its end before that."""
+    budget = 60 * args.minutes * (1 - JUDGING_SHARE)
+    line = f"Improving: {{n}} of at most {budget:.0f} seconds{{postfix}}"
+    with (
+        Workers(count, args.env_id, args.dataset_id) as workers,
+        progress(None, "Improving", initial=round(save()), bar_format=line) as bar,
+    ):
+        while (seconds := save()) < budget:
+            contest.build.require_current()
+            contest.judge(running := workers.running)
+            for job in islice(contest.jobs(running), count - len(running)):
+                workers.start(job)
+            if not workers.running:
+                return True
+            bar.set_postfix_str(", ".join(Path(f).name for f in workers.running), refresh=False)
+            bar.update(round(seconds) - bar.n)
+            workers.wait(1)
+    return False
+
+
+def conclusion(contest: CandidateSearch, left_out: list[str], ended: bool) -> Iterator[str]:
+    estimates = contest.estimates
+    chosen = contest.kept
+    if ended:
+        yield "Stopped early, since further candidates gained nothing. More --minutes try more."
+    if dropped := [name for name in estimates if name in contest.dropped]:
+        yield f"Dropped after a third of their training: {', '.join(dropped)}."
+    if left_out:
+        yield f"Left out, for overworking the actuators: {', '.join(left_out)}."
+    if len(estimates) == 1:
+        yield "No candidate was trained in this time, so the clone is kept. Pass more --minutes."
+    elif chosen == CLONE:
+        yield "No candidate is clearly better than the weighted clone, so the clone is kept."
+    elif chosen == BC.name:
+        yield f"Kept {chosen}, the clone for people's demonstrations. No other is clearly better."
+    else:
+        yield f"Kept {chosen}, which the judge finds better than the clone."
+
+
+def clone_line(scores: dict[str, float]) -> str:
+    score = f", a score of {scores['score']:.1f}" if "score" in scores else ""
+    return f"In the simulator the clone has a mean return of {scores['return']:.1f}{score}."
+
+
+def train(args: Args) -> Result:
+    """Train the candidates, choose, and save. Returns what the run folder's result.json holds."""
+    args = flags.checked(args)
+    device = choose_device(args.device)
+    training_set = load_training_set(args.env_id, args.dataset_id)
+    build = training_set.require_build("improve")
+    scorer = make_scorer(training_set, args.eval_env_id, args.eval_episodes)
+    began = time.monotonic()
+    if args.resume is not None:
+        state = RunFolder(args.resume).read_checkpoint(AGENT)
+        flags.check_same_run(args, state["settings"])
+        if state["data"] != build.fingerprint:
+            raise LeaseError(f"{build.name} has changed since this run began. Start a new run.")
+        began -= state["seconds"]
+
+    name = f"{AGENT}-{training_set.dataset.id}-seed{args.seed}"
+    with RunFolder.claim(args.run_folder, args.resume, name) as run:
+        folder = run.path
+        print(f"{training_set}\nRun: {AGENT}, {args.minutes:g} minutes on {device}, in {folder}")
+
+        def save() -> float:
+            seconds = time.monotonic() - began
+            state = {
+                "agent": AGENT,
+                "settings": flags.stored_settings(args),
+                "data": build.fingerprint,
+            }
+            run.write_checkpoint(state | {"seconds": seconds})
+            return seconds
+
+        save()
+        clone = build.guidance_on(str(device)).policy
+        result = new_result(AGENT, folder, args, training_set, device)
+        if args.resume is None:  # A run that is stopped early still holds a policy.
+            run.write_policy(clone, result, training_set.fingerprint)
+        count = args.workers or (cpu_count() if device.type == "cpu" else 2)
+        contest = CandidateSearch(
+            build,
+            folder,
+            patience=max(MIN_PATIENCE, int(args.minutes // MINUTES_PER_PATIENCE)),
+            seed=args.seed,
+            device=str(device),
+            words=["--env-id", args.env_id]
+            if args.env_id
+            else ["--dataset-id", str(args.dataset_id)],
+        )
+        ended = train_candidates(contest, count, args, save)
+        contest.judge([])
+        build.require_current()
+
+        estimates = contest.estimates
+        steps = contest.steps
+        left_out = overworked(estimates, build)
+        chosen = contest.kept
+        policy = clone if chosen == CLONE else load_policy(contest.folder / chosen)
+        write_atomically(folder / "candidates.csv", table(estimates, chosen, steps))
+        result["candidates"] = {
+            n: estimate_record(found, estimates) for n, found in estimates.items()
+        }
+        for title, record in result["candidates"].items():
+            record["why"] = why(title, estimates, chosen, left_out)
+        result["chosen"] = chosen
+        result["estimate"] = result["candidates"][chosen]
+        result["step"] = steps.get(chosen, 0)
+        run.write_policy(policy, result, training_set.fingerprint)
+        print(estimates, *conclusion(contest, left_out, ended), sep="\n")
+        if scorer is not None:
+            policies = {0: clone, result["step"]: policy}
+            seed = EVALUATION_SEED + 1000 * args.seed
+            scores = [{"step": step, **scorer(each, seed)} for step, each in policies.items()]
+            result["evaluations"] = scores
+            result["return"] = scores[-1]["return"]
+            result["score"] = scores[-1].get("score")
+            if chosen != CLONE:
+                print(clone_line(scores[0]))
+        run.write_result(result)
+        print(*closing_lines(result, True), sep="\n")
+        return result

@@ -1,0 +1,128 @@
+"""What `improve` tries, and in which order."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lease_envs import Build, Transitions
+
+CAREFUL = "--preset careful --hidden-units 64"
+BOLD = "--preset bold --hidden-units 64"
+"""A correction to the guide needs no wider network than this, which saves a quarter of the time."""
+SMALL_PLANT = 8
+"""Measured channels. Beyond that there are usually contacts, through which a gradient misleads."""
+PERSISTENT = 0.72
+"""People's demonstrations have had 0.8 to 1, and noisy controllers' logs under 0.65."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    agent: str
+    steps: int
+    flags: str = ""
+    seed: int = 0
+    """Added to the run's seed."""
+
+
+REBRAC = Candidate("rebrac-careful", "rebrac", 5000, "--cloning-weight 0.05")
+
+IQL = Candidate(
+    "iql-stitching",
+    "iql",
+    6000,
+    "--no-episode-weighting --inverse-temperature 10 --target-rate 0.02",
+)
+
+BC = Candidate("bc", "bc", 15_000)
+
+BPTT = Candidate("bptt", "bptt", 250)
+
+CAREFUL_BPTT = Candidate("bptt-careful", "bptt", 120, "--preset careful")
+
+# Given time, PPO finds ways not to fall that work only in a model, and the judge's model often
+# agrees. So where episodes terminate, every PPO pays dearly for steps that the model is unsure of.
+WITH_ENDS = (
+    Candidate("ppo-careful", "ppo", 200, CAREFUL),
+    Candidate("ppo-near", "ppo", 140, f"{CAREFUL} --reach 3 --disagreement-penalty 2"),
+    REBRAC,
+    IQL,
+)
+
+WITHOUT_ENDS = (
+    # For goals behind a detour, which a discount of 0.99 hardly repays and little noise misses.
+    # It comes first because the judge sees the detour's gain only from the few starts that need it.
+    Candidate(
+        "ppo-far",
+        "ppo",
+        200,
+        f"{BOLD} --discount 0.998 --episode-steps 48 --exploration 1 --final-exploration 0.4",
+    ),
+    Candidate("ppo-bold", "ppo", 280, BOLD),
+    Candidate("ppo", "ppo", 120),
+    REBRAC,
+    IQL,
+)
+
+
+def persistence(data: Transitions) -> float:
+    """How much of what the readings leave open of an action carries over to the next one.
+
+    Half of the logs predict the other half's actions, by a ridge regression on random waves.
+    """
+    rng = np.random.default_rng(0)
+    rows = data.spread_rows(10_000)
+    rows = rows[data.ages[rows] > 0]
+    if len(rows) < 100:
+        return 0.0
+    steps = np.stack([rows, rows - 1])
+    inputs = data.with_past(0).standardised(data.readings[steps])
+    frequencies = rng.standard_normal((inputs.shape[2], 256)) / inputs.shape[2] ** 0.5
+    inputs = np.dstack([inputs, np.cos(inputs @ frequencies + rng.uniform(0, 2 * np.pi, 256))])
+    actions = data.actions[steps] - data.actions[rows].mean(axis=0)
+    half = len(rows) // 2
+    seen = inputs[0, :half]
+    gram = seen.T @ seen + 1e-4 * half * np.eye(seen.shape[1])
+    weights = np.linalg.solve(gram, seen.T @ actions[0, :half])
+    now, before = actions[:, half:] - inputs[:, half:] @ weights
+    # A correlation from signs alone, so that a few shaky episodes do not decide.
+    return float(np.median(np.sin(np.pi / 2 * np.sign(now * before).mean(axis=0))))
+
+
+def are_demonstrations(build: Build) -> bool:
+    """Whether the logs look like a person's, of a task in which acting blind for a few steps
+    risks no fall."""
+    safe = build.ending.reason in ("none", "success")
+    if build.discrete or build.channels.setpoints or not safe:
+        return False
+    return persistence(build.data) > PERSISTENT
+
+
+def first_lap(build: Build) -> list[Candidate]:
+    """One candidate of each kind that suits the build, the most reliable first."""
+    data = build.data
+    listed: Sequence[Candidate] = WITH_ENDS if data.terminations.any() else WITHOUT_ENDS
+    if data.channels.setpoints:
+        listed = (CAREFUL_BPTT, BPTT, *listed)
+    elif len(data.channels.measured) <= SMALL_PLANT:  # Its reward is harder to learn.
+        listed = (*listed[:2], CAREFUL_BPTT, *listed[2:])
+    if data.discrete:
+        listed = [candidate for candidate in listed if candidate.agent in ("ppo", "iql")]
+    return [BC, *listed] if are_demonstrations(build) and data.holds_past(1) else [*listed]
+
+
+def candidates(first: Sequence[Candidate], ends: bool) -> Iterator[Candidate]:
+    """The first lap, then again and again from other seeds: without `ends`, each time for twice as
+    long."""
+    yield from first
+    for lap in itertools.count(1):
+        for candidate in first:
+            if candidate != BC:
+                yield replace(
+                    candidate,
+                    name=f"{candidate.name}-{lap + 1}",
+                    steps=candidate.steps * (1 if ends else 2**lap),
+                    seed=1000 * lap,
+                )

@@ -1,0 +1,244 @@
+"""What the server needs of each kind of question."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lease_envs.apps.labelling.collector import LabelCollector
+from lease_envs.apps.labelling.questions import (
+    ENDINGS,
+    PAIRS,
+    Form,
+    Subject,
+    clips_of,
+    subject_of,
+)
+from lease_envs.apps.player.viewer import Playback, Viewer
+from lease_envs.base.files import locked
+from lease_envs.evaluation.blind_check import MAX_ANSWERS, Answer, Check, read_check, write_answers
+from lease_envs.feedback.csv_labels import Rating, parse_rating
+from lease_envs.feedback.imagined import IMAGINED, LOGGED
+from lease_envs.feedback.label_file import FlagFile
+from lease_envs.feedback.numbering import Clip
+
+Cells = Mapping[str, str]
+"""A subject as it was shown, with its answer. A desk raises `ValueError` if they make no sense."""
+
+TITLES = ("First", "Second")
+
+
+class Shown(NamedTuple):
+    subject: dict[str, Any] | None
+    """None if nothing is left to ask."""
+    clips: list[Playback]
+
+
+class Receipt(NamedTuple):
+    stored: bool
+    """Whether the file now holds this answer. One that was there before stays."""
+    own: bool
+    """Whether it came from the tab that asks."""
+
+
+class Desk(ABC):
+    form: Form
+
+    @abstractmethod
+    def next(self, camera: str | None) -> Shown: ...
+
+    @abstractmethod
+    def show(self, cells: Cells, camera: str | None) -> Shown: ...
+
+    @abstractmethod
+    def answer(self, cells: Cells, tab: str | None) -> Receipt: ...
+
+    @abstractmethod
+    def undo(self, cells: Cells, tab: str | None) -> bool: ...
+
+    def status(self) -> dict[str, Any]:
+        return {}
+
+    def after_reply(self, camera: str | None, changed: bool) -> None:  # noqa: B027
+        """Work that must not slow a reply."""
+
+
+class LabelDesk(Desk):
+    def __init__(self, collector: LabelCollector, viewer: Viewer) -> None:
+        self.form = collector.questions.form
+        self._collector = collector
+        self._parse = collector.questions.parse
+        self._viewer = viewer
+        self._lock = threading.Lock()
+        self._worker = ThreadPoolExecutor(1)
+        self._ready: dict[str | None, Future[tuple[Subject | None, Shown]]] = {}
+        """By camera."""
+
+    def _shown(self, subject: Subject | None, camera: str | None) -> Shown:
+        if subject is None:
+            return Shown(None, [])
+        titles = self._collector.questions.titles
+        parts = zip(titles, self._collector.first_rows(subject), clips_of(subject), strict=True)
+        clips = [self._viewer.clip(title, row, clip.length, camera) for title, row, clip in parts]
+        return Shown(asdict(subject), clips)
+
+    def _fresh(self, camera: str | None) -> tuple[Subject | None, Shown]:
+        subject = self._collector.next_subject()
+        return subject, self._shown(subject, camera)
+
+    def next(self, camera: str | None) -> Shown:
+        with self._lock:
+            ready = self._ready.pop(camera, None)
+        if ready is not None and ready.exception() is None:
+            subject, shown = ready.result()
+            if subject is not None and not self._collector.is_answered(subject):
+                return shown
+        return self._fresh(camera)[1]
+
+    def show(self, cells: Cells, camera: str | None) -> Shown:
+        return self._shown(subject_of(self._parse(cells)), camera)
+
+    def answer(self, cells: Cells, tab: str | None) -> Receipt:
+        return Receipt(*self._collector.answer(self._parse(cells), tab))
+
+    def undo(self, cells: Cells, tab: str | None) -> bool:
+        return self._collector.undo(self._parse(cells), tab)
+
+    def status(self) -> dict[str, Any]:
+        return self._collector.status()
+
+    def after_reply(self, camera: str | None, changed: bool) -> None:
+        """A question that is chosen early knows one answer less, so only images are worth it."""
+        with self._lock:
+            if self._viewer.has_images and camera not in self._ready:
+                self._ready = {camera: self._worker.submit(self._fresh, camera)}
+        if changed:
+            self._collector.refit()
+
+
+class EndingDesk(Desk):
+    form = ENDINGS
+
+    def __init__(self, viewer: Viewer, episodes: list[int], length: int, path: Path) -> None:
+        """It shows the last `length` steps of `episodes`. The first answer makes the file."""
+        self._viewer = viewer
+        self._path = path
+        totals = viewer.data.episode_lengths[episodes].tolist()
+        self._clips = [
+            Clip(episode, max(total - length, 0), min(total, length))
+            for episode, total in zip(episodes, totals, strict=True)
+        ]
+
+    def _file(self) -> FlagFile:
+        return FlagFile(self._path, self._viewer.data)
+
+    def _parse(self, cells: Cells) -> Rating:
+        place = {key: cells[key] for key in ("episode", "start", "length")}
+        row = parse_rating(place | {"rating": cells["success"]}, self._viewer.data)
+        if row.rating not in (None, 0, 1):
+            raise ValueError("success is 1, 0 or skip.")
+        return row
+
+    def _shown(self, clip: Clip, camera: str | None) -> Shown:
+        start = int(clip.rows(self._viewer.data)[0])
+        return Shown(asdict(clip), [self._viewer.clip("Its end", start, clip.length, camera)])
+
+    def next(self, camera: str | None) -> Shown:
+        answered = {row.clip.episode for row in self._file().rows()} if self._path.exists() else ()
+        waiting = [clip for clip in self._clips if clip.episode not in answered]
+        if waiting and len(answered) < len(self._clips):
+            return self._shown(waiting[0], camera)
+        return Shown(None, [])
+
+    def show(self, cells: Cells, camera: str | None) -> Shown:
+        return self._shown(self._parse(cells).clip, camera)
+
+    def answer(self, cells: Cells, tab: str | None) -> Receipt:
+        row = self._parse(cells)
+        held = self._file().add(row)
+        return Receipt(stored=held == row, own=held is row)
+
+    def undo(self, cells: Cells, tab: str | None) -> bool:
+        return self._file().remove(self._parse(cells).clip)
+
+
+class CheckDesk(Desk):
+    form = PAIRS
+
+    def __init__(self, path: Path, viewer: Viewer) -> None:
+        self._path = path
+        self._viewer = viewer
+        self._pairs = read_check(path).in_order_of(viewer.data.input_names).pairs
+        rng = np.random.default_rng(self._pairs.checks[0])
+        self._policy_is_first = rng.random(len(self._pairs)) < 0.5
+
+    def _read(self) -> Check:
+        with locked(self._path):
+            return read_check(self._path)
+
+    def _parse(self, cells: Cells) -> tuple[int, Answer]:
+        if not 0 <= (number := int(cells["number"])) < len(self._pairs):
+            raise ValueError(f"there is no pair {number}.")
+        words: dict[str, Answer] = {"first": "logs", "second": "policy"}
+        if self._policy_is_first[number]:
+            words = {"first": "policy", "second": "logs"}
+        words |= {"tie": "tie", "skip": "skip"}
+        return number, words[cells["preferred"]]
+
+    def _shown(self, number: int) -> Shown:
+        sides = (IMAGINED, LOGGED) if self._policy_is_first[number] else (LOGGED, IMAGINED)
+        episodes = (self._pairs.episode(number, side) for side in sides)
+        return Shown({"number": number}, [*map(self._viewer.unlogged, TITLES, episodes)])
+
+    def next(self, camera: str | None) -> Shown:
+        if (check := self._read()).tally.finished:
+            return Shown(None, [])
+        return self._shown(min({*range(len(self._pairs))} - {*check.given}))
+
+    def show(self, cells: Cells, camera: str | None) -> Shown:
+        return self._shown(self._parse(cells)[0])
+
+    def answer(self, cells: Cells, tab: str | None) -> Receipt:
+        number, said = self._parse(cells)
+        with locked(self._path):
+            check = read_check(self._path)
+            if number in check.given or check.tally.finished:
+                return Receipt(stored=check.given.get(number) == said, own=False)
+            write_answers(self._path, check := check.answered(number, said))
+        if check.tally.finished:
+            print(check, flush=True)
+        return Receipt(stored=True, own=True)
+
+    def undo(self, cells: Cells, tab: str | None) -> bool:
+        number, _ = self._parse(cells)
+        with locked(self._path):
+            check = read_check(self._path)
+            write_answers(self._path, check.without(number))
+        return number in check.given
+
+    def status(self) -> dict[str, Any]:
+        """The score so far would tell the sides apart, so it is shown only at the end."""
+        check = self._read()
+        tally = check.tally
+        status = {
+            "labels": tally.answers,
+            "earlier": 0,
+            "ties": tally.ties,
+            "skips": len(check.given) - tally.answers,
+            "stop": tally.finished,
+            "advice": "A blind check: one of these is the policy's, imagined",
+            "evidence": f"It stops as soon as it can tell, after {MAX_ANSWERS} answers at most.",
+        }
+        if tally.finished:
+            outcome = {
+                "advice": f"Finished: {tally.verdict}",
+                "evidence": "",
+                "outcome": str(tally),
+            }
+            return status | outcome
+        return status

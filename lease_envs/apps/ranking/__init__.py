@@ -1,1 +1,0 @@
-"""`lease rank`: its flags, its tables and its page."""

@@ -1,0 +1,153 @@
+"""Adam, and SOAP (Vyas et al., 2024), which is Adam along the axes that the gradients vary on."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch.optim.adam import adam
+
+from lease_envs.base.console import progress
+
+MAX_ROTATED = 256
+"""A longer side of a matrix keeps its own axes: turning it would cost more than it gains."""
+GATHER_EVERY = 4
+TURN_EVERY = 20
+"""Steps between updates of the gradients' covariances, and of the axes."""
+
+
+class Adam:
+    """Torch's fused kernel alone. Its optimiser class takes seconds to import, and at each call as
+    long as a small network's whole pass."""
+
+    def __init__(self, parameters: list[torch.Tensor], beta2: float) -> None:
+        self._parameters = parameters
+        self._beta2 = beta2
+        self._means = [*map(torch.zeros_like, parameters)]
+        self._squares = [*map(torch.zeros_like, parameters)]
+        self._counts = [torch.zeros((), device=parameter.device) for parameter in parameters]
+
+    @torch.no_grad()
+    def step(self, gradients: Sequence[torch.Tensor], rate: float) -> None:
+        adam(
+            self._parameters,
+            [gradient.contiguous() for gradient in gradients],
+            self._means,
+            self._squares,
+            [],
+            self._counts,
+            fused=True,
+            lr=rate,
+            beta1=0.9,
+            beta2=self._beta2,
+            weight_decay=0.0,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+class _Axes:
+    """Of the rows of stacked matrices [M, R, C]: their gradients' leading directions."""
+
+    def __init__(self, like: torch.Tensor) -> None:
+        members, rows, _ = like.shape
+        self.turns = 1 < rows <= MAX_ROTATED
+        size = rows * self.turns
+        self._basis = torch.eye(size, device=like.device).repeat(members, 1, 1)
+        self._covariance = torch.zeros_like(self._basis)
+
+    def into(self, x: torch.Tensor) -> torch.Tensor:
+        return self._basis.mT @ x if self.turns else x
+
+    def back(self, x: torch.Tensor) -> torch.Tensor:
+        return self._basis @ x if self.turns else x
+
+    def gather(self, gradient: torch.Tensor) -> None:
+        if self.turns:
+            self._covariance.baddbmm_(gradient, gradient.mT, beta=0.9)
+
+    def turn(self) -> None:
+        """One step of the power method, so that each axis stays near its second moments."""
+        if self.turns:
+            moved = self._covariance @ self._basis
+            self._basis = torch.linalg.qr(moved.cpu()).Q.to(moved.device)  # Not every GPU has QR.
+
+
+class Soap:
+    """For stacked matrices [M, in, out]. It fits a transition model as well as Adam does in fewer
+    steps, and with narrower layers."""
+
+    def __init__(self, parameters: list[torch.Tensor], beta2: float) -> None:
+        self._parameters = parameters
+        self._beta2 = beta2
+        self._means = [*map(torch.zeros_like, parameters)]
+        self._squares = [*map(torch.zeros_like, parameters)]
+        # A bias has one row, and is left to plain Adam.
+        self._axes = [(_Axes(p), _Axes(p.mT if p.shape[1] > 1 else p)) for p in parameters]
+        self._count = 0
+
+    @torch.no_grad()
+    def step(self, gradients: Sequence[torch.Tensor], rate: float) -> None:
+        self._count += 1
+        count = self._count
+        early = count < TURN_EVERY
+        rate *= (1 - self._beta2**count) ** 0.5 / (1 - 0.9**count)
+        states = zip(
+            self._parameters, gradients, self._means, self._squares, self._axes, strict=True
+        )
+        for parameter, gradient, mean, square, (rows, columns) in states:
+            if early or count % GATHER_EVERY == 0:
+                rows.gather(gradient)
+                columns.gather(gradient.mT)
+            if count % (GATHER_EVERY if early else TURN_EVERY) == 1:
+                plain = columns.back(rows.back(mean).mT)
+                rows.turn()
+                columns.turn()
+                mean.copy_(rows.into(columns.into(plain).mT))
+            turned = rows.into(columns.into(gradient.mT).mT)
+            mean.lerp_(turned, 0.1)
+            square.mul_(self._beta2).addcmul_(turned, turned, value=1 - self._beta2)
+            update = mean / square.sqrt().add_(1e-10)
+            parameter.sub_(rows.back(columns.back(update.mT).mT), alpha=rate)
+
+
+def parameters_of(network: Any) -> list[torch.Tensor]:
+    return [*network.weights, *network.biases]
+
+
+def minimise(
+    loss: Callable[[], torch.Tensor],
+    parameters: list[torch.Tensor],
+    *,
+    steps: int,
+    learning_rate: float,
+    title: str,
+    decay: bool = False,
+    done: Callable[[int], bool] = lambda step: False,
+    warm_up: int = 0,
+    method: type[Adam | Soap] = Adam,
+) -> int:
+    """Optimise `parameters`, until `done(steps so far)`. Returns that count.
+
+    With `decay`, the rate falls to 0 along a cosine. With `warm_up`, it first rises for that many
+    steps, and Adam forgets old gradients sooner. Both make a high rate safe.
+    """
+    parameters = [tensor.requires_grad_() for tensor in parameters]
+    optimiser = method(parameters, 0.99 if warm_up else 0.999)
+
+    def learn(step: int) -> bool:
+        share = (1 + math.cos(math.pi * step / steps)) / 2 if decay else 1
+        share *= min((step + 1) / (warm_up + 1), 1)
+        optimiser.step(torch.autograd.grad(loss(), parameters), learning_rate * share)
+        return done(step + 1)
+
+    # Dead units fill gradients and moments with subnormal numbers, which can treble a CPU's time.
+    # A thread of our own rounds them to 0, and leaves the caller's arithmetic and grad mode alone.
+    trainer = ThreadPoolExecutor(1, initializer=torch.set_flush_denormal, initargs=(True,))
+    with trainer, progress(range(steps), title) as bar:
+        for step in bar:
+            if trainer.submit(learn, step).result():
+                return step + 1
+    return steps

@@ -1,0 +1,1 @@
+"""Off-policy evaluation: whether a policy beats the logs, decided without a simulator."""

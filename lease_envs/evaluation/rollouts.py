@@ -1,0 +1,174 @@
+"""Whole episodes, imagined or logged, and calibrating the model's noise against the logs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import torch
+
+from lease_envs.base.devices import CPU, hidden_type, with_hidden_type
+from lease_envs.data.transitions import Transitions
+from lease_envs.dynamics.world_model import WorldModel
+from lease_envs.policies.cloning import Imitator
+from lease_envs.rewards.reward import scale_and_offset
+
+MAX_EPISODE_STEPS = 2000
+NOISE_SCALES = np.array([0, 0.3, 0.6, 1], np.float32)
+CALIBRATION_EPISODES = 60
+PROBE_EVERY = 10
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """N episodes, of T steps at most. What an array holds past an episode's length is padding."""
+
+    returns: np.ndarray
+    """[N], under the learned reward."""
+    lengths: np.ndarray
+    observations: np.ndarray
+    """[N, T, O]: the readings, without their past."""
+    actions: np.ndarray
+    """[N, T, A]"""
+    steps: np.ndarray
+    """[N, T]: which steps were taken."""
+    succeeded: np.ndarray
+    """[N]"""
+    probes: np.ndarray | None = None
+    """One imagined step in `PROBE_EVERY`, with its past and its action."""
+
+
+def judged_length(data: Transitions, limit: int) -> int:
+    """The time limit, unless nine logged episodes in ten were cut off sooner: the logs then show
+    little of what comes later."""
+    lengths = np.where(data.terminations[data.episode_ends - 1], limit, data.episode_lengths)
+    return int(min(np.quantile(lengths, 0.9, method="higher"), limit, MAX_EPISODE_STEPS))
+
+
+def logged_episodes(
+    data: Transitions, world: WorldModel, episodes: np.ndarray, length: int
+) -> Episodes:
+    """One that was cut off before `length` steps is taken to go on as it went."""
+    counts = np.minimum(data.episode_lengths[episodes], length)
+    steps = np.arange(counts.max(initial=1)) < counts[:, None]
+    last = data.episode_starts[episodes] + counts - 1
+    rows = np.minimum(
+        data.episode_starts[episodes, None] + np.arange(steps.shape[1]), last[:, None]
+    )
+    rewards = np.zeros(steps.shape)
+    rewards[steps] = world.logged_rewards(data, rows[steps])
+    ended = data.terminations[last]
+    lengths = np.where(ended, counts, length)
+    all_succeed = world.ends.reason == "success"
+    return Episodes(
+        returns=rewards.sum(axis=1) / counts * lengths,
+        lengths=lengths.astype(float),
+        observations=data.readings[rows],
+        actions=data.actions[rows],
+        steps=steps,
+        succeeded=ended & (all_succeed | (data.end_reasons[episodes] == "succeeded")),
+    )
+
+
+def valuations(episodes: Episodes, world: WorldModel, data: Transitions, length: int) -> np.ndarray:
+    """[valuations, N]. An end of unknown reason is valued both as a failure and as a success:
+    each step of `length` that it leaves out counts as it would under that reason's transform."""
+    if world.ends.reason != "unknown":
+        return episodes.returns[None]
+    usual = world.logged_rewards(data, data.spread_rows(10_000))
+    transforms = (scale_and_offset(usual, name) for name in ("positive", "negative"))
+    zeros = [-offset / scale for scale, offset in transforms]
+    return episodes.returns + np.outer(zeros, length - episodes.lengths)
+
+
+@torch.no_grad()
+def imagine(
+    world: WorldModel,
+    data: Transitions,
+    episodes: np.ndarray,
+    act: Callable[[np.ndarray], np.ndarray],
+    *,
+    length: int,
+    seed: int,
+    device: torch.device = CPU,
+) -> Episodes:
+    """One episode from the start of each of the logged `episodes`, with its exogenous channels.
+
+    `act` gets all rows at every step. One whose episode has ended keeps its last observation.
+    """
+    world = world.convert(lambda array: torch.tensor(array, device=device))
+    dynamics = with_hidden_type(world.dynamics, hidden_type("auto", device))
+    world = replace(world, dynamics=dynamics, noise=torch.tensor(world.noise, device=device))
+    generator = torch.Generator(device).manual_seed(seed)
+    rows: torch.Tensor | None = torch.tensor(data.episode_starts[episodes], device=device)
+    states = torch.tensor(data.observations[data.episode_starts[episodes]], device=device)
+    running = np.ones(len(episodes), bool)
+    succeeded = np.zeros(len(episodes), bool)
+    returns = np.zeros(len(episodes))
+    observations = []
+    actions = []
+    probes = []
+    steps: list[np.ndarray] = []
+    while running.any() and len(steps) < length:
+        seen = states.cpu().numpy()
+        wanted = torch.tensor(act(seen.copy()), dtype=torch.float32, device=device)
+        step = world.step(states, wanted, generator, rows=rows)
+        observations.append(seen[:, : len(data.channels.readings)])
+        actions.append(step.transition.actions.cpu().numpy())
+        probed = running & ((np.arange(len(running)) + len(steps)) % PROBE_EVERY == 0)
+        probes.append(np.hstack([seen[probed], actions[-1][probed]]))
+        steps.append(running)
+        returns += step.rewards.cpu().numpy() * running
+        ended = step.terminations.cpu().numpy() & running
+        if world.ends.reason in ("success", "both") and ended.any():
+            succeeded |= ended & ~world.ends.failed(step.observations).cpu().numpy()
+        running = running & ~ended
+        states = torch.where(
+            torch.tensor(running, device=device)[:, None], step.observations, states
+        )
+        rows = step.transition.rows
+    return Episodes(
+        returns=returns,
+        lengths=np.sum(steps, axis=0, dtype=float),
+        observations=np.stack(observations, axis=1),
+        actions=np.stack(actions, axis=1),
+        steps=np.stack(steps, axis=1),
+        succeeded=succeeded,
+        probes=np.vstack(probes),
+    )
+
+
+def calibrate(
+    world: WorldModel,
+    imitator: Imitator,
+    episodes: np.ndarray,
+    *,
+    length: int,
+    by: Literal["returns", "lengths"],
+    rng: np.random.Generator,
+    device: torch.device = CPU,
+) -> float:
+    """The largest share of the predicted noise under which imitating `episodes` does as well in the
+    model as they did in the logs; failing that, the share that comes nearest.
+
+    Most of that noise stands for the model's own error. Drawn afresh at every step, it knocks a
+    robot over far more often than the real one falls.
+    """
+    data = imitator.data
+    target = getattr(logged_episodes(data, world, rng.permutation(episodes)[:500], length), by)
+    chosen = np.repeat(
+        np.resize(rng.permutation(episodes), CALIBRATION_EPISODES), len(NOISE_SCALES)
+    )
+    found = imagine(
+        replace(world, noise=np.tile(NOISE_SCALES, CALIBRATION_EPISODES)[:, None]),
+        data,
+        chosen,
+        lambda observations: imitator(observations, chosen, rng),
+        length=length,
+        seed=int(rng.integers(2**63)),
+        device=device,
+    )
+    means = getattr(found, by).reshape(CALIBRATION_EPISODES, -1).mean(axis=0)
+    scales = np.linspace(1, 0, 21)
+    gaps = abs(np.interp(scales, NOISE_SCALES, means) - target.mean())
+    return round(float(scales[np.argmax(gaps <= gaps.min() + 0.005 * abs(target).mean())]), 2)

@@ -1,0 +1,132 @@
+"""Real episodes of a new controller against the logs, under the learned reward. No model steps."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lease_envs.base.text import aligned
+from lease_envs.data.transitions import Transitions
+from lease_envs.dynamics.world_model import WorldModel
+from lease_envs.evaluation.margins import ENDS
+from lease_envs.evaluation.measures import Measure, measure_table, measures, standard_error
+from lease_envs.evaluation.rollouts import judged_length, logged_episodes, valuations
+from lease_envs.evaluation.verdict import Evidence, Verdict, decide, interval_sign
+
+LOGS_SPREAD_COUNTS = 4
+"""A few episodes may agree by chance, so the logs' own spread counts as this many more."""
+MAX_EPISODES = 500
+START_UP = 0.25
+"""Logged episodes start up if their first steps' reward is this many deviations off the rest's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """Its figures are mean returns under the learned reward."""
+
+    value: float
+    logs: float
+    low: float
+    high: float
+    """With `low`, the 95% interval of `value` less `logs`."""
+    episodes: int
+    steps: int
+    """Of each episode, at most this many count."""
+    verdict: Verdict
+    more: int | None
+    """About how many more episodes would settle it. None if no number would."""
+    reason: str
+    measures: dict[str, Measure]
+    logged_measures: dict[str, Measure]
+
+    def __str__(self) -> str:
+        rows = [
+            ("EPISODES", "LEARNED RETURN"),
+            ("(the logs)", f"{self.logs:,.1f}"),
+            (f"the trial's {self.episodes}", f"{self.value:,.1f}"),
+        ]
+        table = measure_table({"(the logs)": self.logged_measures, "the trial": self.measures})
+        gain = f"{self.value - self.logs:,.1f} ({self.low:,.1f} to {self.high:,.1f})"
+        outcome = f"Real episodes, up to {self.steps:,} steps of each. Gain {gain}: {self.verdict}."
+        return "\n".join([*aligned(rows), "", *table, outcome, self._advice]).strip()
+
+    @property
+    def _advice(self) -> str:
+        if self.reason or self.verdict is not Verdict.CANNOT_TELL:
+            return self.reason
+        if self.more is None:
+            return "No more episodes would settle a difference as small as this."
+        return f"About {self.more:,} more episode{'s' * (self.more > 1)} would settle it."
+
+
+def _start_up(logs: Transitions, world: WorldModel) -> bool:
+    rows = logs.spread_rows(20_000)
+    rewards = world.logged_rewards(logs, rows)
+    episodes = logs.episode_of_row[rows]
+    early = rows - logs.episode_starts[episodes] < logs.episode_lengths[episodes] / 10
+    return bool(abs(rewards[early].mean() - rewards.mean()) > START_UP * rewards.std())
+
+
+def _in_episodes(
+    tried: Transitions, logs: Transitions, world: WorldModel, length: int
+) -> Transitions:
+    """A long run counts as many episodes, unless its pieces would lack the logs' start-up."""
+    if tried.episode_lengths.max() < 2 * length or logs.terminations.any():
+        return tried
+    if _start_up(logs, world):
+        return tried
+    pieces = tried.cut(length)
+    return pieces.only((pieces.episode_lengths >= length / 2)[pieces.episode_of_row])
+
+
+def _weighed(new: np.ndarray, old: np.ndarray) -> tuple[float, float, int | None]:
+    """The gain, its interval's half width, and how many more episodes would put 0 outside that."""
+    own = np.square(new - new.mean()).sum()
+    variance = (own + LOGS_SPREAD_COUNTS * old.var()) / (len(new) - 1 + LOGS_SPREAD_COUNTS)
+    gain = float(new.mean() - old.mean())
+    half_width = 2 * math.sqrt(variance / len(new) + standard_error(old) ** 2)
+    room = (gain / 2) ** 2 - standard_error(old) ** 2
+    more = max(math.ceil(variance / room) - len(new), 1) if room > 0 else None
+    return gain, half_width, 0 if abs(gain) > half_width else more
+
+
+def compare_trial(logs: Transitions, tried: Transitions, world: WorldModel, doubt: str) -> Trial:
+    """Both have the build's past. `doubt` is what speaks against the reward."""
+    length = judged_length(logs, world.ends.longest)
+    tried = _in_episodes(tried, logs, world, length)
+    length = judged_length(tried, length)
+    old, new = (
+        logged_episodes(data, world, _some(len(data.episode_ends)), length)
+        for data in (logs, tried)
+    )
+    valued = (valuations(episodes, world, logs, length) for episodes in (new, old))
+    gains, half_widths, mores = zip(*map(_weighed, *valued), strict=True)
+    low = min(np.subtract(gains, half_widths))
+    high = max(np.add(gains, half_widths))
+    problem = ""
+    if min(gains) < 0 < max(gains):
+        problem = ENDS
+    elif len(old.returns) < 2:
+        problem = "One logged episode cannot show how much episodes vary. Log more."
+    evidence = Evidence(
+        gain_sign=interval_sign(low, high), estimate_problem=problem, reward_problem=doubt
+    )
+    reason = doubt or problem
+    has_goal = world.ends.reason in ("success", "both")
+    return Trial(
+        value=float(new.returns.mean()),
+        logs=float(old.returns.mean()),
+        low=float(low),
+        high=float(high),
+        episodes=len(new.returns),
+        steps=length,
+        verdict=decide(evidence).verdict,
+        more=None if reason or None in mores else max(mores),
+        reason=reason,
+        measures=measures(logs.channels, new, has_goal),
+        logged_measures=measures(logs.channels, old, has_goal),
+    )
+
+
+def _some(count: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(count)[:MAX_EPISODES]

@@ -1,1 +1,0 @@
-"""Estimating what a policy would earn, without a simulator."""

@@ -1,1 +1,0 @@
-"""The stored policy, and the clones of the logs."""

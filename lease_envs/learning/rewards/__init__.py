@@ -1,1 +1,0 @@
-"""Rewards learned from preferences, and how far to trust them."""

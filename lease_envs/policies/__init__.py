@@ -1,0 +1,1 @@
+"""The stored policy, and the policies that are cloned from the logs."""

@@ -1,0 +1,82 @@
+"""A build's guide: a clone of its good episodes, which a guided agent corrects."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from lease_envs.base.arrays import Arrays
+from lease_envs.data.memory import Memory
+from lease_envs.data.transitions import Transitions
+from lease_envs.dynamics.world_model import WorldModel
+from lease_envs.policies.episode_weighting import episode_weights
+from lease_envs.policies.policy import Policy
+from lease_envs.settings import Settings
+
+REACH = 2.0
+"""A correction of 1 moves an action by this many deviations of the logged ones from the clone."""
+STARTS = 15_000
+FIRST_STARTS = 5_000
+"""A real episode begins at a first state and must get going, so many imagined do. Like a
+deployed policy, they begin without a past."""
+
+
+def guide_recipe(settings: Settings) -> dict[str, float]:
+    assert settings.refining.cloning_steps
+    return {"steps": 2 * settings.refining.cloning_steps, "reach": REACH, "starts": STARTS}
+
+
+def train_guide(
+    data: Transitions, world: WorldModel, settings: Settings, device: str | None
+) -> Arrays:
+    """The clone's layers and reach, rows to start from, and the logs' usual disagreement."""
+    from lease_envs.base.devices import choose_device  # Using a guide needs no torch.
+    from lease_envs.policies.cloning import ROWS, clone_policy
+
+    rng = settings.stream("guide")
+    transform = settings.reward.reward_transform
+    weights = episode_weights(world.logged_rewards(data), data, transform=transform)[
+        data.episode_of_row
+    ]
+    rows = rng.choice(len(data), ROWS, p=weights / weights.sum())
+    clone = clone_policy(
+        data, rows, int(guide_recipe(settings)["steps"]), rng, choose_device(device)
+    )
+    usual = data.spread_rows(8192)
+    means, _ = world.gaussian(data.observations[usual], data.actions[usual])
+    disagreement = max(np.quantile(world.dynamics.disagreement(means), 0.99), 1e-6)
+    assert clone.reach is not None
+    return {
+        **{f"w.{depth}": weight for depth, (weight, _) in enumerate(clone.layers)},
+        **{f"b.{depth}": bias for depth, (_, bias) in enumerate(clone.layers)},
+        "reach": REACH * clone.reach,
+        "start_rows": rows[:STARTS],
+        "disagreement": np.array([disagreement], np.float32),
+    }
+
+
+@dataclass(frozen=True)
+class Guidance:
+    policy: Policy
+    starts: np.ndarray
+    """Logged observations, drawn as an agent draws its batches."""
+    start_rows: np.ndarray
+    usual_disagreement: float
+    """The 99th percentile on the logs."""
+
+    @classmethod
+    def of(cls, arrays: Arrays, data: Transitions, starts: np.ndarray, rows: np.ndarray) -> Self:
+        """From what `train_guide` made. Format 1 kept its starts without their rows."""
+        layers = [(arrays[f"w.{depth}"], arrays[f"b.{depth}"]) for depth in range(3)]
+
+        firsts = np.resize(data.episode_starts, FIRST_STARTS)
+        return cls(
+            policy=replace(Policy.from_layers(layers, data, derived=True), reach=arrays["reach"]),
+            starts=np.vstack([starts, Memory(data.channels).begin(data.readings[firsts])]),
+            start_rows=np.concatenate([rows, firsts]),
+            usual_disagreement=arrays["disagreement"].item(),
+        )
+
+    def reaching(self, deviations: float) -> Policy:
+        assert self.policy.reach is not None
+        return replace(self.policy, reach=self.policy.reach * (deviations / REACH))

@@ -1,0 +1,173 @@
+"""Active queries: ask about the pair whose answer would teach the Bayesian reward most."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lease_envs.base.arrays import sigmoid
+from lease_envs.base.console import progress
+from lease_envs.data.transitions import Transitions
+from lease_envs.feedback.pools import Pool
+from lease_envs.feedback.preferences import SEGMENT_LENGTH, Preferences, check_label_count
+from lease_envs.feedback.teacher import Teacher, answer, draw_mistakes, random_starts
+from lease_envs.rewards.bayesian import Basis
+from lease_envs.rewards.metrics import with_mistakes
+from lease_envs.rewards.relations import with_relations
+
+CANDIDATE_PAIRS = 4000
+RIVALS = 20
+SAMPLES = 128
+RANDOM_FIRST = 4
+"""Until there are this many labels, the posterior is too vague to choose by."""
+
+MIN_LABELS = 30
+MIN_CHECKS = 15
+STEADY = 0.95
+"""The share of pairs that the reward must order as it did with a quarter fewer labels."""
+SURE = 3.3
+HOPEFUL = 1.65
+"""In standard deviations above chance. The first is high, as it is tried after every answer."""
+
+
+def _entropy(p: np.ndarray) -> np.ndarray:
+    p = np.clip(p, 1e-6, 1 - 1e-6)
+    return -p * np.log(p) - (1 - p) * np.log1p(-p)
+
+
+def information_gain(probabilities: np.ndarray) -> np.ndarray:
+    """The mutual information [P] between an answer and the reward, from each posterior sample's
+    probability [S, P] of that answer. High where samples are each sure, and disagree."""
+    return _entropy(probabilities.mean(axis=0)) - _entropy(probabilities).mean(axis=0)
+
+
+@dataclass(frozen=True)
+class PoolPosterior:
+    """What the answers so far say of the segments in a sampler's pool."""
+
+    returns: np.ndarray
+    """[S, pool]: under each posterior sample."""
+    mistake_rate: float
+
+    def answers(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Each sample's probability [S, P] of the answer "second", for indices into the pool."""
+        clear = sigmoid(self.returns[:, second] - self.returns[:, first])
+        return with_mistakes(clear, self.mistake_rate)
+
+
+class ActiveSampler:
+    """Proposes clips from a pool that is drawn once, so a proposal's cost does not grow with the
+    data."""
+
+    def __init__(self, data: Transitions, pool: Pool, rng: np.random.Generator) -> None:
+        self._data = data = data.with_past(0)
+        self.pool = pool
+        self._basis = Basis.draw(data, with_relations(data), rng)
+        counted = SEGMENT_LENGTH if np.ptp(pool.lengths) else pool.lengths[0]
+        clips = (data.inputs(rows)[None] for rows in map(slice, pool.starts, pool.ends))
+        self._sums = np.vstack(
+            [self._basis.sums(c, np.full(c.shape[:2], counted / c.shape[1])) for c in clips]
+        )
+
+    def learn(self, preferences: Preferences, rng: np.random.Generator) -> PoolPosterior | None:
+        """From labels of any kind. None while there are too few to choose by."""
+        if len(preferences) < RANDOM_FIRST:
+            return None
+        weights, mistakes = self._posterior(preferences, rng)
+        return PoolPosterior(rng.choice(weights, SAMPLES, replace=False) @ self._sums.T, mistakes)
+
+    def _posterior(self, labels: Preferences, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+        weights, mistakes, _ = self._basis.posterior(labels.segments(self._data), rng)
+        return weights, mistakes
+
+    def most_informative(
+        self, posterior: PoolPosterior, starts: np.ndarray, rng: np.random.Generator
+    ) -> int:
+        """Of these first rows, that of the clip whose rating would teach most. A rating is taken
+        as a comparison with random others."""
+        clips = np.searchsorted(self.pool.starts, starts)
+        rivals = rng.integers(len(self.pool.starts), size=(RIVALS, 1))
+        gains = sum(information_gain(posterior.answers(rival, clips)) for rival in rivals)
+        return int(starts[np.argmax(gains)])
+
+    def propose(
+        self, posterior: PoolPosterior | None, asked: set[frozenset[int]], rng: np.random.Generator
+    ) -> np.ndarray | None:
+        """The first rows [2], in random order, of the most informative pair that is not in `asked`;
+        of a random one without a `posterior`. Its clips share no step. None if none is left."""
+        starts = self.pool.starts
+        pairs = rng.integers(len(starts), size=(CANDIDATE_PAIRS, 2))
+        pairs = pairs[self.pool.ends[pairs].min(axis=1) <= starts[pairs].max(axis=1)]
+        if posterior is not None:
+            pairs = pairs[np.argsort(-information_gain(posterior.answers(*pairs.T)))]
+        fresh = (pair for pair in starts[pairs] if frozenset(pair.tolist()) not in asked)
+        return next(fresh, None)
+
+    def probability(self, posterior: PoolPosterior, starts: np.ndarray) -> float:
+        """That the answer to a proposed pair will be "second"."""
+        return float(posterior.answers(*np.searchsorted(self.pool.starts, starts)).mean())
+
+
+def active_preferences(
+    data: Transitions,
+    count: int,
+    length: int,
+    rng: np.random.Generator,
+    teacher: Teacher | None = None,
+    mistake_rate: float = 0.0,
+) -> Preferences:
+    """As `scripted_preferences`, but each pair is chosen in the light of the answers so far."""
+    check_label_count(count, length)
+    sampler = ActiveSampler(data, Pool.of_clips(data, length, rng), rng)
+    wrong = draw_mistakes(count, mistake_rate, rng)
+    starts = np.zeros((2, count), np.int64)
+    labels = np.zeros(count)
+    asked: set[frozenset[int]] = set()
+    known = 0
+    posterior = None
+    for index in progress(range(count), "Active queries", "pair"):
+        if index > 1.04 * known:  # Past 25 labels, one more changes little: refit ever more rarely.
+            given = Preferences.from_starts(starts[0], starts[1], length, labels)[:index]
+            known = index
+            posterior = sampler.learn(given, rng)
+        pair = sampler.propose(posterior, asked, rng)
+        starts[:, index] = random_starts(data, 2, length, rng) if pair is None else pair
+        asked.add(frozenset(starts[:, index].tolist()))
+        labels[index] = answer(data, starts[:, [index]], length, teacher, wrong[[index]]).item()
+    return Preferences.from_starts(starts[0], starts[1], length, labels).given_on(data)
+
+
+class Checks(NamedTuple):
+    """How the reward's guesses on random questions compare with the answers that followed."""
+
+    made: int
+    above_chance: float
+    """In standard deviations."""
+    text: str
+
+
+class Advice(NamedTuple):
+    stop: bool
+    advice: str
+    evidence: str
+
+
+def agreement(before: np.ndarray, now: np.ndarray) -> float:
+    """The share of pairs of clips that two lists of returns put in the same order."""
+    first, second = np.triu_indices(len(now), 1)
+    return float(np.mean((before[first] > before[second]) == (now[first] > now[second])))
+
+
+def advise(labels: int, steadiness: float | None, checks: Checks) -> Advice:
+    """A person who errs holds the checks down for ever, so those only have to rule out chance."""
+    if labels < MIN_LABELS or steadiness is None:
+        return Advice(False, "Keep going: it is too early to tell", checks.text)
+    evidence = f"{checks.text} The latest labels reordered {1 - steadiness:.0%} of pairs."
+    if checks.made >= MIN_CHECKS and checks.above_chance < HOPEFUL:
+        cause = "If they are consistent, the logs may lack a channel that you judge by."
+        return Advice(False, "The reward cannot predict your answers", f"{cause} {checks.text}")
+    if steadiness < STEADY:
+        return Advice(False, "More labels will help: the reward is still changing", evidence)
+    if checks.above_chance < SURE:
+        return Advice(False, "Keep going: the reward needs more checks", evidence)
+    return Advice(True, "You can stop: the reward has settled", evidence)

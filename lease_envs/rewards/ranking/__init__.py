@@ -1,0 +1,1 @@
+"""Scoring whole episodes from a few labels. It needs no transition model."""

@@ -1,0 +1,211 @@
+"""Every episode's score, whether to keep it, and why."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lease_envs.base.arrays import chunks
+from lease_envs.base.errors import LeaseError
+from lease_envs.data.transitions import Transitions
+from lease_envs.feedback.preferences import RATING, SUCCESS, Preferences
+from lease_envs.rewards.cross_validation import assign_folds, clip_units
+from lease_envs.rewards.fitting import check_labels
+from lease_envs.rewards.ranking.scoring import Scorer
+from lease_envs.rewards.ranking.traits import TRAITS
+
+MIN_EPISODES = 3
+FOLDS = 5
+FOLD_EFFORT = 0.3
+"""A fold needs only the posterior's mean."""
+SURE = 2.3
+"""In standard deviations above chance. The folds share labels, so 2 would pass too much noise."""
+STARS = (1, 5)
+OUTLYING = 3
+"""Without ratings, an episode is dropped if it is this many deviations under the median."""
+NOTABLE = 0.15
+"""What a reason must add to a score, or take from it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranking:
+    """Of E episodes and N steps, in the order of `data`."""
+
+    data: Transitions
+    scores: np.ndarray
+    """[E], in standard deviations from the mean episode."""
+    uncertainties: np.ndarray
+    keep: np.ndarray
+    reasons: list[str]
+    step_scores: np.ndarray
+    """[N]. An episode's mean is its score."""
+    threshold: float
+    """The score from which an episode is kept, unless its own rating says otherwise."""
+    correlation: float
+    """Between the labels and their scores under fits that had not seen them."""
+    doubt: str
+    """Why the scores are not to be trusted."""
+
+    @property
+    def kept(self) -> list[int | float | str]:
+        """The source's numbers or names of the episodes that are kept whole."""
+        names = self.data.episode_names
+        dropped = {*names[~self.keep].tolist()}
+        return [name for name in dict.fromkeys(names.tolist()) if name not in dropped]
+
+    @property
+    def step_gains(self) -> np.ndarray:
+        """[N], from -1 to 1: above 0 where a step is worth learning from."""
+        episodes = self.data.episode_of_row
+        overruled = self.keep != (self.scores >= self.threshold)
+        gains = (self.step_scores - self.threshold).clip(-1, 1)
+        return np.where(overruled[episodes], np.where(self.keep[episodes], 1, -1), gains)
+
+    @property
+    def trust(self) -> str:
+        return self.doubt or (
+            "The scores follow the labels that they were not fitted to, with a correlation of "
+            f"{self.correlation:.2f}."
+        )
+
+    def __str__(self) -> str:
+        return f"Keep {self.keep.sum():,} of {len(self.keep):,} episodes."
+
+
+def rank_episodes(
+    data: Transitions, labels: Preferences, seed: int = 0, share: float | None = None
+) -> Ranking:
+    """`labels` name rows of `data`. With a `share`, that many of the episodes are kept."""
+    if len(data.episode_ends) < MIN_EPISODES:
+        raise LeaseError(
+            f"A ranking needs {MIN_EPISODES} episodes or more, and these logs hold "
+            f"{len(data.episode_ends)}. Name a table's column with --episode, or cut a long run "
+            "with --episode-length."
+        )
+    check_labels(labels)
+    rng = np.random.default_rng(seed)
+    scorer = Scorer.draw(data, rng)
+    episodes = scorer.of_clips(data.episode_starts, data.episode_ends)
+    centre = episodes.mean(axis=0)
+    episodes = episodes - centre
+    features = scorer.of_labels(labels)
+    draws = _standardised(scorer.posterior(labels, features, rng)[0], episodes)
+    weights = _standardised(draws.mean(axis=0), episodes)
+    scores = episodes @ weights
+
+    correlation, beats_chance = _cross_validated(scorer, labels, features, episodes, rng)
+    rated, good = _good_ratings(labels)
+    verdicts = _own_verdicts(data, labels[rated], good)
+    if share is not None:
+        threshold = float(np.sort(scores)[-max(round(share * len(scores)), 1)])
+        verdicts[:] = 0
+    elif not beats_chance:
+        threshold = -np.inf
+    elif len(rated):
+        threshold = _between((features[rated] - centre) @ weights, good)
+        # Good clips may all be better than any whole episode.
+        threshold = float(min(threshold, scores[verdicts >= 0].max(initial=-np.inf)))
+    else:
+        median, high = np.quantile(scores, [0.5, 0.84])
+        threshold = float(median - OUTLYING * (high - median))
+
+    rows = np.arange(len(data))
+    steps = [(scorer.features(rows[part]) - centre) @ weights for part in chunks(len(data), 1024)]
+    doubt = (
+        "Do not trust these scores: they follow the labels that they were not fitted to no better "
+        f"than chance could (a correlation of {correlation:.2f}). Rate more episodes, good and "
+        "bad. The channels may also lack what you judge by: --watch adds a camera."
+    )
+    parts = scorer.parts(weights, episodes + centre)
+    return Ranking(
+        data=data,
+        scores=scores,
+        uncertainties=(episodes @ draws.T).std(axis=1),
+        keep=np.where(verdicts == 0, scores >= threshold, verdicts > 0),
+        reasons=[*map(_reason, parts, scores >= 0, verdicts)],
+        step_scores=np.concatenate(steps),
+        threshold=threshold,
+        correlation=correlation,
+        doubt="" if beats_chance else doubt,
+    )
+
+
+def _standardised(weights: np.ndarray, episodes: np.ndarray) -> np.ndarray:
+    """Labels fix no scale, so the episodes' scores are given a deviation of 1."""
+    deviations = (weights @ episodes.T).std(axis=-1, keepdims=True)
+    return weights / np.where(deviations > 0, deviations, 1)
+
+
+def _cross_validated(
+    scorer: Scorer,
+    labels: Preferences,
+    features: np.ndarray,
+    episodes: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[float, bool]:
+    """The held-out correlation, and whether it beats chance."""
+    units = clip_units(labels, scorer.data)
+    dealt = assign_folds(labels, units, FOLDS, rng)
+    said = 2 * labels.labels - 1
+    centred = features.copy()
+    for members in labels.by_scale().values():
+        assert labels.grades is not None
+        grades = labels.grades[members]
+        said[members] = (grades - grades.mean()) / (grades.std() or 1)
+        centred[members] -= features[members].mean(axis=0)
+    guessed = np.zeros(len(labels))
+    for fold in np.unique(dealt):
+        train = (dealt != fold).all(axis=0)
+        if labels[train].informative:
+            draws, _ = scorer.posterior(labels[train], features[train], rng, FOLD_EFFORT)
+            test = dealt[0] == fold
+            guessed[test] = centred[test] @ _standardised(draws, episodes).mean(axis=0)
+    correlation = float(said @ guessed / (np.linalg.norm(said) * np.linalg.norm(guessed) or 1))
+    # Many labels on one episode are worth little more than one.
+    independent = min(len(labels), units.max() + 1)
+    return correlation, bool(correlation * independent**0.5 > SURE)
+
+
+def _good_ratings(labels: Preferences) -> tuple[np.ndarray, np.ndarray]:
+    """The rated labels, and which of them reach the middle of their scale."""
+    rated = np.flatnonzero(np.isin(labels.label_scales, (RATING, SUCCESS)))
+    good = np.zeros(len(labels), bool)
+    for scale, members in labels.by_scale().items():
+        assert labels.grades is not None
+        grades = labels.grades[members]
+        ends = grades.min(), grades.max()
+        in_stars = STARS[0] <= ends[0] and np.mean(STARS) <= ends[1] <= STARS[1]
+        good[members] = grades >= np.mean(
+            (0, 1) if scale == SUCCESS else STARS if in_stars else ends
+        )
+    return rated, good[rated]
+
+
+def _own_verdicts(data: Transitions, rated: Preferences, good: np.ndarray) -> np.ndarray:
+    """[E]: above 0 if the whole episode was rated well, and below if poorly."""
+    if not len(rated):
+        return np.zeros(len(data.episode_ends))
+    episodes = data.episode_of_row[rated.first[:, 0]]
+    whole = rated.lengths == data.episode_lengths[episodes]
+    return np.bincount(episodes, whole * np.where(good, 1, -1), len(data.episode_ends))
+
+
+def _between(scores: np.ndarray, good: np.ndarray) -> float:
+    """Among the thresholds that part the good clips from the others best, one near the top: the few
+    poor clips are fitted closely, so unrated ones like them score higher."""
+    if good.all():
+        return -np.inf
+    order = np.argsort(scores)
+    ranked = np.r_[scores.min() - 1e-3, scores[order], scores.max() + 1e-3]
+    rightly_dropped = np.cumsum(np.r_[0, np.where(good[order], -1, 1)])
+    best = np.flatnonzero(rightly_dropped == rightly_dropped.max())
+    return float(0.25 * ranked[best[0]] + 0.75 * ranked[best[-1] + 1])
+
+
+def _reason(parts: np.ndarray, high: bool, verdict: float) -> str:
+    """The three things that lift a high score most, or lower a low one."""
+    phrases = [phrase for trait in TRAITS for phrase in (trait.more, trait.less)]
+    phrases.append(f"Its channels resemble those of the {'better' if high else 'worse'} clips")
+    effects = parts if high else -parts
+    found = [phrases[i] for i in np.argsort(-effects)[:3] if effects[i] > NOTABLE]
+    own = [f"You rated it {'well' if verdict > 0 else 'poorly'}"] * bool(verdict)
+    return ". ".join([*(found or ["Nothing about it stands out"]), *own]) + "."

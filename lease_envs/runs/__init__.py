@@ -1,0 +1,1 @@
+"""Training runs: their folders, their evaluation on a build, and the advice that follows."""

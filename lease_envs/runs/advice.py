@@ -1,0 +1,172 @@
+"""In plain words: whether to trust the reward, whether to trust the model, and what to do next."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lease_envs.base.text import lease_command
+from lease_envs.builds.build import Build
+from lease_envs.builds.names import env_id
+from lease_envs.builds.summary import GOOD_ACCURACY
+from lease_envs.evaluation.estimates import Estimate, Estimates
+from lease_envs.evaluation.measures import shown_titles
+from lease_envs.evaluation.verdict import CheckOutcome, Verdict
+from lease_envs.tasks.table import TASKS
+
+GOOD_REACH = 10
+
+KEEP = "Keep the present controller"
+
+
+@dataclass(frozen=True)
+class Advice:
+    level: Literal["good", "doubt", "bad", "next"]
+    headline: str
+    reason: str
+    command: str = ""
+    details: tuple[str, ...] = ()
+
+
+def on_reward(build: Build) -> Advice:
+    """From the user's labels alone. True rewards and scripted test labels have no say."""
+    score = build.manifest["results"]["cross_validation"].get("pretrained")
+    if score is None:
+        return Advice(
+            "doubt",
+            "This reward is unchecked",
+            "Its labels were not cross-validated: there are too few, or --folds was 0.",
+        )
+    low, high = score["interval"]
+    record = (
+        f"It predicts {score['accuracy']:.0%} of the labels that it was not fitted to (95% "
+        f"interval {low:.0%} to {high:.0%})"
+    )
+    if not score["better_than_chance"]:
+        return Advice("bad", "Do not trust this reward", f"{record}, which could be chance.")
+    if low < GOOD_ACCURACY:
+        why = "That beats chance. More labels may raise it, or a channel that the logs lack."
+        return Advice("doubt", "Use this reward with care", f"{record}. {why}")
+    return Advice("good", "You can trust this reward on logs like these", f"{record}.")
+
+
+def reach(model: np.ndarray, still: np.ndarray) -> int:
+    """For how many steps ahead the model's error stays under half that of guessing no change.
+
+    A gait returns to where it began, so the guess counts with its worst error so far. Sensor noise
+    can hide the model's lead in the first steps, so the count ends where a lead is first lost.
+    """
+    ahead = np.append(model < 0.5 * np.maximum.accumulate(still), False)
+    lost = np.flatnonzero(ahead[:-1] & ~ahead[1:])
+    return int(lost[0]) + 1 if len(lost) else 0
+
+
+def on_model(build: Build, model: np.ndarray, still: np.ndarray) -> Advice:
+    """`model` and `still` are the errors by horizon."""
+    record = build.manifest["results"]["dynamics"]
+    steps = reach(model, still)
+    if not record["held_out_error"] < record["no_change_error"]:
+        why = "On held-out steps it predicts no better than guessing that nothing changes."
+        return Advice("bad", "Do not trust this model", why)
+    lead = "its error stays under half that of guessing that nothing changes"
+    if (worse := int((model > still).sum())) > len(model) / 4:
+        why = (
+            f"When held-out episodes are replayed, it is worse than guessing that nothing changes "
+            f"at {worse} of {len(model)} steps."
+        )
+        return Advice("doubt" if steps else "bad", "Do not trust this model far", why)
+    if not steps:
+        why = "On held-out episodes it is little better than guessing that nothing changes."
+        return Advice("doubt", "Use this model with care", why)
+    span = f"{'at least' if steps == len(model) else 'about'} {steps} step{'s' * (steps > 1)}"
+    why = f"When held-out episodes are replayed, {lead} for that long. New actions may fare worse."
+    if steps < min(GOOD_REACH, len(model)):
+        return Advice("doubt", f"Trust this model for only {span}", why)
+    return Advice("good", f"You can trust this model for {span}", why)
+
+
+def next_step(build: Build, reward: Advice, model: Advice, trained: bool = False) -> Advice:
+    label = f"lease label {build.name}"
+    train = "python -m lease_agents.iql --env-id "
+    train += env_id(build.name)
+    if reward.level == "bad":
+        why = (
+            "If your answers are consistent, the logs may lack a channel that you judge by: add "
+            "it, or name a set point with --setpoints. Else give more. Do not train on it yet."
+        )
+        return Advice("next", "Next: see that the logs show what you judge by", why, label)
+    if reward.level == "doubt" and build.name not in TASKS:
+        why = "Look at the reward's main inputs below first: it may lack a channel."
+        return Advice("next", "Next: give more labels", why, label)
+    if model.level != "good":
+        why = "That needs only the reward. For the env, log more episodes or more channels first."
+        return Advice("next", "Next: train on the logs, not in the model", why, train)
+    improve = train.replace(".iql", ".improve", 1)
+    if trained:
+        why = "Or log more episodes: the judge can tell more from them."
+        return Advice("next", "Next: train for longer", why, f"{improve} --minutes 30")
+    why = "First check below that the best clips are ones that you would choose."
+    return Advice("next", "Next: train a policy", why, improve)
+
+
+def _gains(found: Estimate, logs: Estimate) -> Iterator[str]:
+    """In the user's units, wherever the channels give any."""
+    titles = shown_titles(logs.measures)
+    for title in titles:
+        yield f"{title}: {logs.measures[title].amount} in the logs, {found.measures[title].amount}"
+    if all(logs.measures[title].kind == "travel" for title in titles):
+        yield f"Learned return: {logs.value:,.1f} in the logs, {found.value:,.1f}"
+
+
+def on_runs(build: Build, estimates: Estimates | None) -> Advice:
+    """`estimates` are by run folder. Neither their order nor their company matters."""
+    if not estimates:
+        return Advice("doubt", KEEP, "None of these runs could be judged on this build.")
+    better = [run for run, found in estimates.items() if found.decision.recommended]
+    if not better:
+        return _keep(build, estimates)
+    passed = {run for run in better if estimates[run].evidence.check is CheckOutcome.PASSED}
+    run = max(passed or better, key=lambda run: (estimates[run].value, run))
+    gains = tuple(f"{gain} with it." for gain in _gains(estimates[run], estimates.logs))
+    deploy = lease_command("deploy", run, "policy.onnx")
+    if passed:
+        reason = f"{estimates[run].check} The model estimates:"
+        return Advice("good", f"Deploy {run}", reason, deploy, gains)
+    reason = "The check takes a few minutes, and catches a wrong reward. The model estimates:"
+    commands = f"{lease_command('label', build.name, '--check', run)}\n{deploy}"
+    return Advice("good", f"Check {run}, then deploy it", reason, commands, gains)
+
+
+def _keep(build: Build, estimates: Estimates) -> Advice:
+    runs = sorted(estimates)
+    remarks = tuple(
+        " ".join(dict.fromkeys([f"{run}: {estimates[run].verdict}.", *_against(run, estimates)]))
+        for run in runs
+    )
+    reason = "No run is shown to be both better than the logs and safe to deploy."
+    command = ""
+    informative = CheckOutcome.FAILED, CheckOutcome.UNDECIDED
+    learnable = [run for run in runs if estimates[run].evidence.check in informative]
+    unchecked = [run for run in runs if _worth_checking(estimates[run])]
+    if learnable and build.name not in TASKS:
+        reason += " Let the reward learn from the check, and train again."
+        update = lease_command("build", build.name, "--update", "--labels", *learnable)
+        command = f"{update}\npython -m lease_agents.improve --env-id {env_id(build.name)}"
+    elif unchecked and not build.reward_doubt:
+        reason += " A blind check can settle what the reward cannot."
+        best = max(unchecked, key=lambda run: estimates[run].value)
+        command = lease_command("label", build.name, "--check", best)
+    return Advice("doubt", KEEP, reason, command, remarks)
+
+
+def _against(run: str, estimates: Estimates) -> list[str]:
+    found = estimates[run]
+    return [
+        *filter(None, [found.check, found.reason, found.obstacle, *found.evidence.run_problems])
+    ]
+
+
+def _worth_checking(found: Estimate) -> bool:
+    is_open = found.evidence.check in (None, CheckOutcome.UNFINISHED)
+    return is_open and found.verdict is Verdict.CANNOT_TELL and not found.evidence.estimate_problem

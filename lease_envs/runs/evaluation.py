@@ -1,0 +1,223 @@
+"""Judging on a build: policies by its judge, which is trained once and kept, and real trials."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lease_envs.base.arrays import Arrays, from_named_arrays, named_arrays
+from lease_envs.base.devices import choose_device
+from lease_envs.base.errors import LeaseError
+from lease_envs.base.files import locked
+from lease_envs.builds.build import Build
+from lease_envs.builds.making import load_or_build
+from lease_envs.builds.store import note_check
+from lease_envs.builds.updating import read_new_logs
+from lease_envs.data.loading import DatasetLike
+from lease_envs.data.options import ReadOptions
+from lease_envs.data.transitions import Act
+from lease_envs.dynamics.ensemble import Dynamics
+from lease_envs.dynamics.termination import Classifier
+from lease_envs.evaluation.blind_check import (
+    Answer,
+    Check,
+    check_path,
+    read_check,
+    tally_of_run,
+    write_check,
+)
+from lease_envs.evaluation.estimates import Estimates
+from lease_envs.evaluation.judge import Judge, fit_judge, judge_settings
+from lease_envs.evaluation.margins import RewardUncertainty
+from lease_envs.evaluation.rollouts import judged_length
+from lease_envs.evaluation.trials import Trial, compare_trial
+from lease_envs.feedback.imagined import IMAGINED, LOGGED, ImaginedLabels
+from lease_envs.feedback.teacher import Teacher, clip_return
+from lease_envs.policies.cloning import Imitator, Network
+from lease_envs.runs.folder import load_policy
+from lease_envs.runs.policy_adapters import adapt_policy
+
+PAIRS = 54
+"""More than a check can take, since a person may skip some."""
+USES_OF_AN_EPISODE = 2
+
+
+def _arrays(judge: Judge) -> Arrays:
+    parts = {"dynamics": judge.world.dynamics, "imitator": judge.imitator.network}
+    rules = {"termination": judge.world.ends.rule, "failure": judge.world.ends.failure}
+    parts |= {name: rule for name, rule in rules.items() if isinstance(rule, Classifier)}
+    arrays = {f"{part}/{k}": a for part, model in parts.items() for k, a in named_arrays(model)}
+    return arrays | {"styles": judge.imitator.styles, "held_out": judge.held_out}
+
+
+def judge_of(build: Build, device: torch.device) -> Judge:
+    settings = judge_settings(build.settings)
+    recipe = asdict(settings.dynamics) | {
+        "seed": settings.seed,
+        "cloning_steps": settings.refining.cloning_steps,
+    }
+    stored = build.derived("judge")
+    if (arrays := stored.read(recipe)) is None:
+        build.require_current()
+        arrays = stored.make(
+            lambda: _arrays(
+                fit_judge(build.states, build.world, settings, device, build.evaluation_ensemble)
+            ),
+            recipe,
+        )
+
+    def part(kind: Any, name: str) -> Any:
+        own = {k.partition("/")[2]: a for k, a in arrays.items() if k.startswith(f"{name}/")}
+        return from_named_arrays(kind, own) if own else None
+
+    ends = build.world.ends
+    ends = replace(
+        ends, rule=part(Classifier, "termination") or ends.rule, failure=part(Classifier, "failure")
+    )
+    return Judge(
+        world=replace(build.world, dynamics=part(Dynamics, "dynamics"), ends=ends),
+        imitator=Imitator(build.states, part(Network, "imitator"), arrays["styles"]),
+        held_out=arrays["held_out"],
+        length=judged_length(build.states, build.max_episode_steps),
+        reward_uncertainty=RewardUncertainty.of(
+            build.reward, build.states, build.preferences, build.imagined_labels
+        ),
+        reward_doubt=build.reward_doubt,
+    )
+
+
+def evaluate(
+    name: str | Build, policies: Mapping[str, object], *, seed: int = 0, device: str | None = None
+) -> Estimates:
+    """Estimate each policy's return under the learned reward of the build `name`.
+
+    A policy is a function from raw readings [N, O] to actions [N, A], a run's folder, or a
+    stable-baselines3 or d3rlpy model. One with `reset()` may keep state: row i stays episode i.
+    The first call on a build finishes its judge.
+    """
+    build = load_or_build(name)
+    adapted = _adapted(policies, build)  # A bad one is refused before the judge trains.
+    place = choose_device(device)
+    return _with_run_records(judge_of(build, place)(adapted, seed, place), policies, build)
+
+
+def evaluator(
+    name: str | Build, *, seed: int = 0, device: str | None = None
+) -> Callable[[Mapping[str, object]], Estimates]:
+    """`evaluate` for policies that come one after another. What they share is computed once."""
+    build = load_or_build(name)
+    place = choose_device(device)
+    judge = judge_of(build, place).evaluator(seed, place)
+    return lambda policies: _with_run_records(judge(_adapted(policies, build)), policies, build)
+
+
+def _adapted(policies: Mapping[str, object], build: Build) -> dict[str, Act]:
+    if not isinstance(policies, Mapping):
+        raise LeaseError('Pass the policies by name, as in evaluate(name, {"mine": policy}).')
+    return {title: adapt_policy(title, policy, build) for title, policy in policies.items()}
+
+
+def _with_run_records(
+    estimates: Estimates, policies: Mapping[str, object], build: Build
+) -> Estimates:
+    """With what the runs among `policies` have on record."""
+    runs = {title: run for title, run in policies.items() if isinstance(run, str | PathLike)}
+    for title, run in runs.items():
+        evidence = replace(estimates[title].evidence, run_problems=load_policy(run).doubts)
+        if tally := tally_of_run(run):
+            evidence = tally.added_to(evidence)
+        estimates[title] = replace(estimates[title], evidence=evidence)
+    estimates.notes = [
+        f"{title}: {doubt}"
+        for title in runs
+        for doubt in estimates[title].evidence.run_problems
+        if doubt not in (build.reward_doubt, estimates[title].check)
+    ]
+    return estimates
+
+
+def trial(
+    name: str | Build, dataset: DatasetLike, read: ReadOptions | None = None, **reading: object
+) -> Trial:
+    """Compare a controller's real episodes with the logs, under the build's learned reward.
+
+    `dataset` is read as the build's logs were, unless `read` or its fields say otherwise.
+    """
+    build = load_or_build(name)
+    tried = read_new_logs(build, dataset, (read or ReadOptions()).updated(**reading))
+    return compare_trial(build.states, tried.with_past(), build.world, build.reward_doubt)
+
+
+def new_check(build: Build, policy: object, seed: int, device: str | None) -> Check:
+    data = build.states
+    place = choose_device(device)
+    name = str(policy) if isinstance(policy, str | PathLike) else "to check"
+    adapted = adapt_policy(name, policy, build)
+    judge = judge_of(build, place)
+    episodes = np.resize(np.random.default_rng(seed).permutation(len(data.episode_ends)), PAIRS)
+    imagined = judge.episodes(name, adapted, episodes, seed, place)
+    width = len(data.channels.readings)
+    pairs = []
+    for row, episode in enumerate(episodes[: USES_OF_AN_EPISODE * len(data.episode_ends)]):
+        rows = np.arange(data.episode_starts[episode], data.episode_ends[episode])[: judge.length]
+        steps = np.hstack([imagined.observations[row, :, :width], imagined.actions[row]])
+        # Nobody knows how a logged episode that was cut off would have gone on.
+        shown = None if data.terminations[rows[-1]] else len(rows)
+        pairs.append((build.data.inputs(rows), steps[imagined.steps[row]][:shown]))
+    return Check(ImaginedLabels.unanswered(pairs), build.data.input_names)
+
+
+def open_check(build: Build, run: Path, seed: int, device: str | None = None) -> Path:
+    """Where a person's check of this run is. One that was begun goes on, and is never redrawn."""
+    path = check_path(run, scripted=False)
+    with locked(path):
+        if path.exists():
+            read_check(path).in_order_of(build.data.input_names)
+        else:
+            write_check(path, new_check(build, run, seed, device))
+    note_check(build, run)
+    return path
+
+
+def check(
+    name: str | Build,
+    policy: object,
+    *,
+    teacher: Teacher | None = None,
+    mistake_rate: float = 0.0,
+    seed: int = 0,
+    device: str | None = None,
+) -> Check:
+    """The blind check of `lease label --check`, answered by a script.
+
+    `policy` is anything that `evaluate` takes; a run's folder also keeps the result. `teacher`
+    is as for `build`, and each of its answers is reversed with the chance `mistake_rate`.
+    """
+    if teacher is None:
+        raise LeaseError(
+            "The logs' own rewards cannot score an imagined episode. Pass a teacher function, or "
+            "answer yourself with `lease label NAME --check RUN`."
+        )
+    if not 0 <= mistake_rate <= 1 or seed < 0:
+        raise LeaseError("Pass a mistake_rate from 0 to 1, and a seed of 0 or more.")
+    build = load_or_build(name)
+    by = f"a script with {mistake_rate:.0%} mistakes"
+    found = replace(new_check(build, policy, seed, device), by=by)
+    rng = np.random.default_rng([seed, 1])
+    while not found.tally.finished:
+        number = len(found.given)
+        logged, imagined = (
+            clip_return(teacher, found.pairs.episode(number, side), build.channels)
+            for side in (LOGGED, IMAGINED)
+        )
+        lead = (imagined - logged) * (-1 if rng.random() < mistake_rate else 1)
+        said: Answer = "policy" if lead > 0 else "logs" if lead < 0 else "tie"
+        found = found.answered(number, said)
+    if isinstance(policy, str | PathLike):
+        write_check(check_path(policy, scripted=True), found)
+        note_check(build, Path(policy))
+    return found

@@ -1,0 +1,99 @@
+"""A policy is judged as it was trained, or refused."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import wrappers
+from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from torch import nn
+
+from lease_envs import LeaseError, Policy, build, evaluate, load_build, load_dataset
+from lease_envs.integrations.sb3 import ModelVecEnv
+from lease_envs.runs.policy_adapters import adapt_policy
+from tests import toy
+
+pytestmark = pytest.mark.usefixtures("builds")
+STATES = np.float32([[1000, 1001], [1002, 999]])
+
+
+def saved_and_loaded(model):
+    model.save("model.zip")
+    return PPO.load("model.zip")
+
+
+def acts(policy, name="toy"):
+    return adapt_policy("mine", policy, load_build(name))
+
+
+def test_a_guided_model_that_was_saved_and_loaded_keeps_its_guide_and_reach():
+    env = gymnasium.make("LEASE-toy-v0", guided=True, reach=5)
+    model = PPO("MlpPolicy", env, seed=0)
+    model.policy.action_net.bias.data += 0.5
+    expected = env.unwrapped.guide(STATES, model.predict(STATES, deterministic=True)[0])
+    np.testing.assert_allclose(acts(saved_and_loaded(model))(STATES), expected)
+    with pytest.raises(LeaseError, match=r"(not this|another) build's"):
+        acts(saved_and_loaded(model), "toy-paper")
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        wrappers.NormalizeObservation,
+        lambda env: wrappers.RescaleAction(env, np.float32(-1), np.float32(1)),
+    ],
+)
+def test_a_model_under_wrappers_that_cannot_be_followed_is_refused(wrapper):
+    model = PPO("MlpPolicy", wrapper(gymnasium.make("LEASE-toy-v0")))
+    with pytest.raises(LeaseError, match=r"in the env .*(NormalizeObservation|RescaleAction)"):
+        acts(model)
+    with pytest.raises(LeaseError, match="not this build's"):
+        acts(saved_and_loaded(model))
+
+
+def test_vec_normalize_is_followed_and_refused_once_it_is_lost():
+    envs = VecNormalize(ModelVecEnv("toy", 2))
+    model = PPO("MlpPolicy", envs, n_steps=8, batch_size=16, n_epochs=1).learn(16)
+    expected = model.predict(envs.normalize_obs(STATES), deterministic=True)[0]
+    np.testing.assert_array_equal(acts(model)(STATES), expected)
+    with pytest.raises(LeaseError, match="VecNormalize"):
+        acts(saved_and_loaded(model))
+    with pytest.raises(LeaseError, match="VecFrameStack"):
+        acts(PPO("MlpPolicy", VecFrameStack(ModelVecEnv("toy", 2), 3)))
+
+
+def test_a_recurrent_model_gets_its_state_back_until_it_is_reset(monkeypatch):
+    def predict(observations, state=None, deterministic=False):
+        state = 1 if state is None else state + 1
+        return np.full((len(observations), 2), state), state
+
+    model = PPO("MlpPolicy", gymnasium.make("LEASE-toy-v0"))
+    monkeypatch.setattr(model, "predict", predict)
+    contestant = acts(model)
+    assert [contestant(STATES)[0, 0] for _ in range(3)] == [1, 2, 3]
+    contestant.reset()
+    assert contestant(STATES)[0, 0] == 1
+
+
+def test_a_stored_policy_is_matched_to_the_builds_channels_by_name():
+    names = {"observation_names": ["east", "north"], "action_names": ["right", "up"]}
+    build("named", logs := toy.logs(5), **names, **toy.TINY | {"refinement": "fewer"})
+    swapped = logs | {
+        key: logs[key][:, ::-1] for key in ("observations", "actions", "next_observations")
+    }
+    data = load_dataset(swapped, **{key: value[::-1] for key, value in names.items()})
+    policy = Policy.from_network(nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 2)), data)
+    expected = policy({"east": STATES[:, 0], "north": STATES[:, 1]})[:, ::-1]
+    np.testing.assert_array_equal(acts(policy, "named")(STATES), expected)
+    other = Policy.from_network(
+        nn.Sequential(nn.Linear(2, 2)), toy.named(data, ["north", "height"])
+    )
+    with pytest.raises(LeaseError, match="'height'"):
+        evaluate("named", {"other": other})
+
+
+def test_options_reach_the_envs_of_a_vec_env():
+    envs = ModelVecEnv("toy", 2)
+    envs.set_options([{"observation": state} for state in STATES])
+    np.testing.assert_array_equal(envs.reset(), STATES)
+    assert (envs.reset() != STATES).all()
