@@ -1,4 +1,4 @@
-"""Ways to run the same update faster: coarser products, compiling, and graph capture."""
+"""Ways to run the same update faster: lower precision, compilation and CUDA graph capture."""
 
 import ctypes
 import platform
@@ -47,7 +47,7 @@ def matrix_products(precision: str, device: torch.device) -> Iterator[None]:
 
 
 def compiled(losses: Callable[..., Any], mode: str, steps: int, device: torch.device) -> Any:
-    """`losses` and their gradients as one compiled graph, if `mode` asks and a compiler works."""
+    """Compile `losses` and their gradients as one graph, if `mode` asks and a compiler works."""
     if mode == "off" or (mode == "auto" and device.type != "cuda" and steps < LONG_RUN):
         return losses
     # Torch counts compilations for each code object, and refuses the ninth. A copy starts afresh.
@@ -77,7 +77,7 @@ def compiled(losses: Callable[..., Any], mode: str, steps: int, device: torch.de
 
 
 def captured(update: Update, device: torch.device) -> Update:
-    """On CUDA, `update` as one graph launch. Every call still makes exactly one update.
+    """On CUDA, capture `update` as one graph launch. Every call still makes exactly one update.
 
     `update` must take its inputs from fixed tensors, and change its state in place.
     """
@@ -107,9 +107,11 @@ def captured(update: Update, device: torch.device) -> Update:
 
 
 def stepper(optimiser: torch.optim.Adam, device: torch.device) -> Callable[[], object]:
-    """A fused Adam's `step`. On a CPU it skips the bookkeeping that torch repeats at every call,
-    which is an eighth of IQL's update. Load a checkpoint before the first call, and give the
-    same parameters a gradient at every call."""
+    """Return a fused Adam's `step`, which on a CPU skips the optimiser class's bookkeeping.
+
+    `benchmarks.speed` measures the gain. Load any checkpoint before the first call, and give the
+    same parameters a gradient at every call.
+    """
     if device.type != "cpu":
         return optimiser.step
     known: list[tuple[Any, ...]] = []
@@ -150,7 +152,7 @@ def stepper(optimiser: torch.optim.Adam, device: torch.device) -> Callable[[], o
 
 
 def draw(into: Tensor, bound: int, generator: torch.Generator) -> None:
-    """Whole numbers below `bound`, which is a power of two up to 2**54."""
+    """Fill `into` with random whole numbers below `bound`, which is a power of two up to 2**54."""
     if into.device.type != "mps":
         into.random_(bound, generator=generator)
     else:
@@ -158,7 +160,8 @@ def draw(into: Tensor, bound: int, generator: torch.Generator) -> None:
 
 
 def in_digits(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Whole numbers below 2**54. Apple's GPUs draw only what a float32 can hold."""
+    """Draw whole numbers below 2**54 in three parts. Apple's GPUs draw only what a float32 can
+    hold."""
     digits = torch.randint(2**18, (3, *like.shape), generator=generator, device=like.device)
     return (digits[0] * 2**18 + digits[1]) * 2**18 + digits[2]
 

@@ -2,9 +2,9 @@
 
     python -m lease_agents.bc --env-id LEASE-demos
 
-A person's next action owes more to what they have begun than to the readings. So the network
-plans a chunk of actions, relative to the present position where actions are positions, and the
-policy takes the first half of them before it plans again.
+A person's next action depends more on the motion that they have begun than on the readings. So the
+network plans a chunk of actions, relative to the present position where actions are positions, and
+the policy takes the first half of them before it plans again.
 """
 
 import math
@@ -30,6 +30,7 @@ from lease_envs import (
     LeaseError,
     Policy,
     Positive,
+    Ranking,
     Seed,
     TrainingSet,
     Transitions,
@@ -42,7 +43,6 @@ from lease_envs import (
 
 AGENT = "bc"
 MAX_ROWS = 200_000
-MIN_RANKED = 3
 LEAST_VARIANCE = 0.01
 
 
@@ -64,12 +64,12 @@ class Args:
     chunk: Annotated[int, Interval(ge=1, le=100)] = 8
     """How many actions are taken from one plan. Twice as many are learned."""
     pace: Annotated[int, Interval(ge=1, le=10)] | None = None
-    """How many logged steps one of the policy's covers. By default 1, or what brings the usual
-    demonstration within a task's time limit."""
+    """How many logged steps each step of the policy covers. By default 1, or enough to bring a
+    typical demonstration within the task's time limit."""
     episode_weighting: bool = True
     """Leave out the episodes that `lease rank` would drop."""
     dropout: Annotated[float, Interval(ge=0, lt=1)] = 0.1
-    """The share of the hidden units that an update leaves out."""
+    """The dropout rate of the hidden layers."""
     hidden_layers: Count = 3
     """How many hidden layers the actor has."""
     hidden_units: Count = 256
@@ -106,10 +106,12 @@ class Args:
 
 
 PRESETS = {"fast": Args()}
+"""The settings of each preset, by name."""
 
 
-def hastened(data: Transitions, pace: int) -> tuple[Transitions, np.ndarray]:
-    """Each episode as `pace` shorter ones, which take its steps in turn. Also each step's row."""
+def subsampled(data: Transitions, pace: int) -> tuple[Transitions, np.ndarray]:
+    """Split each episode into `pace` interleaved, faster ones. Each step's original row is returned
+    too."""
     turns = data.episode_of_row * pace + np.arange(len(data)) % pace
     rows = np.argsort(turns, kind="stable")
     last = np.append(np.diff(turns[rows]) > 0, True)
@@ -139,9 +141,9 @@ class Demonstrations:
     def __init__(
         self, data: Transitions, weights: np.ndarray, args: Args, device: torch.device
     ) -> None:
-        """`weights` [E] say how often to draw from each episode."""
+        """`weights` [E] are the episodes' sampling weights."""
         odds = weights[data.episode_of_row]
-        data, order = hastened(data, args.pace or 1)
+        data, order = subsampled(data, args.pace or 1)
         self.data = data = data.with_past(data.channels.memory or 1)
         self.chunking = Chunking.of(data, args.chunk)
         rows = data.spread_rows(MAX_ROWS)
@@ -156,7 +158,7 @@ class Demonstrations:
         self.std = targets.std(0, correction=0) + 1e-8
         self.targets = (targets - self.mean) / self.std
         inputs = torch.tensor(data.standardised(data.observations[rows]))
-        # Whitened, a small offset between two channels is as large as the channels themselves.
+        # Whitening makes a small difference between two channels as visible as the channels.
         variances, axes = torch.linalg.eigh(inputs.T.cov(correction=0))
         self.whitening = (axes / (variances + LEAST_VARIANCE).sqrt() @ axes.T).to(device)
         self.inputs = inputs.to(device) @ self.whitening
@@ -178,14 +180,14 @@ def make_actor(shown: Demonstrations, args: Args) -> nn.Sequential:
 def make_update(
     actor: nn.Sequential, shown: Demonstrations, args: Args, generator: torch.Generator
 ) -> tuple[Callable[[int], dict[str, Tensor]], torch.optim.Optimizer]:
-    """The function that makes update number `step`, and its optimiser."""
+    """Return the function that makes update number `step`, and its optimiser."""
     optimiser = torch.optim.AdamW(actor.parameters(), weight_decay=args.weight_decay, fused=True)
 
     def update(step: int) -> dict[str, Tensor]:
         decay = (1 + math.cos(math.pi * (step - 1) / args.steps)) / 2
         optimiser.param_groups[0]["lr"] = args.learning_rate * decay
         inputs, targets = shown.batch(args.batch_size, generator)
-        # Random numbers are dear, so the layers take turns with the rows of one mask.
+        # Random numbers are slow to draw, so the layers share one dropout mask, with shifted rows.
         shape = args.batch_size, args.hidden_units
         mask = torch.rand(shape, generator=generator, device=inputs.device) >= args.dropout
         mask = mask / (1 - args.dropout)
@@ -193,7 +195,7 @@ def make_update(
             inputs = layer(inputs)
             if isinstance(layer, nn.ReLU):
                 inputs = inputs * mask.roll(depth, 0)
-        # Where people go either way round, the absolute error picks one, and the squared neither.
+        # Where demonstrations are bimodal, the L1 loss picks one mode, and L2 would average them.
         loss = (inputs - targets).abs().mean()
         optimiser.zero_grad()
         loss.backward()
@@ -205,7 +207,8 @@ def make_update(
 
 @torch.no_grad()
 def stored(actor: nn.Sequential, shown: Demonstrations) -> Policy:
-    """The first layer takes over the whitening, and the last the targets' units."""
+    """Convert the actor to a `Policy`, folding the whitening and the targets' scale into its
+    layers."""
     actor = deepcopy(actor)
     first, *_, last = (layer for layer in actor if isinstance(layer, nn.Linear))
     first.weight.copy_(first.weight @ shown.whitening.T)
@@ -216,16 +219,27 @@ def stored(actor: nn.Sequential, shown: Demonstrations) -> Policy:
 
 def weights_of(build: Build, args: Args) -> np.ndarray:
     count = len(build.data.episode_ends)
-    if not args.episode_weighting or count < MIN_RANKED:
+    if not args.episode_weighting or count < Ranking.MIN_EPISODES:
         return np.ones(count)
     ranking = rank(build)
     print(ranking)
-    # The kept ones count alike. A lower score often means a harder start, which a clone needs most.
+    # Kept episodes weigh the same. A lower score often means a harder start, which a clone needs.
     return ranking.keep.astype(float)
 
 
 def train(args: Args, training_set: TrainingSet | None = None) -> Result:
-    """Train, evaluate and save. Returns what the run folder's result.json holds."""
+    """Train, evaluate and save a policy.
+
+    Args:
+        args: The settings.
+        training_set: The data, if it is already loaded. By default `args` names it.
+
+    Returns:
+        What the run folder's result.json holds. Its `folder` is what `load_policy` takes.
+
+    Raises:
+        LeaseError: If a setting is invalid, the folder is in use, or training diverges.
+    """
     args = flags.checked(args)
     device = choose_device(args.device)
     training_set = training_set or load_training_set(args.env_id, args.dataset_id)

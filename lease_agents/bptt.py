@@ -2,9 +2,9 @@
 
     python -m lease_agents.bptt --env-id LEASE-plant
 
-It suits smooth plants, where it needs seconds. It also exploits a wrong model or reward more than
-any other agent, so it pays for leaving the data and for working the actuators harder than the logs
-do. docs/agents.md describes the metrics.
+It suits smooth plants, where it trains in seconds. It also exploits a wrong model or reward more
+than any other agent does. So it is penalised for leaving the data, and for more actuator travel
+than the logs have. docs/agents.md describes the metrics.
 """
 
 import math
@@ -38,10 +38,10 @@ from lease_envs import (
 
 AGENT = "bptt"
 CLONING_STEPS = 600
-DOUBT_EVERY = 11
-"""All elites are asked about one step in this many."""
+DISAGREEMENT_EVERY = 11
+"""The ensemble's disagreement is computed at one step in this many."""
 SATURATION = 2.5
-"""Beyond this, tanh passes too little of a gradient, so outputs are pushed back."""
+"""Beyond this, the gradient of tanh vanishes, so larger outputs are penalised."""
 
 
 @dataclass(frozen=True)
@@ -60,20 +60,21 @@ class Args:
     """How many updates to make."""
 
     num_envs: Count = 100
-    """How many rollouts an update has. Each keeps to one of the model's elites."""
+    """How many rollouts an update has. Each stays in one of the model's elites."""
     rollout_steps: Count = 60
-    """How many steps a rollout has, beside as many as the build's memory."""
+    """How many steps a rollout has, in addition to the length of the build's memory."""
     noise: Weight = 0.5
     """Multiplies the model's noise."""
     disagreement_penalty: Weight = 0.1
-    """In reward deviations: the cost of a step on which the elites disagree as much as they do on
-    one logged step in a hundred."""
+    """The penalty on a step at the logs' 99th percentile of ensemble disagreement, in standard
+    deviations of the reward."""
     reward_caution: Weight = 1.0
-    """Lower the reward by this many of its posterior deviations."""
+    """Lower the reward by this many of its posterior standard deviations."""
     cloning_weight: Weight = 0.0
-    """In reward deviations: the cost of the squared distance from the clone's action."""
+    """The weight of the squared distance from the guide's action, in standard deviations of the
+    reward."""
     max_effort: Positive = 1.2
-    """How many times as far as in the logs an actuator may travel."""
+    """The limit on each actuator's travel, as a multiple of its travel in the logs."""
     hidden_layers: Count = 2
     """How many hidden layers the actor has."""
     hidden_units: Count = 96
@@ -115,10 +116,11 @@ PRESETS = {
         noise=1.0,
     ),
 }
+"""The settings of each preset, by name."""
 
 
 class Agent(nn.Module):
-    """From the standardised features of an observation to actions before their tanh."""
+    """The actor. It maps an observation's standardised features to actions before their tanh."""
 
     prices: Tensor
 
@@ -127,22 +129,22 @@ class Agent(nn.Module):
         sizes = [inputs, *[args.hidden_units] * args.hidden_layers]
         hidden = [part for pair in pairwise(sizes) for part in (nn.Linear(*pair), nn.SiLU())]
         self.actor = nn.Sequential(*hidden, nn.Linear(sizes[-1], actions))
-        # Lagrange multipliers: what each actuator's travel costs, in reward deviations.
+        # The Lagrange multiplier of each actuator's travel, in standard deviations of the reward.
         self.register_buffer("prices", torch.zeros(actions))
 
 
 class Rollouts(NamedTuple):
-    """[T, N, ...] each."""
+    """N rollouts of T steps. Every field is [T, N, ...]."""
 
     observations: Tensor
     outputs: Tensor
     actions: Tensor
-    """As they were applied, within their limits."""
+    """The actions as they were applied, within their limits."""
     running: Tensor
 
 
 class Model:
-    """The build's world on tensors, and what is usual in its logs."""
+    """The build's world model on tensors, with the statistics of its logs."""
 
     def __init__(self, build: Build, args: Args, device: torch.device) -> None:
         def tensor(array: np.ndarray) -> Tensor:
@@ -159,7 +161,7 @@ class Model:
         self.reward_deviation = (
             float(build.reward.of(logs.inputs(logs.spread_rows(10_000))).std()) or 1.0
         )
-        # The logs' own travel after the same starts, which come more often from calm episodes.
+        # Compare with the logged travel after the same starts, which favour calm episodes.
         firsts = guidance.start_rows[guidance.start_rows >= 0][::10]
         rows = (firsts[:, None] + np.arange(1, self.steps + 1)).clip(max=len(logs) - 1).ravel()
         moves = abs(logs.actions[rows] - logs.actions[rows - 1])[logs.ages[rows] > 0]
@@ -171,7 +173,7 @@ class Model:
         return self.world.action_high - self.world.action_low
 
     def scaled(self, actions: Tensor) -> Tensor:
-        """To [-1, 1]."""
+        """Scale raw actions to [-1, 1]."""
         return (actions - self.world.action_low) / self.width * 2 - 1
 
     def roll_out(self, agent: Agent, count: int, generator: torch.Generator) -> Rollouts:
@@ -197,7 +199,7 @@ class Model:
 
 
 def clone(agent: Agent, model: Model, generator: torch.Generator) -> None:
-    """Start from what the build's guide does."""
+    """Initialise the actor by cloning the build's guide."""
     inputs = model.guide.inputs(model.starts)
     targets = model.scaled(model.guide.act(model.starts))
     optimiser = torch.optim.Adam(agent.parameters(), 3e-3, fused=True)
@@ -211,7 +213,7 @@ def clone(agent: Agent, model: Model, generator: torch.Generator) -> None:
 def total_loss(
     agent: Agent, model: Model, found: Rollouts, args: Args
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """The loss, each actuator's travel as a share of the logs', and the metrics."""
+    """Return the loss, each actuator's travel relative to the logs', and the metrics."""
 
     def mean(values: Tensor) -> Tensor:
         return (values.view_as(found.running) * found.running).mean()
@@ -221,7 +223,7 @@ def total_loss(
     moves = found.actions.diff(dim=0).abs() * found.running[1:, :, None]
     efforts = moves.sum((0, 1)) / found.running[1:].sum().clamp(min=1) / model.usual_travel
     applied = model.scaled(found.actions)
-    asked = slice(None, None, DOUBT_EVERY)
+    asked = slice(None, None, DISAGREEMENT_EVERY)
     predictions, _ = model.world.gaussian(
         found.observations.flatten(0, 1)[asked], found.actions.flatten(0, 1)[asked]
     )
@@ -248,7 +250,7 @@ def total_loss(
 def make_update(
     agent: Agent, model: Model, args: Args, generator: torch.Generator
 ) -> tuple[Callable[[int], dict[str, Tensor]], torch.optim.Optimizer]:
-    """The function that makes update number `step`, and its optimiser."""
+    """Return the function that makes update number `step`, and its optimiser."""
     optimiser = torch.optim.Adam(agent.parameters(), betas=(0.9, 0.99), fused=True)
 
     def update(step: int) -> dict[str, Tensor]:
@@ -271,7 +273,18 @@ def make_update(
 
 
 def train(args: Args, training_set: TrainingSet | None = None) -> Result:
-    """Train, evaluate and save. Returns what the run folder's result.json holds."""
+    """Train, evaluate and save a policy.
+
+    Args:
+        args: The settings.
+        training_set: The data, if it is already loaded. By default `args` names it.
+
+    Returns:
+        What the run folder's result.json holds. Its `folder` is what `load_policy` takes.
+
+    Raises:
+        LeaseError: If a setting is invalid, the folder is in use, or training diverges.
+    """
     args = flags.checked(args)
     device = choose_device(args.device)
     training_set = training_set or load_training_set(args.env_id, args.dataset_id)

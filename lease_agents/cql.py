@@ -90,17 +90,19 @@ class Args:
     actor_decay: bool = True
     """Lower the actor's learning rate to 0 along a cosine. The paper does not."""
     discount: Share = 0.99
-    """How much a reward counts for each step that it lies ahead (gamma)."""
+    """The discount factor (gamma)."""
     target_rate: Share = 0.005
-    """How far the target critics move towards the critics at each step."""
+    """The Polyak rate at which the target critics follow the critics (tau)."""
     cql_weight: Weight = 5.0
     """The weight of the conservative penalty in the critics' loss, as in the paper."""
     cql_temperature: Positive = 1.0
-    """The temperature of the penalty's soft maximum, as in the paper."""
+    """The temperature of the penalty's log-sum-exp, as in the paper."""
     sampled_actions: Count = 2
-    """Actions of each of three kinds in the soft maximum. The paper's preset takes 10."""
+    """How many actions the log-sum-exp samples from each of its three proposals. The paper's preset
+    takes 10."""
     entropy_learning_rate: Positive = 1e-4
-    """The learning rate of the entropy weight, which aims at an entropy of -1 an action value."""
+    """The learning rate of the entropy weight, whose target is an entropy of -1 for each action
+    dimension."""
     cloning_weight: Weight = 100.0
     """The weight of the squared error from the logged action. The paper's is 0."""
 
@@ -151,6 +153,7 @@ PRESETS = {
         checkpoint_every=20_000,
     ),
 }
+"""The settings of each preset, by name."""
 
 
 class EnsembleMLP(nn.Module):
@@ -168,7 +171,7 @@ class EnsembleMLP(nn.Module):
             self.biases.append(torch.empty(members, 1, fan_out).uniform_(-bound, bound))
 
     def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
-        """[N, inputs] to [members, N, outputs]. If `frozen`, only `x` gets a gradient."""
+        """Map [N, inputs] to [members, N, outputs]. If `frozen`, only `x` gets a gradient."""
         layers = zip(self.weights, self.biases, strict=True)
         *hidden, last = [(w.detach(), b.detach()) if frozen else (w, b) for w, b in layers]
         x = x.to(self.cpu_type if x.is_cpu and self.training else x.dtype).expand(
@@ -196,7 +199,7 @@ class Agent(nn.Module):
         self.log_entropy_weight = nn.Parameter(torch.zeros(()))
 
     def gaussian(self, observations: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and log standard deviation [N, A] of the action before tanh."""
+        """Return the mean and the log standard deviation [N, A] of the action before tanh."""
         mean, log_std = self.actor(observations)[0].chunk(2, dim=-1)
         return mean, log_std.clamp(-5, 2)
 
@@ -208,7 +211,7 @@ class Agent(nn.Module):
 
 
 def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Actions [..., N, A] and their log-densities [..., N], from standard normal `noise`."""
+    """Return actions [..., N, A] and their log-densities [..., N], from standard normal `noise`."""
     x = mean + log_std.exp() * noise
     gaussian = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
     log_slope = 2 * (math.log(2) - x - nn.functional.softplus(-2 * x))  # log(1 - tanh(x)^2)
@@ -216,7 +219,8 @@ def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor
 
 
 def bellman_loss(q: Tensor, next_values: Tensor, batch: Batch, discount: float) -> Tensor:
-    """Squared error of both critics [2, N]: averaged over steps, summed over critics."""
+    """Return the squared TD error of both critics [2, N], averaged over steps and summed over
+    critics."""
     targets = batch.rewards + discount * batch.continues * next_values
     return (q - targets).square().mean(1).sum()
 
@@ -224,16 +228,18 @@ def bellman_loss(q: Tensor, next_values: Tensor, batch: Batch, discount: float) 
 def conservative_loss(
     q: Tensor, sampled_q: Tensor, log_densities: Tensor, temperature: float
 ) -> Tensor:
-    """The soft maximum of Q over actions, by importance sampling, less Q of the logged action.
+    """Return the log-sum-exp of Q over actions, by importance sampling, minus Q of the logged
+    action.
 
-    `q` is [2, N]; `sampled_q` [2, K, N] is for K actions drawn with `log_densities` [K, N].
+    `q` is [2, N]. `sampled_q` [2, K, N] is for K actions that were drawn with `log_densities` [K,
+    N].
     """
     soft_maximum = temperature * ((sampled_q - log_densities) / temperature).logsumexp(1)
     return (soft_maximum - q).mean(1).sum()
 
 
 def actor_loss(q: Tensor, log_densities: Tensor, entropy_weight: Tensor) -> Tensor:
-    """From both critics' values [2, N] of the actor's own actions."""
+    """Return SAC's actor loss, from both critics' values [2, N] of the actor's own actions."""
     return (entropy_weight * log_densities - q.amin(0)).mean()
 
 
@@ -244,10 +250,10 @@ def entropy_loss(log_weight: Tensor, log_densities: Tensor, target_entropy: floa
 def total_loss(
     agent: Agent, batch: Batch, noise: Tensor, uniform: Tensor, args: Args
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The sum of the losses, each of which reaches only its own network, and the metrics.
+    """Return the sum of the losses, each of which reaches only its own network, and the metrics.
 
-    `noise` [2, 1 + K, N, A] is standard normal, for this state and the next: one draw to act and
-    K for the penalty. `uniform` [K, N, A] holds actions drawn from [-1, 1].
+    `noise` [2, 1 + K, N, A] is standard normal, for this state and the next: one draw to act and K
+    for the penalty. `uniform` [K, N, A] holds actions drawn from [-1, 1].
     """
     observations = batch.observations
     action_size = batch.actions.shape[-1]
@@ -279,7 +285,7 @@ def total_loss(
 
 
 def discrete_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """As `total_loss`, with sums over all K actions in place of samples, and no entropy term."""
+    """Compute `total_loss` for discrete actions: with exact sums over them, and no entropy term."""
     count, size = batch.actions.shape
     every = torch.eye(size, device=batch.actions.device)[:, None].expand(size, count, size)
 
@@ -305,7 +311,7 @@ def discrete_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[
 
 
 class Sampler:
-    """Draws logged steps: all alike, or more often from good episodes (Hong et al., 2023)."""
+    """Draws logged steps uniformly, or more often from good episodes (Hong et al., 2023)."""
 
     def __init__(self, data: TrainingData, args: Args) -> None:
         self.data = data
@@ -328,7 +334,7 @@ class Sampler:
         self.data.steps.rewards.copy_(torch.from_numpy(rewards))
 
     def batch(self, draws: Tensor) -> Batch:
-        """The steps that whole numbers below `DRAWS` stand for."""
+        """Return the steps that whole numbers below `DRAWS` stand for."""
         rows = torch.searchsorted(self.cumulative, draws, right=True)
         return Batch(*(column.index_select(0, rows) for column in self.data.steps))
 
@@ -336,7 +342,7 @@ class Sampler:
 def make_update(
     agent: Agent, sampler: Sampler, args: Args, generator: torch.Generator
 ) -> tuple[Callable[[int], dict[str, Tensor]], torch.optim.Optimizer]:
-    """The function that makes update number `step`, and its optimiser."""
+    """Return the function that makes update number `step`, and its optimiser."""
     device = sampler.data.device
     acceleration.keep_freed_memory()
     groups: list[dict[str, Any]] = [
@@ -387,7 +393,18 @@ def make_update(
 
 
 def train(args: Args, training_set: TrainingSet | None = None) -> Result:
-    """Train, evaluate and save. Returns what the run folder's result.json holds."""
+    """Train, evaluate and save a policy.
+
+    Args:
+        args: The settings.
+        training_set: The data, if it is already loaded. By default `args` names it.
+
+    Returns:
+        What the run folder's result.json holds. Its `folder` is what `load_policy` takes.
+
+    Raises:
+        LeaseError: If a setting is invalid, the folder is in use, or training diverges.
+    """
     args = flags.checked(args)
     device = choose_device(args.device)
     training_set = training_set or load_training_set(args.env_id, args.dataset_id)

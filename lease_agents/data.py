@@ -17,7 +17,7 @@ class Batch(NamedTuple):
     rewards: Tensor
     next_observations: Tensor
     continues: Tensor
-    """0 where the episode terminated, else 1. A time limit does not end the value."""
+    """0 where the episode terminated, and else 1. A truncated step is still bootstrapped."""
 
 
 class TrainingData:
@@ -46,7 +46,7 @@ class TrainingData:
         return (self.logs.features(self.tensor(observations)) - self._mean) / self._std
 
     def raw_actions(self, actions: Tensor) -> np.ndarray:
-        """From [-1, 1] to the data's own units, or from one-hot to indices."""
+        """Convert actions from [-1, 1] to the data's own units, or from one-hot to indices."""
         if self.logs.discrete:
             return actions.argmax(-1).cpu().numpy()
         return self._low + (actions.cpu().numpy() + 1) / 2 * self._width

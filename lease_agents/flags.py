@@ -40,6 +40,7 @@ _MAY_CHANGE = (
 
 
 def parse(agent: str, presets: Mapping[str, Args], arguments: Sequence[str] | None = None) -> Args:
+    """Parse an agent's flags, on top of their preset or of the settings of a resumed run."""
     kind = type(presets["fast"])
     args: Any = tyro.cli(kind, args=arguments)
     base = presets[getattr(args, "preset", "fast")]
@@ -49,7 +50,7 @@ def parse(agent: str, presets: Mapping[str, Args], arguments: Sequence[str] | No
 
 
 def checked(args: Args) -> Args:
-    """`args` with each value checked against, and converted to, its annotation."""
+    """Return `args` with each value validated against, and converted to, its annotation."""
     values = asdict(args)
     if values.get("control") and values["refine"]:
         raise LeaseError("--control replaces the reward that --refine refines. Add --no-refine.")
@@ -63,6 +64,7 @@ def stored_settings(args: Dataclass) -> dict[str, object]:
 
 
 def check_same_run(args: Dataclass, stored: Mapping[str, object]) -> None:
+    """Refuse to resume a run with settings that would change its result."""
     for key, value in stored_settings(args).items():
         if key not in _MAY_CHANGE.split() and stored.get(key, value) != value:
             raise LeaseError(

@@ -90,9 +90,9 @@ class Args:
     actor_decay: bool = True
     """Lower the actor's learning rate to 0 along a cosine."""
     discount: Share = 0.99
-    """How much a reward counts for each step that it lies ahead (gamma)."""
+    """The discount factor (gamma)."""
     target_rate: Share = 0.005
-    """How far the target critics move towards the critics at each step."""
+    """The Polyak rate at which the target critics follow the critics (tau)."""
     expectile: Share | None = None
     """The expectile of Q that V fits. By default the paper's: 0.7, or 0.8 for Adroit."""
     inverse_temperature: Weight = 1.0
@@ -142,6 +142,7 @@ PRESETS = {
         checkpoint_every=20_000,
     ),
 }
+"""The settings of each preset, by name."""
 
 
 class EnsembleMLP(nn.Module):
@@ -159,7 +160,7 @@ class EnsembleMLP(nn.Module):
             self.biases.append(torch.empty(members, 1, fan_out).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
-        """[N, inputs] to [members, N, outputs]."""
+        """Map [N, inputs] to [members, N, outputs]."""
         *hidden, last = zip(self.weights, self.biases, strict=True)
         x = x.to(self.cpu_type if x.is_cpu and self.training else x.dtype).expand(
             len(self.weights[0]), -1, -1
@@ -187,7 +188,7 @@ class Agent(nn.Module):
         self.log_std = nn.Parameter(torch.zeros(actions))
 
     def gaussian(self, observations: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean [N, A] and log standard deviation [A] of the action."""
+        """Return the mean [N, A] and the log standard deviation [A] of the action."""
         return self.actor(observations)[0].tanh(), self.log_std.clamp(-5, 2)
 
     def sample(self, observations: Tensor) -> Tensor:
@@ -198,12 +199,13 @@ class Agent(nn.Module):
 
 
 def value_loss(advantages: Tensor, expectile: float) -> Tensor:
-    """Expectile regression of V(s) towards Q(s, a), from their difference [N]."""
+    """Return the expectile regression loss of V(s) towards Q(s, a), from their difference [N]."""
     return (torch.where(advantages > 0, expectile, 1 - expectile) * advantages.square()).mean()
 
 
 def bellman_loss(q: Tensor, next_values: Tensor, batch: Batch, discount: float) -> Tensor:
-    """Squared error of both critics [2, N]: averaged over steps, summed over critics."""
+    """Return the squared TD error of both critics [2, N], averaged over steps and summed over
+    critics."""
     targets = batch.rewards + discount * batch.continues * next_values
     return (q - targets).square().mean(1).sum()
 
@@ -211,7 +213,7 @@ def bellman_loss(q: Tensor, next_values: Tensor, batch: Batch, discount: float) 
 def actor_loss(
     agent: Agent, batch: Batch, advantages: Tensor, inverse_temperature: float
 ) -> Tensor:
-    """The logged actions' negative log-likelihood, weighted by advantage, 100 at the most."""
+    """Return the logged actions' negative log-likelihood, with advantage weights capped at 100."""
     if agent.discrete:
         losses = -batch.actions * agent.actor(batch.observations)[0].log_softmax(-1)
     else:
@@ -222,7 +224,7 @@ def actor_loss(
 
 
 def total_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The sum of the losses, each of which reaches only its own network, and the metrics."""
+    """Return the sum of the losses, each of which reaches only its own network, and the metrics."""
     assert args.expectile is not None
     inputs = torch.cat([batch.observations, batch.actions], dim=-1)
     with torch.no_grad():
@@ -240,7 +242,7 @@ def total_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str
 
 
 class Sampler:
-    """Draws logged steps: all alike, or more often from good episodes (Hong et al., 2023)."""
+    """Draws logged steps uniformly, or more often from good episodes (Hong et al., 2023)."""
 
     def __init__(self, data: TrainingData, args: Args) -> None:
         self.data = data
@@ -263,7 +265,7 @@ class Sampler:
         self.data.steps.rewards.copy_(torch.from_numpy(rewards))
 
     def batch(self, draws: Tensor) -> Batch:
-        """The steps that whole numbers below `DRAWS` stand for."""
+        """Return the steps that whole numbers below `DRAWS` stand for."""
         rows = torch.searchsorted(self.cumulative, draws, right=True)
         return Batch(*(column.index_select(0, rows) for column in self.data.steps))
 
@@ -271,7 +273,7 @@ class Sampler:
 def make_update(
     agent: Agent, sampler: Sampler, args: Args, generator: torch.Generator
 ) -> tuple[Callable[[int], dict[str, Tensor]], torch.optim.Optimizer]:
-    """The function that makes update number `step`, and its optimiser."""
+    """Return the function that makes update number `step`, and its optimiser."""
     device = sampler.data.device
     acceleration.keep_freed_memory()
     groups: list[dict[str, Any]] = [
@@ -315,7 +317,18 @@ def make_update(
 
 
 def train(args: Args, training_set: TrainingSet | None = None) -> Result:
-    """Train, evaluate and save. Returns what the run folder's result.json holds."""
+    """Train, evaluate and save a policy.
+
+    Args:
+        args: The settings.
+        training_set: The data, if it is already loaded. By default `args` names it.
+
+    Returns:
+        What the run folder's result.json holds. Its `folder` is what `load_policy` takes.
+
+    Raises:
+        LeaseError: If a setting is invalid, the folder is in use, or training diverges.
+    """
     args = flags.checked(args)
     device = choose_device(args.device)
     training_set = training_set or load_training_set(args.env_id, args.dataset_id)

@@ -2,8 +2,8 @@
 
     python -m lease_agents.ppo --env-id LEASE-hopper-medium
 
-The actor learns a bounded correction to a clone of the good episodes, in hundreds of imagined
-episodes at once. docs/agents.md describes the metrics.
+This is residual RL: the actor learns a bounded correction to a clone of the good episodes, in
+hundreds of model rollouts at once. docs/agents.md describes the metrics.
 """
 
 from collections.abc import Callable
@@ -59,7 +59,7 @@ class Args:
     seed: Seed = 0
     """Seeds the networks, the batches and the evaluation episodes."""
     steps: Count = 120
-    """How many rounds of gathering imagined steps and learning from them to make."""
+    """How many rounds to make. A round collects rollouts in the model and then learns from them."""
     refine: bool = False
     """Start from the pretrained reward and refine it once, as the paper does (Algorithm 1)."""
     refinement: Literal["lease", "fresh", "surf"] | None = None
@@ -73,22 +73,24 @@ class Args:
     save_build: str | None = None
     """Store the refined reward as a build of this name."""
     control: Literal["constant"] | None = None
-    """Pay the same for every step, to see what the labels add to merely staying in the data."""
+    """Give every step the same reward, to see what the labels add to merely staying in the data."""
 
     reach: Positive = 4.0
-    """How far the actor may correct the clone, in deviations of the logged actions from it."""
+    """How far the actor may correct the guide, in standard deviations of the guide's action
+    residuals."""
     episode_steps: Count = 100
     """How many steps an imagined episode has at most."""
     disagreement_penalty: Weight = 0.3
     """How quickly the reward shrinks where the model's members disagree."""
     reward_caution: Weight = 0.0
-    """Lower the reward by this many of its posterior deviations."""
+    """Lower the reward by this many of its posterior standard deviations."""
     noise: Weight = 1.3
-    """Multiplies the model's noise. More makes a sturdier policy, up to a point."""
+    """Multiplies the model's noise. More makes the policy more robust, up to a point."""
     model_spread: Weight = 1.5
-    """How far each episode's own model lies from the elites' mean, in their deviations."""
+    """Domain randomisation: how far each episode's model lies from the elites' mean, in their
+    standard deviations."""
     margin: Weight = 0.4
-    """How far to keep from states that end an episode, in deviations of the observations."""
+    """How far to keep from failing states, in standard deviations of the readings."""
 
     num_envs: Count = 512
     """How many episodes are imagined at once."""
@@ -103,17 +105,18 @@ class Args:
     hidden_units: Count = 128
     """How many units each hidden layer has."""
     learning_rate: Positive = 1e-3
-    """Adam's learning rate. It falls to 0 along a line."""
+    """Adam's learning rate. It falls linearly to 0."""
     discount: Share = 0.99
-    """How much a reward counts for each step that it lies ahead (gamma)."""
+    """The discount factor (gamma)."""
     trace_decay: Share = 0.95
-    """How far advantages follow the gathered rewards before they trust the critic (lambda)."""
+    """The lambda of generalised advantage estimation."""
     clip_range: Positive = 0.2
-    """An action's probability gains nothing from moving by more than this share in a round."""
+    """PPO's clipping range for the probability ratio (epsilon)."""
     exploration: Positive = 0.5
-    """The deviation of the sampled corrections at the start."""
+    """The standard deviation of the sampled corrections at the start of training."""
     final_exploration: Positive = 0.2
-    """Their deviation at the end. Small, since the saved policy acts without it."""
+    """Their standard deviation at the end. It is small, since the saved policy acts without
+    noise."""
 
     eval_env_id: str | None = None
     """A Gymnasium env to evaluate in, in place of the dataset's simulator."""
@@ -172,10 +175,12 @@ PRESETS = {
         trace_decay=0.9,
     ),
 }
+"""The settings of each preset, by name."""
 
 
 def with_preset(args: Args, build: Build) -> Args:
-    """Under `auto`, the chosen preset sets whatever was left at its default, but for the steps."""
+    """Resolve the preset `auto`. The chosen preset sets every setting left at its default, except
+    `steps`."""
     if args.preset != "auto":
         return args
     name = "fast" if build.ending.reason == "none" else "careful"
@@ -217,7 +222,8 @@ class EnsembleMLP(nn.Module):
 
 
 class Agent(nn.Module):
-    """From standardised observations to a correction in [-1, 1], and to a value."""
+    """The actor, which gives a correction in [-1, 1], and the critic. Both take standardised
+    features."""
 
     deviation: Tensor
 
@@ -227,7 +233,7 @@ class Agent(nn.Module):
         super().__init__()
         self.actor = EnsembleMLP(1, observations, actions, args)
         self.critic = EnsembleMLP(1, observations, 1, args)
-        # The critic learns only how a state differs from earning the logs' mean reward for ever.
+        # The critic learns the value relative to earning the logs' mean reward for ever.
         horizon = 1 / max(1 - args.discount, 1e-3)
         self.baseline = mean_reward * horizon
         self.unit = 0.1 * horizon
@@ -248,12 +254,12 @@ class Batch(NamedTuple):
 
 
 def log_density(corrections: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
-    """Of a Gaussian, without the constant, which cancels in a ratio."""
+    """Return a Gaussian's log-density without its constant, which cancels in a ratio."""
     return -0.5 * ((corrections - mean) / deviation).square().sum(-1)
 
 
 def advantages_of(errors: Tensor, ended: Tensor, decay: float) -> Tensor:
-    """Generalised advantage estimation, from one-step errors and episode ends [T, N]."""
+    """Compute generalised advantage estimates from TD errors and episode ends [T, N]."""
     advantages = torch.empty_like(errors)
     ahead = torch.zeros_like(errors[0])
     for t in reversed(range(len(errors))):
@@ -280,7 +286,7 @@ def total_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str
 def gather(
     agent: Agent, envs: ModelVectorEnv, data: TrainingData, args: Args, generator: torch.Generator
 ) -> tuple[Batch, dict[str, Tensor]]:
-    """One round of imagined steps, and its metrics."""
+    """Collect one round of model steps, and its metrics."""
     assert envs.guide is not None  # The saved policy standardises as its guide does.
     inputs = envs.guide.convert(data.tensor).inputs
     states = envs.state_dict()["states"]
@@ -308,7 +314,7 @@ def gather(
 def make_update(
     agent: Agent, envs: ModelVectorEnv, data: TrainingData, args: Args, generator: torch.Generator
 ) -> tuple[Callable[[int], dict[str, Tensor]], torch.optim.Optimizer]:
-    """The function that makes round number `step`, and its optimiser."""
+    """Return the function that makes round number `step`, and its optimiser."""
     device = data.device
     count = args.num_envs * args.rollout_steps
     acceleration.keep_freed_memory()
@@ -353,7 +359,18 @@ def make_update(
 
 
 def train(args: Args, training_set: TrainingSet | None = None) -> Result:
-    """Train, evaluate and save. Returns what the run folder's result.json holds."""
+    """Train, evaluate and save a policy.
+
+    Args:
+        args: The settings.
+        training_set: The data, if it is already loaded. By default `args` names it.
+
+    Returns:
+        What the run folder's result.json holds. Its `folder` is what `load_policy` takes.
+
+    Raises:
+        LeaseError: If a setting is invalid, the folder is in use, or training diverges.
+    """
     args = flags.checked(args)
     device = choose_device(args.device)
     training_set = training_set or load_training_set(args.env_id, args.dataset_id)

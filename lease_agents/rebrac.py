@@ -46,7 +46,7 @@ from lease_envs import (
 AGENT = "rebrac"
 DRAWS = 2**53
 REFRESH = 50
-"""Fresh model steps are made for this many updates at a time."""
+"""New model steps are generated once in this many updates."""
 
 
 @dataclass(frozen=True)
@@ -96,21 +96,22 @@ class Args:
     actor_decay: bool = True
     """Lower the actor's learning rate to 0 along a cosine."""
     discount: Share = 0.99
-    """How much a reward counts for each step that it lies ahead (gamma)."""
+    """The discount factor (gamma)."""
     target_rate: Share = 0.02
-    """How far the target networks move towards the trained ones at each step."""
+    """The Polyak rate at which the target networks follow the trained ones (tau)."""
     cloning_weight: Weight = 0.05
-    """The weight of the squared error from the logged action, beside a value scaled to 1."""
+    """The weight of the squared error from the logged action, relative to a Q value normalised to
+    1."""
     critic_cloning_weight: Weight = 0.01
     """The weight of the same error at the next state, which lowers the critics' target."""
     target_noise: Weight = 0.2
-    """The deviation of the noise on the next action in the critics' target."""
+    """The standard deviation of the noise on the next action in the critics' target."""
     warm_up: Share = 0.15
     """For this share of the steps the actor only clones, while the critics learn its value."""
     from_guide: bool = True
     """Start the actor from the build's clone of the good episodes, where the sizes agree."""
     model_share: Share = 0.0
-    """The share of the critics' batch that is single steps of the actor in the build's model."""
+    """The share of the critics' batch that consists of one-step rollouts in the build's model."""
 
     eval_env_id: str | None = None
     """A Gymnasium env to evaluate in, in place of the dataset's simulator."""
@@ -159,6 +160,7 @@ PRESETS = {
         checkpoint_every=20_000,
     ),
 }
+"""The settings of each preset, by name."""
 
 
 class EnsembleMLP(nn.Module):
@@ -176,7 +178,7 @@ class EnsembleMLP(nn.Module):
             self.biases.append(torch.empty(members, 1, fan_out).uniform_(-bound, bound))
 
     def forward(self, x: Tensor, normalise: bool = False, frozen: bool = False) -> Tensor:
-        """[N, inputs] to [members, N, outputs]. If `frozen`, only `x` gets a gradient."""
+        """Map [N, inputs] to [members, N, outputs]. If `frozen`, only `x` gets a gradient."""
         layers = zip(self.weights, self.biases, strict=True)
         *hidden, last = [(w.detach(), b.detach()) if frozen else (w, b) for w, b in layers]
         x = x.to(self.cpu_type if x.is_cpu and self.training else x.dtype).expand(
@@ -212,7 +214,7 @@ class Agent(nn.Module):
     def q(
         self, critics: EnsembleMLP, observations: Tensor, actions: Tensor, frozen: bool = False
     ) -> Tensor:
-        """[2, N]"""
+        """Return both critics' values [2, N]."""
         return critics(torch.cat([observations, actions], -1), True, frozen)[..., 0] * self.unit
 
     def sample(self, observations: Tensor) -> Tensor:
@@ -227,12 +229,17 @@ def bellman_loss(q: Tensor, next_values: Tensor, batch: Batch, discount: float) 
 
 
 def total_loss(
-    agent: Agent, batch: Batch, next_actions: Tensor, noise: Tensor, boldness: Tensor, args: Args
+    agent: Agent,
+    batch: Batch,
+    next_actions: Tensor,
+    noise: Tensor,
+    value_weight: Tensor,
+    args: Args,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The sum of the losses, each of which reaches only its own network, and the metrics.
+    """Return the sum of the losses, each of which reaches only its own network, and the metrics.
 
-    The first rows of `batch` are logged and have `next_actions`; any others come from the model.
-    `noise` [N, A] is standard normal, and `boldness` is 0 during the warm-up and then 1.
+    The first rows of `batch` are logged and have `next_actions`. Any others come from the model.
+    `noise` [N, A] is standard normal, and `value_weight` is 0 during the warm-up and then 1.
     """
     logged = len(next_actions)
     with torch.no_grad():
@@ -246,7 +253,7 @@ def total_loss(
     own_q = agent.q(agent.critics, observations, own, frozen=True).amin(0)
     losses = {
         "critic_loss": bellman_loss(q, next_values, batch, args.discount),
-        "actor_loss": -boldness * own_q.mean() / own_q.detach().abs().mean().clamp(min=1e-6),
+        "actor_loss": -value_weight * own_q.mean() / own_q.detach().abs().mean().clamp(min=1e-6),
         "cloning_loss": args.cloning_weight
         * (own - batch.actions[:logged]).square().sum(-1).mean(),
     }
@@ -255,7 +262,7 @@ def total_loss(
 
 
 class Sampler:
-    """Draws logged steps: all alike, or more often from good episodes (Hong et al., 2023)."""
+    """Draws logged steps uniformly, or more often from good episodes (Hong et al., 2023)."""
 
     def __init__(self, data: TrainingData, args: Args) -> None:
         self.data = data
@@ -282,7 +289,8 @@ class Sampler:
         self.data.steps.rewards.copy_(torch.from_numpy(rewards))
 
     def batch(self, draws: Tensor) -> tuple[Batch, Tensor]:
-        """The steps that whole numbers below `DRAWS` stand for, and the actions after them."""
+        """Return the steps that whole numbers below `DRAWS` stand for, and the actions after
+        them."""
         rows = torch.searchsorted(self.cumulative, draws, right=True)
         batch = Batch(*(column.index_select(0, rows) for column in self.data.steps))
         return batch, self.next_actions.index_select(0, rows)
@@ -292,7 +300,7 @@ class Sampler:
 def imagine(
     agent: Agent, envs: ModelVectorEnv, data: TrainingData, generator: torch.Generator
 ) -> None:
-    """Refill the agent's model steps: each is its own noisy action at a logged state."""
+    """Refill the agent's buffer of model steps, with its own noisy actions at logged states."""
     low, high = data.tensor(data.logs.action_low), data.tensor(data.logs.action_high)
     seen = data.standardise(envs.state_dict()["states"])
     actions = agent.actor(seen)[0].tanh()
@@ -316,7 +324,7 @@ def make_update(
     generator: torch.Generator,
     envs: ModelVectorEnv | None = None,
 ) -> tuple[Callable[[int], dict[str, Tensor]], torch.optim.Optimizer]:
-    """The function that makes update number `step`, and its optimiser."""
+    """Return the function that makes update number `step`, and its optimiser."""
     device = sampler.data.device
     acceleration.keep_freed_memory()
     groups: list[dict[str, Any]] = [
@@ -327,7 +335,7 @@ def make_update(
     trained: list[Tensor] = [*agent.critics.parameters(), *agent.actor.parameters()]
     targets: list[Tensor] = [*agent.targets.parameters(), *agent.target_actor.parameters()]
     actor_rate = torch.zeros((), device=device)
-    boldness = torch.zeros((), device=device)
+    value_weight = torch.zeros((), device=device)
     imagined = torch.zeros_like(agent.imagined[0])
     draws = torch.zeros(args.batch_size - len(imagined), dtype=torch.int64, device=device)
     noise = torch.zeros(args.batch_size, sampler.data.action_size, device=device)
@@ -339,7 +347,7 @@ def make_update(
             batch = Batch(
                 *(torch.cat([old, new.reshape(-1, *old.shape[1:])]) for old, new in pairs)
             )
-        return total_loss(agent, batch, next_actions, noise, boldness, args)
+        return total_loss(agent, batch, next_actions, noise, value_weight, args)
 
     tuned_losses = acceleration.compiled(losses, args.compile, args.steps, device)
     take_step = acceleration.stepper(optimiser, device)
@@ -361,7 +369,7 @@ def make_update(
         """What differs between steps is written into fixed tensors, outside the captured graph."""
         decay = (1 + math.cos(math.pi * (step - 1) / args.steps)) / 2 if args.actor_decay else 1
         actor_rate.fill_(args.actor_learning_rate * decay)
-        boldness.fill_(step > args.warm_up * args.steps)
+        value_weight.fill_(step > args.warm_up * args.steps)
         acceleration.draw(draws, DRAWS, generator)
         noise.normal_(generator=generator)
         if envs is not None and (step - 1) % REFRESH == 0:
@@ -373,7 +381,18 @@ def make_update(
 
 
 def train(args: Args, training_set: TrainingSet | None = None) -> Result:
-    """Train, evaluate and save. Returns what the run folder's result.json holds."""
+    """Train, evaluate and save a policy.
+
+    Args:
+        args: The settings.
+        training_set: The data, if it is already loaded. By default `args` names it.
+
+    Returns:
+        What the run folder's result.json holds. Its `folder` is what `load_policy` takes.
+
+    Raises:
+        LeaseError: If a setting is invalid, the folder is in use, or training diverges.
+    """
     args = flags.checked(args)
     device = choose_device(args.device)
     training_set = training_set or load_training_set(args.env_id, args.dataset_id)
@@ -381,7 +400,7 @@ def train(args: Args, training_set: TrainingSet | None = None) -> Result:
         raise LeaseError("ReBRAC needs continuous actions. Use iql, cql or ppo on this data.")
     if args.control and args.model_share:
         raise LeaseError(
-            "Model steps pay the learned reward. With --control, pass --model-share 0."
+            "Model steps have the learned reward. With --control, pass --model-share 0."
         )
     data = TrainingData(training_set, device)
     refiner = None

@@ -1,4 +1,4 @@
-"""A run's result.json, and the lines that end its output."""
+"""What a run's result.json holds, and the lines that end its output."""
 
 import platform
 import shlex
@@ -27,7 +27,7 @@ class EstimateRecord(TypedDict):
     logs: float
     """The logged episodes' mean return under the same reward."""
     measures: dict[str, float]
-    """In the user's own units, such as the mean distance from a set point."""
+    """Figures in the user's own units, such as the mean distance from a set point."""
     why: NotRequired[str]
     """Why `improve` kept this candidate, or did not."""
 

@@ -39,9 +39,13 @@ class Run:
     """One run of an agent. Entering it claims its folder and, with `args.resume`, restores `parts`.
 
     Args:
+        agent: The agent's name.
+        args: Its settings.
+        training_set: What it trains on.
         parts: Everything with a `state_dict`, by name: networks, optimiser and so on.
         generator: The source of all of training's random numbers.
-        policy: Gives the current policy in its stored form.
+        policy: Returns the current policy in its stored form.
+        refiner: The reward's refiner, if the run has one.
     """
 
     def __init__(
@@ -106,7 +110,8 @@ class Run:
         self._open.close()
 
     def rewards(self) -> np.ndarray:
-        """What to start on: the dataset's rewards, the control's or the refiner's."""
+        """Return the rewards to start training on: the dataset's, the control's or the
+        refiner's."""
         if self.refiner is not None:
             return self.refiner.rewards()
         return self.training_set.rewards(vars(self.args).get("control"), self.args.seed)
@@ -161,7 +166,7 @@ class Run:
         return result
 
     def steps(self) -> Iterator[int]:
-        """The numbers, from 1, of the updates that remain in this launch."""
+        """Yield the numbers, counted from 1, of the updates that remain in this launch."""
         total = self.args.steps
         remaining = range(self.step + 1, min(total, self.args.stop_after or total) + 1)
         self.progress = progress(remaining, self.agent.upper(), initial=self.step, total=total)

@@ -1,4 +1,4 @@
-"""Algorithm 1 of the paper, with a clone of the logs in the agent's place."""
+"""Algorithm 1 of the paper, in the paper's order, with a clone of the logs in the agent's place."""
 
 from dataclasses import dataclass, replace
 
@@ -34,16 +34,18 @@ from lease_envs.tasks.table import Task
 
 @dataclass(frozen=True, kw_only=True)
 class Learned:
+    """Everything that a build learns."""
+
     world: WorldModel
-    """With the selected reward."""
+    """The world model, with the reward that is in use."""
     settings: Settings
-    """With the reward's transform filled in."""
+    """The settings, with the reward's transform filled in."""
     ending: Ending
     pretrained: Reward
     update: Update | None
     dynamics_record: DynamicsRecord
     evaluation_ensemble: Dynamics | None
-    """The members of the judge's model."""
+    """The judge's transition ensemble."""
     termination_record: TerminationRecord
     results: RewardResults
 
@@ -59,12 +61,15 @@ def lease(
     trained: Fitted | None = None,
     device: torch.device = CPU,
 ) -> Learned:
-    """`data` has its past, and `features` are what the reward sees of it. `trained` is a
-    transition model of this very data, to be used in place of a new one."""
+    """Learn the transition model, the reward and the termination rule.
+
+    `data` must have its history, and `features` are the reward's inputs. `trained` is a transition
+    model of this very data, to be used in place of a new one.
+    """
     longest = settings.max_episode_steps
     assert longest is not None
 
-    # Line 2: train the transition ensemble (Eq. 4). Ours: the judge's members share the pass.
+    # Line 2: train the transition ensemble (Eq. 4). The judge's trains in the same pass.
     dynamics, record, evaluation_ensemble = trained or fit_dynamics(
         data, settings.dynamics, settings.seed, device, evaluation_ensemble_plan(settings)
     )
@@ -73,7 +78,7 @@ def lease(
     labelled = imagined.after(preferences.segments(data), data)
     pretrained = pretrain(data, labelled, settings, features, str(device))
 
-    # Ours: the reason for episodes' ends gives the reward its sign. A rule says when they come.
+    # Our addition: the reason for terminations gives the reward its sign, and a rule predicts them.
     ending = find_ending(data, pretrained, preferences, settings.reward.reward_transform)
     settings = settings.filled(reward_transform=TRANSFORMS[ending.reason])
     pretrained = pretrained.transformed(data, settings.reward.reward_transform)
@@ -93,7 +98,7 @@ def lease(
         ends = replace(world.ends, rule=task.robot.terminated)
     world = replace(world, ends=ends)
 
-    # Ours: the model's noise is scaled until a clone of the logs lasts as long as they do.
+    # Our addition: scale the model's noise until a clone's episodes are as long as the logged ones.
     refining = settings.refining
     calibrates = (
         settings.dynamics.dynamics_calibration
@@ -177,7 +182,7 @@ def generate_pairs(
     horizon: int,
     rng: np.random.Generator,
 ) -> SegmentPairs:
-    """Roll out from the logged rows `starts`, whose two halves are paired with each other.
+    """Roll out from the logged rows `starts`, and pair the first half with the second.
 
     A pair is dropped if either rollout terminates or leaves the model's bounds.
     """

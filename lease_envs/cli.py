@@ -1,4 +1,5 @@
-"""The commands that make and manage builds. Each imports its work only when it runs."""
+"""The `lease` command. It parses and prints, and each command imports its work only when it
+runs."""
 
 import sys
 from collections.abc import Sequence
@@ -16,7 +17,8 @@ from lease_envs.settings import PRESETS, Settings
 
 Name = Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="NAME")]
 ReadFlags = Annotated[ReadOptions, tyro.conf.arg(name=""), tyro.conf.OmitArgPrefixes]
-"""In a command's dataclass: `read: ReadFlags = field(default_factory=ReadOptions)`."""
+"""The flags for reading logs. Declare them as `read: ReadFlags =
+field(default_factory=ReadOptions)`."""
 
 if TYPE_CHECKING:
     from lease_envs.apps.labelling.launch import Page
@@ -28,7 +30,7 @@ Positional = tyro.conf.Positional
 
 @dataclass
 class Inspect:
-    """Say what is understood of some logs: episodes, rate, cameras and channels."""
+    """Show how some logs are read: their episodes, rate, cameras and channels."""
 
     data: Annotated[tuple[str, ...], tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
     """Files, a folder or a Minari id."""
@@ -63,11 +65,12 @@ class Build:
     replace: bool = False
     """Overwrite a build of this name."""
     update: bool = False
-    """Add --labels, newer logs with --dataset, or else its runs' checks to this build."""
+    """Add to this build: the --labels, the newer logs in --dataset, or else its runs' blind
+    checks."""
     device: str | None = None
     """Where networks train. By default CUDA where present. A build opens on any device."""
     watch: str | None = None
-    """Not for a build: see `lease rank`."""
+    """A build cannot use a camera. See `lease rank --watch`."""
     read: ReadFlags = field(default_factory=ReadOptions)
     settings: Annotated[Settings, tyro.conf.arg(name=""), tyro.conf.OmitArgPrefixes] = PRESETS[
         "fast"
@@ -180,7 +183,7 @@ class Label:
     name: Name
     """A task or a build, to label its data, or the name that you will build under."""
     check: Annotated[Path | None, tyro.conf.arg(metavar="RUN")] = None
-    """Check this run's policy blind: its imagined episodes against logged ones."""
+    """Run the blind check of this run's policy: its imagined episodes against logged ones."""
     task: str | None = None
     """Label this task's data, or draw --dataset as this task's robot."""
     source: Literal["bundled", "d4rl"] | None = None
@@ -206,7 +209,7 @@ class Label:
     host: str = "127.0.0.1"
     """The address to listen on. Anyone who can reach it can see the data and answer."""
     port: int = 8765
-    """0 takes any free one."""
+    """The port to listen on. 0 takes any free one."""
     seed: int | None = None
     """Seeds the choice of pairs. By default each start draws afresh."""
     read: ReadFlags = field(default_factory=ReadOptions)
@@ -304,8 +307,9 @@ class Report:
     """Write one HTML page on what a build learned."""
 
     name: Name
+    """The build to report on."""
     output: Path | None = None
-    """By default NAME-report.html. Only an earlier report is overwritten."""
+    """The file to write, by default NAME-report.html. Only an earlier report is overwritten."""
     runs: tuple[Path, ...] = ()
     """Run folders to show."""
     channels: tuple[str, ...] = ()
@@ -334,7 +338,8 @@ class Evaluate:
     folders: Annotated[tuple[Path, ...], Positional, tyro.conf.arg(metavar="RUN...")] = ()
     """Run folders or policy files."""
     trial: tuple[str, ...] = ()
-    """Logs of a controller's real episodes, to compare with the build's. They are read alike."""
+    """Logs of a controller's real episodes, to compare with the build's. They are read in the same
+    way."""
     seed: int = 0
     """Seeds the imagined episodes."""
     device: str | None = None
@@ -405,7 +410,7 @@ COMMANDS: dict[str, Any] = {
 
 
 def _refuse_repeats(arguments: Sequence[str]) -> None:
-    """The parser would keep only the last, and drop the others without a word."""
+    """Refuse a flag that is given twice, since the parser would silently keep only the last."""
     flags = [flag(word[2:].partition("=")[0]) for word in arguments if word.startswith("--")]
     if repeated := [name for name in flags if flags.count(name) > 1]:
         raise LeaseError(

@@ -1,4 +1,4 @@
-"""From logs and labels to a ranking and its files."""
+"""Dataset curation: `rank`, and the tables, the page and the LeRobot files that it writes."""
 
 import json
 import shlex
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from lease_envs.apps.player.viewer import Playback, Viewer
-from lease_envs.apps.report.clips import PICTURE_WIDTH, Reel
+from lease_envs.apps.report.clips import PICTURE_WIDTH, ClipMaker
 from lease_envs.base.errors import LeaseError, optional_module, warn
 from lease_envs.base.files import write_atomically
 from lease_envs.base.tables import write_table
@@ -30,7 +30,7 @@ PAGE = "ranking.html"
 KEPT = "keep.json"
 PROGRESS = "sarm_progress.parquet"
 PROGRESS_A_STEP = 0.01
-"""LeRobot gives a chunk its whole weight once it has gained this much."""
+"""LeRobot gives an action chunk its full weight once its progress has risen by this much."""
 _SIGN = b"<title>Episodes ranked by LEASE</title>"
 
 WORST = 6
@@ -49,9 +49,28 @@ def rank(
     read: ReadOptions | None = None,
     **reading: object,
 ) -> Ranking:
-    """Score every episode, and say which to keep. With `output`, write what `lease rank` does.
+    """Score every episode from a few labels, and say which to keep. It needs no transition model.
 
-    A `Build` brings its own labels. `read`, or its fields as keywords, say how logs are read.
+    Args:
+        dataset: Anything that `load_dataset` takes, or a `Build`.
+        labels: Label files, or `Preferences`. By default a build's own.
+        output: A folder in which to write what `lease rank` does. By default nothing is written.
+        watch: A camera for the reward to see too.
+        share: The share of episodes to keep. By default those that would be rated well.
+        seed: Seeds the fit.
+        read: How to read the dataset, where its format does not say.
+        **reading: Fields of `ReadOptions`, for the same purpose.
+
+    Returns:
+        Each episode's score, whether to keep it, and why.
+
+    Raises:
+        LeaseError: If there are too few episodes or labels, or `output` would overwrite other
+            files.
+
+    Examples:
+        >>> rank(lease_envs.load_build("tank"), share=0.5).keep.mean().item()
+        0.5
     """
     if seed < 0 or not (share is None or 0 < share <= 1):
         raise LeaseError("Pass a --share above 0 and up to 1, and a --seed of 0 or more.")
@@ -107,8 +126,11 @@ def episode_columns(ranking: Ranking) -> dict[str, np.ndarray]:
 
 
 def progress_columns(ranking: Ranking, source: Path) -> dict[str, np.ndarray]:
-    """LeRobot weighs a frame by what its chunk adds to the progress, so that is the running sum
-    of the gains. A frame that was not read counts as the worst."""
+    """Compute the progress column of LeRobot's sample weighting.
+
+    LeRobot weighs a frame by how much its chunk adds to the progress, so that is the running sum of
+    the step gains. A frame that was not read counts as the worst.
+    """
     frames = served_frames(source)
     episodes, steps = ranking.data.source_numbers(np.arange(len(ranking.data)))
     read = zip(episodes.tolist(), steps.tolist(), strict=True)
@@ -152,12 +174,14 @@ def ranking_page(ranking: Ranking, camera: str | None) -> bytes:
     from lease_envs.apps.report.standalone import render  # It needs the report extra.
 
     data = ranking.data
-    reel = Reel(Viewer(data, camera=camera, width=PICTURE_WIDTH, max_pictures=PICTURES))
+    clip_maker = ClipMaker(Viewer(data, camera=camera, width=PICTURE_WIDTH, max_pictures=PICTURES))
 
     def shown(episode: int) -> tuple[str, str, Playback]:
         verdict = "keep" if ranking.keep[episode] else "drop"
         score = f"{ranking.scores[episode]:+.1f} ± {ranking.uncertainties[episode]:.1f}"
-        clip = reel.clip("", int(data.episode_starts[episode]), int(data.episode_lengths[episode]))
+        clip = clip_maker.clip(
+            "", int(data.episode_starts[episode]), int(data.episode_lengths[episode])
+        )
         heading = f"Episode {data.episode_names[episode]}: {verdict} ({score})"
         return heading, ranking.reasons[episode], clip
 
@@ -170,6 +194,6 @@ def ranking_page(ranking: Ranking, camera: str | None) -> bytes:
             "The worst": [*map(shown, order[:half][:WORST])],
             "The best": [*map(shown, order[half:][::-1][:BEST])],
         },
-        note="" if camera else reel.viewer.note,
-        setup=reel.viewer.setup(),
+        note="" if camera else clip_maker.viewer.note,
+        setup=clip_maker.viewer.setup(),
     )

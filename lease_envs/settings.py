@@ -16,10 +16,11 @@ from lease_envs.data.channels import Channels
 from lease_envs.tasks.table import Selection, Task
 
 GENERIC_SELECTION = Selection(10, 0.85, 0.08)
-"""For data with no task: the most common row of Table II."""
+"""The selection for data without a task: the most common row of the paper's Table II."""
 SMALL_PLANT_CHANNELS = 8
 WIDTHS = {SMALL_PLANT_CHANNELS: 80, 24: 128, math.inf: 200}
-"""Of the transition networks, for up to this many measured channels."""
+"""The width of the transition networks, by the largest number of measured channels that it
+suits."""
 ROBOT_SIZES = {
     "dynamics_depth": 4,
     "dynamics_steps": 2400,
@@ -37,7 +38,7 @@ SMALL_PLANT_SIZES = {
 
 
 def is_small_plant(channels: Channels) -> bool:
-    """It has set points or memory, and few channels."""
+    """Return whether the logs have set points or memory, and few measured channels."""
     is_plant = bool(channels.setpoints or channels.memory)
     return is_plant and len(channels.measured) <= SMALL_PLANT_CHANNELS
 
@@ -61,13 +62,13 @@ class LabelSettings:
 
 @dataclass(frozen=True)
 class RewardSettings:
-    """The reward model. The network's sizes, rate and batches are the paper's."""
+    """The reward model. The networks' sizes, learning rate and batch sizes are the paper's."""
 
     model: Literal["bayesian", "paper"] = "bayesian"
     """The reward model: our Bayesian one, or the paper's ensemble of networks."""
     reward_transform: Literal["positive", "negative", "centred", "raw"] | None = None
-    """The reward's sign. By default it follows from why episodes end, and is raw for the paper's
-    model."""
+    """How the reward is scaled and shifted. By default its sign follows from why episodes end, and
+    the paper's model is left raw."""
     folds: Annotated[int, Interval(ge=0, le=100)] = 5
     """How many folds cross-validate the labels. 0 skips cross-validation."""
     reward_members: Annotated[int, Interval(ge=2, le=100)] = 3
@@ -92,12 +93,11 @@ class RewardSettings:
 
 @dataclass(frozen=True)
 class RefinementSettings:
-    """Refitting the reward to pairs that are rolled out in the transition model."""
+    """Refitting the paper's reward model to pairs that are rolled out in the transition model."""
 
     refinement: Literal["lease", "fewer", "fresh", "surf"] | None = None
-    """The method, or an ablation: no generated pairs (fewer), no selection (fresh), or selection
-    by confidence alone (surf). By default a build refines only the paper's model, or if another
-    setting of refinement is given: the Bayesian reward gains nothing from it."""
+    """The paper's method (lease) or an ablation: no generated pairs (fewer), no selection (fresh),
+    or selection by confidence alone (surf). Only the paper's reward model is refined."""
     generated_pairs: Annotated[int, Interval(ge=1, le=100_000)] = 10_000
     """How many pairs to roll out in the transition model."""
     horizon: Annotated[int, Interval(ge=1, le=1000)] | None = None
@@ -107,12 +107,12 @@ class RefinementSettings:
     max_uncertainty: Share | None = None
     """A generated pair needs an uncertainty below this (kappa_tau). By default Table II's."""
     cloning_steps: Count | None = None
-    """Steps of cloning for the policy that drives a build's rollouts. The guide takes double. By
-    default 2,000, or 750 for a small plant."""
+    """Gradient steps for the clone of the logging policy. The guide takes twice as many. By default
+    2,000, or 750 for a small plant."""
 
     @property
     def method(self) -> str:
-        """What selects pairs, wherever any are generated."""
+        """The selection rule, wherever pairs are generated."""
         return self.refinement or "lease"
 
 
@@ -127,9 +127,11 @@ class DynamicsSettings:
     dynamics_depth: Count | None = None
     """How many hidden layers each transition network has. By default 4, or 2 for a small plant."""
     dynamics_width: Count | None = None
-    """How many units each of those layers has. By default 80, 128 or 200, by the channels."""
+    """How many units each of those layers has. By default 80, 128 or 200, by the number of
+    channels."""
     dynamics_unroll: Annotated[int, Interval(ge=1, le=100)] | None = None
-    """How many of its own steps the model is trained on. By default 1, or 8 for a small plant."""
+    """How many steps the model is unrolled for in training. By default 1, or 8 for a small
+    plant."""
     dynamics_learning_rate: Positive = 1.2e-2
     """Adam's learning rate for the transition model. The paper's 1e-3 needs a longer run."""
     dynamics_batch_size: Count | None = None
@@ -141,27 +143,34 @@ class DynamicsSettings:
     dynamics_decay: bool = True
     """Lower the transition model's learning rate to 0 along a cosine."""
     dynamics_loss: Literal["weighted", "paper"] = "weighted"
-    """The paper's likelihood, or the same with each value weighted by its predicted deviation."""
+    """The paper's Gaussian likelihood, or beta-NLL, which weights it by the predicted deviation."""
     dynamics_calibration: bool = True
-    """Scale the model's noise so that a clone of the logs lasts as long in it as the logs do."""
+    """Scale the model's noise until a clone of the logs has episodes as long as the logged ones."""
     dynamics_precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The hidden layers' number type in training. Auto takes bfloat16 on CPUs that have it."""
+    """The hidden layers' floating-point type in training. Auto takes bfloat16 on CPUs that have
+    it."""
     dynamics_training: Literal["tuned", "paper"] = "tuned"
-    """Plain Adam, or SOAP with a warm-up, averaged weights and checks that no outlier sways."""
+    """Plain Adam (paper), or SOAP with a warm-up, weight averaging and a median validation
+    error."""
     termination_steps: Count = 2000
     """How many steps the termination rule is trained for, in a build without a task."""
 
 
 @dataclass(frozen=True)
 class Settings:
-    """How a build learns."""
+    """How a build learns.
+
+    The settings are grouped by stage. Each has one flat name, which is also its flag and its
+    keyword in `build`.
+    """
 
     seed: Seed = 0
     """Seeds scripted labels and all training."""
     bundled_steps: Annotated[int, Interval(ge=1, le=10_000_000)] = 100_000
     """How many steps the bundled source records from each of its policies."""
     structure: Literal["found", "stated"] = "found"
-    """Whether roles, memory and the reward's relations are looked for, in logs without a task."""
+    """Whether roles, memory and the reward's derived inputs are inferred, in logs without a
+    task."""
     max_episode_steps: Count | None = None
     """The env's time limit. By default the task's, or the longest logged episode."""
     labels: LabelSettings = LabelSettings()
@@ -170,11 +179,30 @@ class Settings:
     dynamics: DynamicsSettings = DynamicsSettings()
 
     def flat(self) -> dict[str, Value]:
+        """List the settings of all stages.
+
+        Returns:
+            Each value by its flat name.
+        """
         stages = (v if isinstance(v, dict) else {k: v} for k, v in asdict(self).items())
         return {name: value for stage in stages for name, value in stage.items()}
 
     def updated(self, **changes: object) -> Self:
-        """A checked copy with some settings changed, each by its flat name."""
+        """Change some settings.
+
+        Args:
+            **changes: New values, by flat name.
+
+        Returns:
+            A validated copy.
+
+        Raises:
+            LeaseError: If a name is unknown or a value is out of range.
+
+        Examples:
+            >>> Settings().updated(num_labels=20).labels.num_labels
+            20
+        """
         nested = asdict(self)
         names = self.flat()
         for name, value in changes.items():
@@ -190,7 +218,7 @@ class Settings:
         return new
 
     def filled(self, **defaults: Value) -> Self:
-        """These settings with `defaults` in place of the ones that are None."""
+        """Return these settings with `defaults` in place of the ones that are None."""
         flat = self.flat()
         return self.updated(**{k: value for k, value in defaults.items() if flat[k] is None})
 
@@ -203,7 +231,7 @@ class Settings:
         ).updated(structure="stated" if task else self.structure)
 
     def for_channels(self, channels: Channels) -> Self:
-        """Size the transition model and the clones."""
+        """Fill in the sizes of the transition model and the clones."""
         sizes = SMALL_PLANT_SIZES if is_small_plant(channels) else ROBOT_SIZES
         width = next(width for most, width in WIDTHS.items() if len(channels.measured) <= most)
         return self.filled(
@@ -216,7 +244,7 @@ class Settings:
         return Selection(*(resolved[name] for name in asdict(GENERIC_SELECTION)))
 
     def stream(self, purpose: str) -> np.random.Generator:
-        """A random stream for one purpose, so that changing one stage disturbs no other."""
+        """Return a random stream for one purpose, so that changing one stage disturbs no other."""
         return np.random.default_rng([self.seed, *purpose.encode()])
 
 
@@ -243,9 +271,13 @@ PRESETS = {
         ),
     ),
 }
+"""The settings of each preset: `fast` suits a laptop, and `paper` has the paper's Tables I and
+II."""
 
 
 def preset_settings(preset: str, **changes: object) -> Settings:
+    """Return a preset with some settings changed. The paper's reward model is refined by
+    default."""
     check_choice("preset", preset, PRESETS)
     settings = PRESETS[preset].updated(**changes)
     if settings.reward.model == "paper":

@@ -186,7 +186,7 @@ def test_improve_beats_the_logs_of_one_long_run_with_its_own_candidates_and_marg
     built = build("long", logs)
     assert built.piece_length == 100 and len(built.data.episode_lengths) == 1
     result = improve.train(improve.Args(env_id="LEASE-long", minutes=2))
-    assert result["chosen"] in [candidate.name for candidate in candidates.first_lap(built)]
+    assert result["chosen"] in [candidate.name for candidate in candidates.first_round(built)]
     assert result["estimate"]["verdict"] == "better than the logs"
     policy = lease_envs.load_policy(result["folder"])
     assert not policy.doubts and plant.error(plant.run(policy)) < 0.5 * plant.error(logs)

@@ -1,4 +1,4 @@
-"""One command for the best policy: train cautious and bold candidates, and judge them.
+"""One command for the best policy: train several candidates, and choose by off-policy evaluation.
 
     python -m lease_agents.improve --env-id LEASE-hopper-medium
 
@@ -47,7 +47,7 @@ AGENT = "improve"
 
 
 JUDGING_SHARE = 0.05
-"""The share of the time that is kept for judging the candidates that it cuts short."""
+"""The share of the time that is reserved for evaluating the candidates that are cut short."""
 MIN_PATIENCE = 2
 MINUTES_PER_PATIENCE = 5
 
@@ -61,8 +61,8 @@ class Args:
     dataset_id: str | None = None
     """A build's Minari dataset. Pass it in place of --env-id."""
     minutes: Positive = 10.0
-    """The most time for training and judging. It stops sooner when two candidates in a row gain
-    nothing, or one for every five of these minutes. Pass more with --resume to go on."""
+    """The time budget for training and evaluation. The run stops sooner when several candidates in
+    a row gain nothing: two, or one for every five minutes. Pass more with --resume to go on."""
     seed: Annotated[int, Interval(ge=0, lt=2**31)] = 0
     """Seeds the candidates."""
     workers: Count | None = None
@@ -80,6 +80,7 @@ class Args:
 
 
 PRESETS = {"fast": Args()}
+"""The settings of each preset, by name."""
 
 
 def table(estimates: Estimates, chosen: str, steps: dict[str, int]) -> bytes:
@@ -97,10 +98,13 @@ def table(estimates: Estimates, chosen: str, steps: dict[str, int]) -> bytes:
 
 
 def train_candidates(
-    contest: CandidateSearch, count: int, args: Args, save: Callable[[], float]
+    search: CandidateSearch, count: int, args: Args, save: Callable[[], float]
 ) -> bool:
-    """In `count` workers, until `save` says that the time is spent. Returns whether the contest
-    came to its end before that."""
+    """Train in `count` workers until the time is spent. Return whether the search ended before
+    that.
+
+    `save` writes a checkpoint and returns the seconds spent so far.
+    """
     budget = 60 * args.minutes * (1 - JUDGING_SHARE)
     line = f"Improving: {{n}} of at most {budget:.0f} seconds{{postfix}}"
     with (
@@ -108,9 +112,9 @@ def train_candidates(
         progress(None, "Improving", initial=round(save()), bar_format=line) as bar,
     ):
         while (seconds := save()) < budget:
-            contest.build.require_current()
-            contest.judge(running := workers.running)
-            for job in islice(contest.jobs(running), count - len(running)):
+            search.build.require_current()
+            search.judge(running := workers.running)
+            for job in islice(search.jobs(running), count - len(running)):
                 workers.start(job)
             if not workers.running:
                 return True
@@ -120,15 +124,15 @@ def train_candidates(
     return False
 
 
-def conclusion(contest: CandidateSearch, left_out: list[str], ended: bool) -> Iterator[str]:
-    estimates = contest.estimates
-    chosen = contest.kept
+def conclusion(search: CandidateSearch, left_out: list[str], ended: bool) -> Iterator[str]:
+    estimates = search.estimates
+    chosen = search.kept
     if ended:
         yield "Stopped early, since further candidates gained nothing. More --minutes try more."
-    if dropped := [name for name in estimates if name in contest.dropped]:
+    if dropped := [name for name in estimates if name in search.dropped]:
         yield f"Dropped after a third of their training: {', '.join(dropped)}."
     if left_out:
-        yield f"Left out, for overworking the actuators: {', '.join(left_out)}."
+        yield f"Left out, for too much actuator travel: {', '.join(left_out)}."
     if len(estimates) == 1:
         yield "No candidate was trained in this time, so the clone is kept. Pass more --minutes."
     elif chosen == CLONE:
@@ -145,7 +149,17 @@ def clone_line(scores: dict[str, float]) -> str:
 
 
 def train(args: Args) -> Result:
-    """Train the candidates, choose, and save. Returns what the run folder's result.json holds."""
+    """Train the candidates, choose one, and save it.
+
+    Args:
+        args: The settings.
+
+    Returns:
+        What the run folder's result.json holds, with the `chosen` candidate and all `candidates`.
+
+    Raises:
+        LeaseError: If a setting is invalid, the folder is in use, or a candidate's training fails.
+    """
     args = flags.checked(args)
     device = choose_device(args.device)
     training_set = load_training_set(args.env_id, args.dataset_id)
@@ -180,7 +194,7 @@ def train(args: Args) -> Result:
         if args.resume is None:  # A run that is stopped early still holds a policy.
             run.write_policy(clone, result, training_set.fingerprint)
         count = args.workers or (cpu_count() if device.type == "cpu" else 2)
-        contest = CandidateSearch(
+        search = CandidateSearch(
             build,
             folder,
             patience=max(MIN_PATIENCE, int(args.minutes // MINUTES_PER_PATIENCE)),
@@ -190,15 +204,15 @@ def train(args: Args) -> Result:
             if args.env_id
             else ["--dataset-id", str(args.dataset_id)],
         )
-        ended = train_candidates(contest, count, args, save)
-        contest.judge([])
+        ended = train_candidates(search, count, args, save)
+        search.judge([])
         build.require_current()
 
-        estimates = contest.estimates
-        steps = contest.steps
+        estimates = search.estimates
+        steps = search.steps
         left_out = overworked(estimates, build)
-        chosen = contest.kept
-        policy = clone if chosen == CLONE else load_policy(contest.folder / chosen)
+        chosen = search.kept
+        policy = clone if chosen == CLONE else load_policy(search.folder / chosen)
         write_atomically(folder / "candidates.csv", table(estimates, chosen, steps))
         result["candidates"] = {
             n: estimate_record(found, estimates) for n, found in estimates.items()
@@ -209,7 +223,7 @@ def train(args: Args) -> Result:
         result["estimate"] = result["candidates"][chosen]
         result["step"] = steps.get(chosen, 0)
         run.write_policy(policy, result, training_set.fingerprint)
-        print(estimates, *conclusion(contest, left_out, ended), sep="\n")
+        print(estimates, *conclusion(search, left_out, ended), sep="\n")
         if scorer is not None:
             policies = {0: clone, result["step"]: policy}
             seed = EVALUATION_SEED + 1000 * args.seed

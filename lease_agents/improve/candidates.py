@@ -1,4 +1,4 @@
-"""What `improve` tries, and in which order."""
+"""The candidate policies that `improve` trains, and their order."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,10 +10,10 @@ from lease_envs import Build, Transitions
 
 CAREFUL = "--preset careful --hidden-units 64"
 BOLD = "--preset bold --hidden-units 64"
-"""A correction to the guide needs no wider network than this, which saves a quarter of the time."""
+"""A correction to the guide needs only 64 hidden units, which saves a quarter of the time."""
 SMALL_PLANT = 8
-"""Measured channels. Beyond that there are usually contacts, through which a gradient misleads."""
-PERSISTENT = 0.72
+"""With more measured channels than this there are usually contacts, where gradients mislead."""
+HUMAN_AUTOCORRELATION = 0.72
 """People's demonstrations have had 0.8 to 1, and noisy controllers' logs under 0.65."""
 
 
@@ -24,7 +24,7 @@ class Candidate:
     steps: int
     flags: str = ""
     seed: int = 0
-    """Added to the run's seed."""
+    """An offset on the run's seed."""
 
 
 REBRAC = Candidate("rebrac-careful", "rebrac", 5000, "--cloning-weight 0.05")
@@ -43,7 +43,7 @@ BPTT = Candidate("bptt", "bptt", 250)
 CAREFUL_BPTT = Candidate("bptt-careful", "bptt", 120, "--preset careful")
 
 # Given time, PPO finds ways not to fall that work only in a model, and the judge's model often
-# agrees. So where episodes terminate, every PPO pays dearly for steps that the model is unsure of.
+# agrees. So where episodes terminate, every PPO is heavily penalised for ensemble disagreement.
 WITH_ENDS = (
     Candidate("ppo-careful", "ppo", 200, CAREFUL),
     Candidate("ppo-near", "ppo", 140, f"{CAREFUL} --reach 3 --disagreement-penalty 2"),
@@ -52,7 +52,7 @@ WITH_ENDS = (
 )
 
 WITHOUT_ENDS = (
-    # For goals behind a detour, which a discount of 0.99 hardly repays and little noise misses.
+    # For goals behind a detour, which need a higher discount and more exploration.
     # It comes first because the judge sees the detour's gain only from the few starts that need it.
     Candidate(
         "ppo-far",
@@ -67,10 +67,11 @@ WITHOUT_ENDS = (
 )
 
 
-def persistence(data: Transitions) -> float:
-    """How much of what the readings leave open of an action carries over to the next one.
+def residual_autocorrelation(data: Transitions) -> float:
+    """Return the lag-1 autocorrelation of the action residuals, as the median over actions.
 
-    Half of the logs predict the other half's actions, by a ridge regression on random waves.
+    The residuals are those of a ridge regression on random Fourier features of the readings. It is
+    fitted to one half of the logs and applied to the other.
     """
     rng = np.random.default_rng(0)
     rows = data.spread_rows(10_000)
@@ -92,16 +93,16 @@ def persistence(data: Transitions) -> float:
 
 
 def are_demonstrations(build: Build) -> bool:
-    """Whether the logs look like a person's, of a task in which acting blind for a few steps
-    risks no fall."""
+    """Return whether the logs look like a person's, in a task where open-loop chunks risk no
+    failure."""
     safe = build.ending.reason in ("none", "success")
     if build.discrete or build.channels.setpoints or not safe:
         return False
-    return persistence(build.data) > PERSISTENT
+    return residual_autocorrelation(build.data) > HUMAN_AUTOCORRELATION
 
 
-def first_lap(build: Build) -> list[Candidate]:
-    """One candidate of each kind that suits the build, the most reliable first."""
+def first_round(build: Build) -> list[Candidate]:
+    """List one candidate of each kind that suits the build, the most reliable first."""
     data = build.data
     listed: Sequence[Candidate] = WITH_ENDS if data.terminations.any() else WITHOUT_ENDS
     if data.channels.setpoints:
@@ -114,15 +115,17 @@ def first_lap(build: Build) -> list[Candidate]:
 
 
 def candidates(first: Sequence[Candidate], ends: bool) -> Iterator[Candidate]:
-    """The first lap, then again and again from other seeds: without `ends`, each time for twice as
-    long."""
+    """Yield the first round, and then repeat it for ever with other seeds.
+
+    If episodes never terminate, each repeat trains for twice as long as the last.
+    """
     yield from first
-    for lap in itertools.count(1):
+    for repeat in itertools.count(1):
         for candidate in first:
             if candidate != BC:
                 yield replace(
                     candidate,
-                    name=f"{candidate.name}-{lap + 1}",
-                    steps=candidate.steps * (1 if ends else 2**lap),
-                    seed=1000 * lap,
+                    name=f"{candidate.name}-{repeat + 1}",
+                    steps=candidate.steps * (1 if ends else 2**repeat),
+                    seed=1000 * repeat,
                 )

@@ -1,4 +1,7 @@
-"""How `improve` chooses among its candidates, from the judge's estimates alone."""
+"""Model selection for `improve`: which candidate is kept, which trains next, and when to stop.
+
+Every choice rests on the judge's estimates alone.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -6,21 +9,22 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from lease_agents.improve.candidates import BC, Candidate, candidates, first_lap
+from lease_agents.improve.candidates import BC, Candidate, candidates, first_round
 from lease_agents.improve.workers import Job
 from lease_envs import Build, Estimate, Estimates, RunFolder, Verdict, evaluator, load_policy
 
 CLONE = "weighted clone"
 MAX_EFFORT = 1.5
-"""How many times as far as in the logs, or under the clone, a kept policy's actuators travel."""
+"""The limit on a kept policy's actuator travel, as a multiple of the logs' or the clone's."""
 
-TRIAL_SHARE = 3
-"""A candidate is first judged after one in this many of its steps."""
+FIRST_EVALUATION = 3
+"""A candidate is first evaluated after its steps divided by this."""
 CHECKPOINTS = 15
 
 
 def overworked(estimates: Estimates, build: Build) -> list[str]:
-    """The candidates that work the actuators much harder, unless the labels have a say in that."""
+    """List the candidates with too much actuator travel, unless the reward already accounts for
+    it."""
     if build.reward_sees_travel:
         return []
     usual = estimates.logs, estimates[baseline(estimates)]
@@ -28,13 +32,17 @@ def overworked(estimates: Estimates, build: Build) -> list[str]:
 
 
 def baseline(estimates: Mapping[str, Estimate]) -> str:
-    """The clone that suits the logs. `bc` is trained only on demonstrations."""
+    """Name the clone that suits the logs. `bc` is trained only on demonstrations."""
     return BC.name if BC.name in estimates else CLONE
 
 
 def replaces_baseline(name: str, estimates: Mapping[str, Estimate]) -> bool:
-    """A clone owes nothing to the model, so a gain that errors could give is none. A model of
-    contacts can make a good clone of people look poor, so there the logs must be beaten too."""
+    """Return whether a candidate beats the clone by more than model and reward errors could
+    explain.
+
+    The clone does not depend on the model, so it is the safer choice. A model of contacts can make
+    a good clone of people look poor, so to replace `bc` a candidate must beat the logs too.
+    """
     found = estimates[name]
     clone = baseline(estimates)
     needs_verdict = clone != CLONE
@@ -44,10 +52,11 @@ def replaces_baseline(name: str, estimates: Mapping[str, Estimate]) -> bool:
 
 
 def choose(estimates: Mapping[str, Estimate]) -> str:
-    """The clone, or the last candidate in turn that may replace it, and beats the one kept so far.
+    """Go through the candidates in order, and keep each that may replace the clone and beats the
+    last kept.
 
     The list begins with the most reliable. Among estimates that the judge cannot tell apart, the
-    highest is often just the most overrated.
+    highest is often just the most overestimated.
     """
     kept = baseline(estimates)
     for name, found in estimates.items():
@@ -57,8 +66,10 @@ def choose(estimates: Mapping[str, Estimate]) -> str:
 
 
 def is_hopeless(name: str, kept: str, estimates: Mapping[str, Estimate]) -> bool:
-    """Whether a candidate that is a third trained lies clearly below half of the kept one's gain.
-    Training gains most at first, so it would not catch up."""
+    """Return whether a candidate, a third trained, has clearly less than half the kept one's gain.
+
+    Training gains most at first, so it would not catch up.
+    """
     if name in (kept, BC.name):
         return False
     halfway = (estimates[kept].returns + estimates[baseline(estimates)].returns) / 2
@@ -66,7 +77,7 @@ def is_hopeless(name: str, kept: str, estimates: Mapping[str, Estimate]) -> bool
 
 
 def why(name: str, estimates: Estimates, chosen: str, left_out: list[str]) -> str:
-    """Why a candidate was kept, or was not."""
+    """Say why a candidate was kept, or was not."""
     clone = baseline(estimates)
     if name == chosen:
         above = "the judge finds it better than the clone, and no other clearly better still"
@@ -76,26 +87,32 @@ def why(name: str, estimates: Estimates, chosen: str, left_out: list[str]) -> st
     if name != clone and not estimates[name].trusted:
         return "Its estimate cannot be trusted."
     if name != clone and not replaces_baseline(name, estimates):
-        rivals = "the clone" if clone == CLONE else f"both {clone} and the logs"
-        return f"It is not clearly better than {rivals}."
+        others = "the clone" if clone == CLONE else f"both {clone} and the logs"
+        return f"It is not clearly better than {others}."
     if estimates[chosen].beats(estimates[name]):
         return f"The judge finds {chosen} better."
     return f"The judge cannot tell it from {chosen}, which is the more reliable."
 
 
 def progress_of(folder: Path) -> tuple[int, int] | None:
-    """The steps that a run has made, and those that it was started for."""
+    """Return the steps that a run has made and its total, or None if it has no result yet."""
     if (result := RunFolder(folder).read_result()) is None:
         return None
     return result["step"], result["settings"]["steps"]
 
 
 class CandidateSearch:
-    """All its state is in the candidates' folders, so a new one goes on where another stopped.
+    """Schedules and evaluates the candidates.
+
+    All its state is in their folders, so a new search continues where another stopped.
 
     Args:
-        patience: It ends once this many candidates after the kept one have gained nothing. Until
-            one replaces the clone, it tries one of each kind.
+        build: The build that they train on.
+        folder: The run's folder.
+        patience: The search ends once this many candidates after the kept one have gained nothing.
+            Until one replaces the clone, it tries one of each kind.
+        seed: The run's seed.
+        device: The torch device.
         words: Flags for every new candidate.
     """
 
@@ -109,17 +126,17 @@ class CandidateSearch:
         self.device = device
         self.words = words
         self.steps: dict[str, int] = {}
-        """At which each candidate was last judged."""
+        """The step at which each candidate was last evaluated."""
         self.dropped: set[str] = set()
         self._totals: dict[str, int] = {}
-        first = first_lap(build)
+        first = first_round(build)
         self._supply = candidates(first, ends=bool(build.data.terminations.any()))
         self._listed: list[Candidate] = []
-        self._first_lap = len(first)
+        self._first_round = len(first)
 
     @cached_property
     def _evaluate(self) -> Callable[[Mapping[str, object]], Estimates]:
-        """Made on first use, so that the first candidates train meanwhile."""
+        """The evaluator is made on first use, so that the first candidates train meanwhile."""
         return evaluator(self.build, device=self.device)
 
     @cached_property
@@ -131,13 +148,14 @@ class CandidateSearch:
         return self._listed[:count]
 
     def _begun(self) -> list[str]:
-        """In the list's order. An older release may have skipped some of a lap."""
+        """List the candidates that have a folder, in order. There may be gaps among them."""
         names = {place.name for place in self.folder.glob("*") if place.is_dir()}
-        listed = self._first(len(names) + self._first_lap)
+        listed = self._first(len(names) + self._first_round)
         return [candidate.name for candidate in listed if candidate.name in names]
 
     def judge(self, running: list[str]) -> None:
-        """Every candidate at rest that has trained since it was last judged."""
+        """Evaluate every candidate that is not running and has trained since it was last
+        evaluated."""
         if not (begun := self._begun()):
             return
         estimates = self.estimates
@@ -146,7 +164,7 @@ class CandidateSearch:
             if str(place) not in running and (found := progress_of(place)):
                 done, self._totals[name] = found
                 # `bc` is trusted without a verdict, so a few steps must not pass for a clone.
-                least = _trial(self._totals[name]) if name == BC.name else 1
+                least = _first_evaluation(self._totals[name]) if name == BC.name else 1
                 if done >= least and done != self.steps.get(name):
                     self.steps[name] = done
                     estimates |= self._evaluate({name: load_policy(place)})
@@ -156,7 +174,7 @@ class CandidateSearch:
         self.dropped = {
             name
             for name, done in self.steps.items()
-            if done == _trial(self._totals[name]) < self._totals[name]
+            if done == _first_evaluation(self._totals[name]) < self._totals[name]
             and is_hopeless(name, kept, self.estimates)
         }
 
@@ -169,21 +187,21 @@ class CandidateSearch:
 
     def _allowed(self) -> list[Candidate]:
         if not self.steps or (kept := self.kept) == baseline(self.estimates):
-            return self._first(max(self._first_lap, self.patience))
+            return self._first(max(self._first_round, self.patience))
         names = [candidate.name for candidate in self._listed]
         return self._first(names.index(kept) + 1 + self.patience)
 
     def jobs(self, running: list[str]) -> Iterator[Job]:
-        """What there is to do, beside the `running` jobs."""
+        """Yield the jobs that could start beside the `running` ones."""
         for candidate in self._allowed():
             place = self.folder / candidate.name
             if str(place) in running or candidate.name in self.dropped:
                 continue
             done, total = progress_of(place) or (0, candidate.steps)
             if done < total:
-                pauses = done < _trial(total) and candidate.name != BC.name
+                pauses = done < _first_evaluation(total) and candidate.name != BC.name
                 words = [*self._naming(candidate), "--device", self.device]
-                words += ["--stop-after", str(_trial(total))] * pauses
+                words += ["--stop-after", str(_first_evaluation(total))] * pauses
                 yield Job(str(place), candidate.agent, words)
 
     def _naming(self, candidate: Candidate) -> list[str]:
@@ -201,5 +219,5 @@ class CandidateSearch:
         ]
 
 
-def _trial(steps: int) -> int:
-    return max(steps // TRIAL_SHARE, 1)
+def _first_evaluation(steps: int) -> int:
+    return max(steps // FIRST_EVALUATION, 1)

@@ -1,5 +1,7 @@
-"""The processes in which `improve` trains. Each starts Python and reads the logs once, and then
-runs one agent's command after another."""
+"""The worker processes in which `improve` trains.
+
+Each starts Python and reads the logs once, and then runs one agent's command after another.
+"""
 
 import json
 import os
@@ -30,7 +32,8 @@ class Job(NamedTuple):
 
 
 class Workers:
-    """Leaving it ends them all. A job that is cut short keeps its last checkpoint."""
+    """A pool of workers. Leaving it kills them all, and an interrupted job keeps its last
+    checkpoint."""
 
     def __init__(self, count: int, env_id: str | None, dataset_id: str | None) -> None:
         self.count = count
@@ -83,7 +86,7 @@ class Workers:
         self._answers.put((process, False))
 
     def wait(self, seconds: float) -> None:
-        """Until a job ends, or for this long."""
+        """Wait until a job ends, or for this many seconds."""
         try:
             process, succeeded = self._answers.get(timeout=seconds)
         except queue.Empty:
@@ -101,7 +104,8 @@ class Workers:
 
 
 def _read_jobs(jobs: queue.SimpleQueue[Job]) -> None:
-    """The pipe closes however the parent ends, even by SIGKILL."""
+    """Queue the parent's jobs, and exit when the pipe closes, which it does however the parent
+    ends."""
     with open(0, "rb", buffering=0, closefd=False) as lines:
         for line in lines:
             jobs.put(Job(*json.loads(line)))
@@ -126,5 +130,6 @@ def _serve(env_id: str | None, dataset_id: str | None) -> None:
 
 
 def main() -> None:
+    """Run a worker, whose only argument names its env and its dataset as JSON."""
     with plain_errors():
         _serve(*json.loads(sys.argv[1]))

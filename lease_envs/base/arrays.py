@@ -1,7 +1,7 @@
-"""What lets one forward pass serve NumPy arrays and torch tensors alike.
+"""Array helpers that let one forward pass run on NumPy arrays and on torch tensors.
 
-A model is a frozen dataclass of arrays. Training gives it tensors; an env stepping one state at a
-time gives it NumPy arrays, which evaluation_members it torch's import and its cost for each call.
+A model is a frozen dataclass of arrays. Training fills it with tensors. An env that steps one state
+at a time fills it with NumPy arrays, which avoids importing torch and its overhead on every call.
 """
 
 import sys
@@ -20,14 +20,14 @@ Model = TypeVar("Model", bound=Any)
 
 
 def namespace(x: Array) -> Any:
-    """NumPy or torch, or what stands in for them while the ONNX file is traced."""
+    """Return the module that operates on `x`: NumPy, torch, or the graph of an ONNX trace."""
     if isinstance(x, np.ndarray):
         return np
     return x.operations if hasattr(x, "operations") else sys.modules["torch"]
 
 
 def take(x: Array, columns: list[int]) -> Array:
-    """`x[:, columns]`. A slice costs a tenth as much, so neighbouring columns are taken as one."""
+    """Return `x[:, columns]`. Adjacent columns are taken as a slice, which is ten times faster."""
     first = columns[0] if columns else 0
     if columns == [*range(first, first + len(columns))]:
         return x[:, first : first + len(columns)]
@@ -35,7 +35,7 @@ def take(x: Array, columns: list[int]) -> Array:
 
 
 def normal_like(x: Array, rng: Any) -> Array:
-    """Standard normal values, from NumPy's generator for an array and torch's for a tensor."""
+    """Draw standard normal values. `rng` is NumPy's for an array, and torch's for a tensor."""
     if isinstance(x, np.ndarray):
         return rng.standard_normal(x.shape, np.float32)
     return namespace(x).randn(x.shape, generator=rng, device=x.device)
@@ -46,7 +46,7 @@ def relu(x: Array) -> Array:
 
 
 def silu(x: Array) -> Array:
-    """A tensor that needs no gradient is overwritten."""
+    """Apply the SiLU activation. A tensor that needs no gradient is overwritten."""
     xp = namespace(x)
     if hasattr(xp, "nn"):
         return xp.nn.functional.silu(x, inplace=not x.requires_grad)
@@ -55,7 +55,7 @@ def silu(x: Array) -> Array:
 
 
 def clip(x: Array, low: Array, high: Array) -> Array:
-    """Unlike the libraries' own, this also turns NaN into a number (`low`)."""
+    """Clip `x`, and unlike NumPy and torch also replace NaN by `low`."""
     xp = namespace(x)
     if xp is np:
         return np.fmin(np.fmax(x, low), high)
@@ -75,7 +75,7 @@ def sigmoid(x: Array) -> Array:
 def forward(
     x: Array, weights: list[Array], biases: list[Array], activation: Callable[[Array], Array]
 ) -> Array:
-    """M stacked networks: [N, in] or [M, N, in] to [M, N, out]. The last layer is linear."""
+    """Run M stacked MLPs, from [N, in] or [M, N, in] to [M, N, out]. The last layer is linear."""
     for depth, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
         x = activation(x) if depth else x
         if isinstance(x, np.ndarray):
@@ -88,7 +88,7 @@ def forward(
 def new_layers(
     members: int, sizes: list[int], rng: np.random.Generator
 ) -> tuple[list[Array], list[Array]]:
-    """Weights [M, in, out] and biases [M, 1, out], drawn as `torch.nn.Linear` draws them."""
+    """Initialise weights [M, in, out] and biases [M, 1, out] as `torch.nn.Linear` does."""
 
     def draw(fan_in: int, *shape: int) -> np.ndarray:
         return rng.uniform(-1, 1, (members, *shape)).astype(np.float32) / fan_in**0.5
@@ -98,18 +98,19 @@ def new_layers(
 
 
 def moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Mean and standard deviation of each column. A constant column gets a deviation of 1."""
+    """Return each column's mean and standard deviation. A constant column gets a deviation of 1."""
     mean, std = values.mean(axis=0, dtype=np.float64), values.std(axis=0, dtype=np.float64)
     return mean.astype(np.float32), np.where(std > 1e-7 * abs(mean), std, 1).astype(np.float32)
 
 
 def ridge(inputs: np.ndarray, targets: np.ndarray, penalty: float) -> np.ndarray:
-    """Least-squares weights [D, T], with `penalty` on their squares beside the mean error."""
+    """Fit ridge regression weights [D, T]. `penalty` is relative to the mean squared error."""
     gram = (inputs.T @ inputs).astype(float) + penalty * len(inputs) * np.eye(inputs.shape[1])
     return np.linalg.solve(gram, inputs.T @ targets).astype(np.float32)
 
 
 def map_arrays(model: Model, convert: Callable[[Array], Array]) -> Model:
+    """Return a copy of a model with `convert` applied to each of its arrays."""
     values = {field.name: getattr(model, field.name) for field in fields(model)}
     return replace(
         model,
@@ -122,7 +123,7 @@ def map_arrays(model: Model, convert: Callable[[Array], Array]) -> Model:
 
 
 def named_arrays(model: Any) -> Iterator[tuple[str, Array]]:
-    """Each array under its stored name: the field's, with `.0`, `.1`, ... for a list."""
+    """Yield each array under its stored name: its field's, with `.0`, `.1`, ... in a list."""
     for field in fields(model):
         value = getattr(model, field.name)
         if isinstance(value, list):
@@ -132,23 +133,25 @@ def named_arrays(model: Any) -> Iterator[tuple[str, Array]]:
 
 
 def from_named_arrays(kind: type[Model], arrays: dict[str, np.ndarray]) -> Model:
+    """Rebuild a model from the arrays that `named_arrays` gave."""
+
     def value(name: str) -> Array:
         count = sum(key.startswith(f"{name}.") for key in arrays)
         return [arrays[f"{name}.{i}"] for i in range(count)] if count else arrays[name]
 
     stored = {key.partition(".")[0] for key in arrays}
-    # A field with a default may be newer than the file.
+    # An optional field that was None is not stored.
     wanted = [f.name for f in fields(kind) if f.name in stored or f.default is MISSING]
     return kind(**{name: value(name) for name in wanted})
 
 
 def chunks(length: int, size: int = 8192) -> Iterator[slice]:
-    """Slices that cover `length` rows, so that work on them needs little extra memory."""
+    """Yield slices that cover `length` rows, so that work on them needs little extra memory."""
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
 
 
 def column_range(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The least and the greatest of each column of [N, D]."""
+    """Return the minimum and the maximum of each column of [N, D]."""
     # NumPy reduces narrow rows slowly, so 64 rows at a time are first laid side by side.
     whole = len(values) // 64 * 64
     width = values.shape[1]
@@ -159,6 +162,7 @@ def column_range(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def squared_distances(x: Array, points: np.ndarray) -> Array:
+    """Return the squared Euclidean distances [N, K] from `x` [N, D] to `points` [K, D]."""
     xp = namespace(x)
     own = xp.sum(x * x, axis=1, keepdims=True)
     return xp.maximum(own + x @ (-2 * points.T) + (points * points).sum(1), 0)

@@ -1,4 +1,4 @@
-"""How every command of ours shows progress and reports trouble."""
+"""How commands show progress and report errors."""
 
 import os
 import re
@@ -22,7 +22,13 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Turn refusals, file-system errors and Ctrl-C into one line and an exit code."""
+    """Turn refusals, file-system errors and Ctrl-C into one line and an exit code.
+
+    Wrap a command's main function in this context manager. Warnings are shortened to one line too.
+
+    Raises:
+        SystemExit: With the message, in place of a `LeaseError`, an `OSError` or a lack of memory.
+    """
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
@@ -46,7 +52,7 @@ def plain_errors() -> Iterator[None]:
 
 
 class _Lines(tqdm):
-    """For logs: one plain line every half minute, and none for work that is quicker."""
+    """A progress bar for log files: one plain line every half minute, and none for quicker work."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None:
@@ -54,7 +60,17 @@ class _Lines(tqdm):
 
 
 def progress(steps: Any, title: str, unit: str = "step", **options: Any) -> tqdm:
-    """A bar on a terminal, and an occasional plain line elsewhere. `options` are tqdm's."""
+    """Show a progress bar on a terminal, and an occasional plain line anywhere else.
+
+    Args:
+        steps: What to iterate over, or None to call `update` yourself.
+        title: The name of the work.
+        unit: What one item is called.
+        **options: Further arguments of `tqdm`.
+
+    Returns:
+        The `tqdm` object.
+    """
     if sys.stderr.isatty() or "ipykernel" in sys.modules:
         return tqdm(steps, title, unit=unit, mininterval=1, **options)
     plain: dict[str, Any] = {
@@ -67,9 +83,9 @@ def progress(steps: Any, title: str, unit: str = "step", **options: Any) -> tqdm
 
 
 def share_cores() -> None:
-    """For commands, before torch is imported: let its threads sleep soon when they have no work.
+    """Let torch's threads sleep as soon as they have no work. Call it before importing torch.
 
     By default they spin for milliseconds after every operation. Beside one other busy process they
-    then spend their turns waiting for each other, and training takes many times as long.
+    then spend their time waiting for each other, and training takes many times as long.
     """
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")

@@ -1,4 +1,4 @@
-"""Where training runs, and in which number type."""
+"""Where training runs, in which floating-point type, and how models get there and back."""
 
 from dataclasses import replace
 
@@ -12,7 +12,17 @@ CPU = torch.device("cpu")
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """The named device, once it has proved to exist. By default CUDA where present."""
+    """Choose the torch device to train on.
+
+    Args:
+        name: A device such as `cpu` or `cuda:1`, or None for CUDA where present and else the CPU.
+
+    Returns:
+        The device, on which a tensor has been allocated to prove that it exists.
+
+    Raises:
+        LeaseError: If the device cannot be used.
+    """
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         return torch.empty(0, device=name).device
@@ -22,12 +32,25 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 
 
 def has_bfloat16() -> bool:
-    """Torch has no public way to ask."""
+    """Return whether the CPU has bfloat16 instructions. Torch has no public way to ask."""
     return torch.cpu._is_avx512_bf16_supported()
 
 
 def hidden_type(precision: str, device: torch.device) -> torch.dtype:
-    """The type for products between hidden layers. Inputs and outputs stay in float32."""
+    """Choose the floating-point type of a network's hidden layers.
+
+    Inputs and outputs stay in float32.
+
+    Args:
+        precision: `float32`, `bfloat16`, or `auto` for bfloat16 on a CPU that supports it.
+        device: The device that the network runs on.
+
+    Returns:
+        The torch dtype.
+
+    Raises:
+        LeaseError: If `precision` is none of those.
+    """
     check_choice("precision", precision, ("auto", "float32", "bfloat16"))
     if precision == "auto":  # On a CPU that lacks it, bfloat16 is slower than float32.
         native = device.type == "cpu" and has_bfloat16()
@@ -40,7 +63,8 @@ def to_tensors(model: Model, device: str | torch.device = "cpu") -> Model:
 
 
 def with_hidden_type(network: Model, dtype: torch.dtype) -> Model:
-    """The same network, with its layers between hidden units in `dtype`. Gradients pass."""
+    """Return the network with its hidden-to-hidden layers cast to `dtype`. It stays
+    differentiable."""
 
     def cast(layers: list[torch.Tensor]) -> list[torch.Tensor]:
         return [layers[0], *(layer.to(dtype) for layer in layers[1:-1]), layers[-1]]

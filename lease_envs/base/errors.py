@@ -1,4 +1,4 @@
-"""How the package refuses bad input and reports doubtful results."""
+"""The package's error and warning, and the error for a missing optional dependency."""
 
 import importlib
 import re
@@ -9,11 +9,11 @@ from typing import Any
 
 
 class LeaseError(Exception):
-    """Base of every refusal of bad input. The message names the cause and the remedy."""
+    """Bad input was refused. The message names the cause and the remedy."""
 
 
 class LeaseWarning(UserWarning):
-    """The work finished, but its result deserves a second look."""
+    """The work finished, but there is a reason to doubt its result."""
 
 
 def warn(message: str) -> None:
@@ -21,7 +21,8 @@ def warn(message: str) -> None:
 
 
 def missing_extra(extra: str, cause: ImportError) -> LeaseError:
-    """The remedy names the extra's own packages, so it works however this one was installed."""
+    """Make the error for a missing extra. It names the extra's packages, so its command works
+    however this package was installed."""
     wanted = (
         re.fullmatch(rf'(.*); extra == "{extra}"', line) for line in requires("lease-rl") or ()
     )
@@ -30,6 +31,18 @@ def missing_extra(extra: str, cause: ImportError) -> LeaseError:
 
 
 def optional_module(name: str, extra: str) -> Any:
+    """Import a module that one of this package's extras provides.
+
+    Args:
+        name: The module, such as `wandb`.
+        extra: The extra that installs it.
+
+    Returns:
+        The module.
+
+    Raises:
+        LeaseError: If it is missing. The message gives the command that installs it.
+    """
     try:
         return importlib.import_module(name)
     except ImportError as error:

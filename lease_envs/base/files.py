@@ -1,4 +1,4 @@
-"""Rules that every stored file follows: it appears whole, and it states its format."""
+"""Atomic writes, locks, fingerprints and format versions, for every file that is stored."""
 
 import errno
 import hashlib
@@ -22,12 +22,13 @@ from lease_envs.base.errors import LeaseError
 
 
 class DiskFullError(LeaseError, OSError):
-    """Also an `OSError`, so that code which handles a failed write handles this one."""
+    """The disk is full. It is also an `OSError`, so that code which handles failed writes catches
+    it."""
 
 
 @contextmanager
 def draft_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes `path`'s place, and its permissions, if the block ends well."""
+    """Open a temporary file that replaces `path`, with its permissions, if the block succeeds."""
     path = path.resolve()  # A link keeps pointing at the file.
     draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
     try:
@@ -48,14 +49,22 @@ def draft_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old content or the new, even if this process is killed."""
+    """Write a file so that readers see the old content or the new, even after a crash.
+
+    Args:
+        path: The file, in a folder that exists.
+        content: Its new content.
+
+    Raises:
+        LeaseError: If the disk is full. The old content is then unchanged.
+    """
     with draft_file(path) as file:
         file.write(content)
 
 
 @contextmanager
 def explained_writing(path: Path) -> Iterator[None]:
-    """safetensors and h5py each report a full disk as an error of their own kind."""
+    """Turn a full disk into a `DiskFullError`. safetensors and h5py each raise their own kind."""
     try:
         yield
     except Exception as error:
@@ -69,7 +78,7 @@ def explained_writing(path: Path) -> Iterator[None]:
 
 
 def require_room(folder: Path, size: int) -> None:
-    """Raise what a write of `size` bytes would. Allocating them also tests a quota."""
+    """Raise the error that writing `size` bytes would. Allocating them also tests any quota."""
     if shutil.disk_usage(folder).free < size:
         raise OSError(errno.ENOSPC, f"No space left for {size:,} bytes")
     if hasattr(os, "posix_fallocate"):
@@ -87,12 +96,12 @@ def _aside(folder: Path, role: str) -> Path:
 
 
 def whole_folder(folder: Path) -> Path | None:
-    """`folder`, or where a replacement that was killed between its two renames left it."""
+    """Return `folder`, or its backup if a replacement was killed between its two renames."""
     return next((path for path in (folder, _aside(folder, "old"), folder) if path.exists()), None)
 
 
 def recover_folder(folder: Path) -> None:
-    """Undo what a killed `draft_folder` left. The caller holds the folder's lock."""
+    """Clean up after a killed `draft_folder`. The caller must hold the folder's lock."""
     old = _aside(folder, "old")
     if old.exists() and not folder.exists():
         old.rename(folder)
@@ -102,7 +111,8 @@ def recover_folder(folder: Path) -> None:
 
 @contextmanager
 def draft_folder(folder: Path) -> Iterator[Path]:
-    """An empty folder that takes `folder`'s place if the block ends well. Needs the lock."""
+    """Make an empty folder that replaces `folder` if the block succeeds. The caller holds the
+    lock."""
     recover_folder(folder)
     draft = _aside(folder, "draft")
     try:
@@ -117,13 +127,24 @@ def draft_folder(folder: Path) -> Iterator[Path]:
 
 
 def remove_folder(folder: Path) -> None:
-    """Delete without ever leaving half a folder under its name. Needs the lock."""
+    """Delete a folder without ever leaving a part of it under its name. The caller holds the
+    lock."""
     recover_folder(folder)
     folder.rename(_aside(folder, "draft"))
     recover_folder(folder)
 
 
 def require_known_format(found: int, newest: int, path: Path) -> None:
+    """Refuse a file that a newer release wrote.
+
+    Args:
+        found: The format version that the file states.
+        newest: The newest version that the caller can read.
+        path: The file, for the message.
+
+    Raises:
+        LeaseError: If `found` is greater than `newest`.
+    """
     if found > newest:
         raise LeaseError(
             f"{path} is in format {found}, from a newer lease-rl; this one reads up to format "
@@ -132,7 +153,7 @@ def require_known_format(found: int, newest: int, path: Path) -> None:
 
 
 def fingerprint(*parts: object) -> str:
-    """SHA-256 of arrays and JSON values."""
+    """Return the SHA-256 of some arrays and JSON values."""
     digest = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray):
@@ -144,15 +165,21 @@ def fingerprint(*parts: object) -> str:
 
 
 def home() -> Path:
+    """Return the folder that holds builds and caches."""
     folder = os.environ.get("LEASE_HOME")
     return Path(folder).expanduser() if folder else user_data_path("lease", appauthor=False)
 
 
 @contextmanager
 def locked(folder: Path, wait: bool = True) -> Iterator[None]:
-    """Hold the right to write `folder`. The system frees it if this process dies.
+    """Hold an exclusive lock on a path. The system releases it if this process dies.
 
-    If another process holds it, wait for that one, or refuse if not `wait`.
+    Args:
+        folder: The file or folder to be written. The lock file lies beside it.
+        wait: Whether to wait for another process that holds the lock.
+
+    Raises:
+        LeaseError: If another process holds the lock and `wait` is false.
     """
     from filelock import FileLock, Timeout  # Its import would slow every `import lease_envs`.
 

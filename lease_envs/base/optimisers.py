@@ -1,4 +1,4 @@
-"""Adam, and SOAP (Vyas et al., 2024), which is Adam along the axes that the gradients vary on."""
+"""The training loop of the library's own networks, and its two optimisers, Adam and SOAP."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,15 +11,15 @@ from torch.optim.adam import adam
 from lease_envs.base.console import progress
 
 MAX_ROTATED = 256
-"""A longer side of a matrix keeps its own axes: turning it would cost more than it gains."""
-GATHER_EVERY = 4
-TURN_EVERY = 20
-"""Steps between updates of the gradients' covariances, and of the axes."""
+"""A matrix dimension larger than this is not preconditioned, which would cost more than it
+gains."""
+COVARIANCE_EVERY = 4
+EIGENBASIS_EVERY = 20
+"""The steps between updates of the gradients' covariances, and of their eigenvectors."""
 
 
 class Adam:
-    """Torch's fused kernel alone. Its optimiser class takes seconds to import, and at each call as
-    long as a small network's whole pass."""
+    """Fused Adam through torch's functional interface, with the same methods as `Soap`."""
 
     def __init__(self, parameters: list[torch.Tensor], beta2: float) -> None:
         self._parameters = parameters
@@ -48,36 +48,39 @@ class Adam:
         )
 
 
-class _Axes:
-    """Of the rows of stacked matrices [M, R, C]: their gradients' leading directions."""
+class _Eigenbasis:
+    """The eigenvectors of the row covariance of the gradients of stacked matrices [M, R, C]."""
 
     def __init__(self, like: torch.Tensor) -> None:
         members, rows, _ = like.shape
-        self.turns = 1 < rows <= MAX_ROTATED
-        size = rows * self.turns
+        self.rotates = 1 < rows <= MAX_ROTATED
+        size = rows * self.rotates
         self._basis = torch.eye(size, device=like.device).repeat(members, 1, 1)
         self._covariance = torch.zeros_like(self._basis)
 
     def into(self, x: torch.Tensor) -> torch.Tensor:
-        return self._basis.mT @ x if self.turns else x
+        return self._basis.mT @ x if self.rotates else x
 
     def back(self, x: torch.Tensor) -> torch.Tensor:
-        return self._basis @ x if self.turns else x
+        return self._basis @ x if self.rotates else x
 
-    def gather(self, gradient: torch.Tensor) -> None:
-        if self.turns:
+    def accumulate(self, gradient: torch.Tensor) -> None:
+        if self.rotates:
             self._covariance.baddbmm_(gradient, gradient.mT, beta=0.9)
 
-    def turn(self) -> None:
-        """One step of the power method, so that each axis stays near its second moments."""
-        if self.turns:
+    def refresh(self) -> None:
+        """Take one step of the power method, so that each vector keeps its second-moment
+        estimate."""
+        if self.rotates:
             moved = self._covariance @ self._basis
             self._basis = torch.linalg.qr(moved.cpu()).Q.to(moved.device)  # Not every GPU has QR.
 
 
 class Soap:
-    """For stacked matrices [M, in, out]. It fits a transition model as well as Adam does in fewer
-    steps, and with narrower layers."""
+    """SOAP (Vyas et al., 2024): Adam in the eigenbasis of the gradients, for matrices [M, in, out].
+
+    It fits a transition model as well as Adam does, in fewer steps and with narrower layers.
+    """
 
     def __init__(self, parameters: list[torch.Tensor], beta2: float) -> None:
         self._parameters = parameters
@@ -85,30 +88,32 @@ class Soap:
         self._means = [*map(torch.zeros_like, parameters)]
         self._squares = [*map(torch.zeros_like, parameters)]
         # A bias has one row, and is left to plain Adam.
-        self._axes = [(_Axes(p), _Axes(p.mT if p.shape[1] > 1 else p)) for p in parameters]
+        self._bases = [
+            (_Eigenbasis(p), _Eigenbasis(p.mT if p.shape[1] > 1 else p)) for p in parameters
+        ]
         self._count = 0
 
     @torch.no_grad()
     def step(self, gradients: Sequence[torch.Tensor], rate: float) -> None:
         self._count += 1
         count = self._count
-        early = count < TURN_EVERY
+        early = count < EIGENBASIS_EVERY
         rate *= (1 - self._beta2**count) ** 0.5 / (1 - 0.9**count)
         states = zip(
-            self._parameters, gradients, self._means, self._squares, self._axes, strict=True
+            self._parameters, gradients, self._means, self._squares, self._bases, strict=True
         )
         for parameter, gradient, mean, square, (rows, columns) in states:
-            if early or count % GATHER_EVERY == 0:
-                rows.gather(gradient)
-                columns.gather(gradient.mT)
-            if count % (GATHER_EVERY if early else TURN_EVERY) == 1:
+            if early or count % COVARIANCE_EVERY == 0:
+                rows.accumulate(gradient)
+                columns.accumulate(gradient.mT)
+            if count % (COVARIANCE_EVERY if early else EIGENBASIS_EVERY) == 1:
                 plain = columns.back(rows.back(mean).mT)
-                rows.turn()
-                columns.turn()
+                rows.refresh()
+                columns.refresh()
                 mean.copy_(rows.into(columns.into(plain).mT))
-            turned = rows.into(columns.into(gradient.mT).mT)
-            mean.lerp_(turned, 0.1)
-            square.mul_(self._beta2).addcmul_(turned, turned, value=1 - self._beta2)
+            rotated = rows.into(columns.into(gradient.mT).mT)
+            mean.lerp_(rotated, 0.1)
+            square.mul_(self._beta2).addcmul_(rotated, rotated, value=1 - self._beta2)
             update = mean / square.sqrt().add_(1e-10)
             parameter.sub_(rows.back(columns.back(update.mT).mT), alpha=rate)
 
@@ -129,10 +134,10 @@ def minimise(
     warm_up: int = 0,
     method: type[Adam | Soap] = Adam,
 ) -> int:
-    """Optimise `parameters`, until `done(steps so far)`. Returns that count.
+    """Optimise `parameters` until `done(steps so far)` or for `steps`, and return the steps made.
 
-    With `decay`, the rate falls to 0 along a cosine. With `warm_up`, it first rises for that many
-    steps, and Adam forgets old gradients sooner. Both make a high rate safe.
+    With `decay`, the learning rate falls to 0 along a cosine. With `warm_up`, it first rises for
+    that many steps and Adam's beta2 is 0.99. Both make a high learning rate safe.
     """
     parameters = [tensor.requires_grad_() for tensor in parameters]
     optimiser = method(parameters, 0.99 if warm_up else 0.999)
@@ -144,7 +149,7 @@ def minimise(
         return done(step + 1)
 
     # Dead units fill gradients and moments with subnormal numbers, which can treble a CPU's time.
-    # A thread of our own rounds them to 0, and leaves the caller's arithmetic and grad mode alone.
+    # A separate thread flushes them to 0, and leaves the caller's arithmetic and grad mode alone.
     trainer = ThreadPoolExecutor(1, initializer=torch.set_flush_denormal, initargs=(True,))
     with trainer, progress(range(steps), title) as bar:
         for step in bar:

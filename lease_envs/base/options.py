@@ -1,4 +1,4 @@
-"""Checking settings. They are dataclasses, and pydantic holds them to their annotations."""
+"""Validating settings. They are dataclasses, which pydantic holds to their annotations."""
 
 import os
 import pkgutil
@@ -14,20 +14,27 @@ from lease_envs.base.errors import LeaseError
 from lease_envs.base.text import suggestion
 
 Count = Annotated[int, Interval(ge=1)]
+"""The annotation of a whole number from 1."""
 Seed = Annotated[int, Interval(ge=0, lt=2**32)]
+"""The annotation of a random seed, from 0 to 2**32 - 1."""
 Share = Annotated[float, Interval(ge=0, le=1)]
+"""The annotation of a number from 0 to 1."""
 Positive = Annotated[float, Interval(gt=0, le=1e30)]
+"""The annotation of a finite number above 0."""
 Weight = Annotated[float, Interval(ge=0, le=1e6)]
+"""The annotation of a number from 0 to a million."""
 Value = bool | int | float | str | None
 Kind = TypeVar("Kind")
 adapter = cache(TypeAdapter)
 
 
 def flag(name: str) -> str:
+    """Return the command-line flag of a setting."""
     return "--" + name.replace("_", "-")
 
 
 def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
+    """Refuse a value that is not among `choices`, and suggest the nearest one."""
     choices = list(choices)
     if value not in choices:
         hint = suggestion(str(value), choices)
@@ -37,7 +44,26 @@ def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
 def validated(
     kind: type[Kind], values: Mapping[str, object], name: Callable[[str], str] = flag
 ) -> Kind:
-    """The dataclass `kind` with these values, converted to its types. A refusal names the flag."""
+    """Make a dataclass of settings from values that are converted to its annotated types.
+
+    Args:
+        kind: The dataclass. Its fields can use `Count`, `Positive`, `Seed`, `Share` and `Weight`.
+        values: A value for each field that is to be set.
+        name: Turns a field's name into the one that messages use. By default that is its flag.
+
+    Returns:
+        An instance of `kind`.
+
+    Raises:
+        LeaseError: If a value does not fit its annotation.
+
+    Examples:
+        >>> @dataclass
+        ... class Args:
+        ...     batch_size: Count = 256
+        >>> validated(Args, {"batch_size": "64"})
+        Args(batch_size=64)
+    """
     try:
         return adapter(kind).validate_python(values)  # type: ignore[arg-type]
     except ValidationError as errors:
@@ -49,6 +75,7 @@ def validated(
 
 
 def import_function(name: str | None) -> Any:
+    """Import a user's function from its name, which is written as module:function."""
     if name is None:
         return None
     sys.path.append(os.getcwd())

@@ -1,4 +1,4 @@
-"""Writing named columns."""
+"""Writing named columns as a CSV or Parquet file."""
 
 import csv
 import io
@@ -11,16 +11,16 @@ import pyarrow.parquet
 
 from lease_envs.base.arrays import chunks
 from lease_envs.base.files import draft_file
-from lease_envs.base.text import inert
+from lease_envs.base.text import escape_formula
 
 
 def _cells(values: np.ndarray) -> list[str]:
     cells = values.astype(str).tolist()
-    return [*map(inert, cells)] if values.dtype.kind == "U" else cells
+    return [*map(escape_formula, cells)] if values.dtype.kind == "U" else cells
 
 
 def write_table(path: Path, columns: Mapping[str, np.ndarray]) -> None:
-    """Parquet or CSV, as the name ends."""
+    """Write Parquet if the name ends in .parquet, and CSV otherwise."""
     with draft_file(path) as file:
         if path.suffix.lower() == ".parquet":
             pyarrow.parquet.write_table(pyarrow.table(columns), file)

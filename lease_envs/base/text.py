@@ -1,4 +1,4 @@
-"""Names and tables, as messages show them and as users type them."""
+"""Formatting names and tables for messages, and matching the names that users type."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -7,18 +7,21 @@ from fnmatch import fnmatchcase
 
 
 def listing(names: Iterable[str], most: int = 60) -> str:
+    """Quote and join the first `most` names."""
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return (", ".join(map(repr, names[:most])) or "nothing") + more
 
 
 def suggestion(name: str, names: Iterable[str]) -> str:
+    """Return a sentence that suggests the closest of `names`, or nothing if none is close."""
     near = get_close_matches(name, list(names), n=1)
     return f"Did you mean {near[0]!r}? " if near else ""
 
 
 def matching(names: Iterable[str], pattern: str) -> list[str]:
-    """The name itself, or else what the wildcards match. Case counts only where it must."""
+    """Return the exact name, or else the wildcard matches, ignoring case if nothing matches with
+    it."""
     names = list(names)
     if pattern in names:
         return [pattern]
@@ -28,13 +31,13 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """A line for each row, with its cells in columns."""
+    """Return one line for each row, with the cells aligned in columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def inert(cell: str) -> str:
-    """Text for a CSV file. A spreadsheet would run a name such as =A1 as a formula."""
+def escape_formula(cell: str) -> str:
+    """Escape a CSV cell, because a spreadsheet would run a name such as =A1 as a formula."""
     return "'" + cell if cell.startswith(tuple("=+-@\t\r")) else cell
 
 

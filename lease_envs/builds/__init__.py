@@ -1,1 +1,1 @@
-"""From inputs to a stored build and its Minari dataset."""
+"""What a build is, and making, updating, storing, migrating and exporting one."""

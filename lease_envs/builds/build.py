@@ -62,7 +62,16 @@ def _damaged(name: str, path: Path, cause: object) -> LeaseError:
 
 @dataclass(frozen=True)
 class Build:
-    """What `lease build` stored. Each part is read from `folder` when it is first used."""
+    """A stored build: logs, labels and learned models under one name.
+
+    Get one from `build` or `load_build`. Each part is read from `folder` when it is first used, and
+    raises a `LeaseError` if its file is damaged. Reading an attribute never trains.
+
+    Attributes:
+        name: The build's name. Its env is `LEASE-{name}-v0` and its dataset `lease/{name}-v0`.
+        folder: Where it is stored.
+        stored_manifest: manifest.json as it is on disk, in any format. Read `manifest` instead.
+    """
 
     name: str
     folder: Path
@@ -75,18 +84,22 @@ class Build:
 
     @property
     def fingerprint(self) -> str:
+        """A hash of the inputs and the learned weights. Datasets and runs carry it."""
         return self.stored_manifest["fingerprint"]
 
     @property
     def max_episode_steps(self) -> int:
+        """The env's time limit."""
         return self.manifest["max_episode_steps"]
 
     @property
     def task(self) -> Task | None:
+        """The task that gives it a simulator and reference scores, if it has one."""
         return get_task(self.manifest["task"]) if self.manifest["task"] else None
 
     @cached_property
     def settings(self) -> Settings:
+        """The settings that it was built with, with every default filled in."""
         return Settings().updated(**self.manifest["settings"])
 
     def _read(self, stem: str) -> dict[str, np.ndarray]:
@@ -98,7 +111,8 @@ class Build:
             return file.get_tensors()
 
     def arrays(self, stem: str) -> dict[str, np.ndarray]:
-        """The checked arrays of one file, or none if this build has no such file."""
+        """Read and verify the arrays of one file. The result is empty if the build has no such
+        file."""
         if stem not in self.stored_manifest["files"]:
             return {}
         try:
@@ -111,6 +125,7 @@ class Build:
             raise _damaged(self.name, self.folder / f"{stem}.safetensors", error) from error
 
     def require_current(self) -> None:
+        """Refuse to go on if the build has been replaced or removed since it was opened."""
         now = _stored_build(self.name)
         if now is None or now.fingerprint != self.fingerprint:
             raise LeaseError(
@@ -139,6 +154,7 @@ class Build:
 
     @cached_property
     def channels(self) -> Channels:
+        """The names, roles and limits of the readings and the actions."""
         return stored_channels(self.manifest["description"], self._env)
 
     @cached_property
@@ -149,7 +165,7 @@ class Build:
 
     @property
     def reward_sees_travel(self) -> bool:
-        """Whether the labels have a view on how hard the actuators work."""
+        """Whether actuator travel is among the reward's inputs."""
         return any(feature.kind == "travel" for feature in self.reward_features.listed)
 
     @property
@@ -158,16 +174,16 @@ class Build:
 
     @cached_property
     def ending(self) -> Ending:
-        """Why episodes end. In format 1, only the transform said."""
+        """Why episodes terminate (`reason`), and what said so (`source`)."""
         structure = self.manifest["structure"]
         return Ending(structure["ending"], structure["ending_source"])
 
     @property
     def reward_doubt(self) -> str:
-        """Why nothing that rests on the reward is to be trusted. Empty if it passed its check."""
+        """Why the reward is not to be trusted. Empty if it beat chance in cross-validation."""
         score = self.manifest["results"]["cross_validation"].get("pretrained")
         if score is None:
-            return "The reward was never checked: there are too few labels, or --folds was 0."
+            return "The reward was not cross-validated: there are too few labels, or --folds was 0."
         if not score["better_than_chance"]:
             return (
                 "The labels predict each other no better than chance, so the reward means little."
@@ -176,13 +192,14 @@ class Build:
 
     @cached_property
     def data(self) -> Transitions:
-        """The logs as they were given, without the source's rewards: see `true_rewards`."""
+        """The logs as they were given, without the source's rewards."""
         data = stored_data(self.manifest, self.arrays("transitions"), self.arrays("numbering"))
         return data.ending_in(FAILED) if self.task else data
 
     @cached_property
     def states(self) -> Transitions:
-        """The same rows as the env gives them: with their past, and long runs in pieces."""
+        """The same rows as the env gives them: with their history, and with long runs cut into
+        pieces."""
         return learning_states(self.data, self.piece_length)
 
     @property
@@ -191,25 +208,29 @@ class Build:
 
     @property
     def source_problem(self) -> str | None:
-        """Why the logs cannot be opened again for their pictures, if that shows without reading."""
+        """Why the logs cannot be opened again for their video, if that is known without reading
+        them."""
         return source_problem(self.manifest.get("location"))
 
     @property
     def true_rewards(self) -> np.ndarray | None:
-        """The source's rewards, for evaluation and control runs only."""
+        """[N]: the source's own rewards, if it had any. They are only for scoring and control
+        runs."""
         return self.arrays("true_rewards").get("rewards")
 
     @property
     def preferences(self) -> Preferences:
+        """The labels that the reward was fitted to."""
         return self._record(Preferences, "labels")
 
     @property
     def test_preferences(self) -> Preferences:
+        """The labels that were held out."""
         return self._record(Preferences, "test_labels")
 
     @property
     def imagined_labels(self) -> ImaginedLabels:
-        """The answers of the checks that it has learned from."""
+        """The answers of the blind checks that it has learned from."""
         arrays = self.arrays("imagined_labels")
         return from_named_arrays(ImaginedLabels, arrays) if arrays else NO_IMAGINED
 
@@ -223,7 +244,7 @@ class Build:
 
     @property
     def evaluation_ensemble(self) -> Dynamics | None:
-        """The members of the judge's model, if they were trained with the env's."""
+        """The judge's transition ensemble, if it was trained together with the env's."""
         arrays = self.arrays("judge_dynamics")
         return from_named_arrays(Dynamics, arrays) if arrays else None
 
@@ -242,11 +263,12 @@ class Build:
 
     @cached_property
     def pretrained(self) -> Reward:
+        """The reward before any refinement."""
         return self._reward("pretrained")
 
     @cached_property
     def reward(self) -> Reward:
-        """The selected reward, which the env and the dataset use."""
+        """The learned reward, which the env and the dataset use."""
         return self._reward("selected")
 
     @cached_property
@@ -263,12 +285,14 @@ class Build:
 
     @property
     def spaces(self) -> tuple[Box, Any]:
+        """The observation space, and the action space, which is a Box or Discrete."""
         low, high = self._env["action_low"], self._env["action_high"]
         actions: Box | Discrete = Discrete(len(low)) if self.discrete else Box(low, high)
         return Box(self._env["observation_low"], self._env["observation_high"]), actions
 
     @cached_property
     def world(self) -> WorldModel:
+        """The transition model, the reward and the termination rule together."""
         stepper = Stepper(self.channels, self.dynamics.low, self.dynamics.high)
         ends = Ends(
             Features.of_readings(self.channels),
@@ -301,8 +325,10 @@ class Build:
         return Guidance.of(arrays, self.states, starts, rows)
 
     def guidance_on(self, device: str | None) -> Guidance:
-        """`guidance`, trained on `device` if it is missing. One that is there always stays, since
-        guided agents mean nothing without it."""
+        """Return `guidance`, after training it on `device` if it is missing.
+
+        An existing guide is never replaced, since the agents that correct it would be meaningless.
+        """
         stored = self.derived("guide")
         if "guidance" not in vars(self) and stored.read() is None:
             self.require_current()
@@ -312,13 +338,15 @@ class Build:
 
     @property
     def guide(self) -> Policy:
-        """A clone of the good episodes. `guide(observations, corrections)` turns a guided agent's
-        outputs into actions."""
+        """A clone of the good episodes: the base policy of the guided env.
+
+        `guide(observations, corrections)` turns a guided agent's outputs into actions.
+        """
         return self.guidance.policy
 
 
-def _checked(build: Build) -> Build:
-    """Raises a `ValueError` for a manifest that has the right types but was edited."""
+def _validated(build: Build) -> Build:
+    """Raise a `ValueError` if the manifest has wrong types, was edited or is incomplete."""
     manifest = build.manifest
     adapter(Manifest).validate_python(manifest, strict=True)
     if not migration.manifest_is_intact(build.stored_manifest):
@@ -363,13 +391,25 @@ def find_build(name: str) -> Build | None:
     if (build := _stored_build(name)) is None:
         return None
     with _reading_manifest(name, build.folder):
-        return _checked(build)
+        return _validated(build)
 
 
 def load_build(name: str, fingerprint: str | None = None) -> Build:
-    """Open the stored build `name` and register its env. It never trains and never writes.
+    """Open a stored build and register its env. It never trains and never writes.
 
-    With a `fingerprint`, any other build of that name is refused.
+    Args:
+        name: The build's name.
+        fingerprint: If it is given, any other build of that name is refused.
+
+    Returns:
+        The build.
+
+    Raises:
+        LeaseError: If there is no such build, or it is damaged or from a newer release.
+
+    Examples:
+        >>> load_build("tank").data.observations.shape
+        (3000, 2)
     """
     build = find_build(name)
     if build is None:

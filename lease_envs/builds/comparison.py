@@ -1,4 +1,4 @@
-"""Two builds' rewards, scored on the same labels, none of which the scored reward has seen."""
+"""Comparing two builds' rewards on the same labels, none of which the scored reward has seen."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,8 +17,8 @@ from lease_envs.rewards.reward import Reward
 FOLDS = 5
 MIN_HELD_OUT = 20
 RESAMPLES = 1000
-Trials = Iterator[tuple[np.ndarray, list[Reward]]]
-"""The indices of some test labels, and the two rewards to score on them."""
+Folds = Iterator[tuple[np.ndarray, list[Reward]]]
+"""For each fold, the indices of its test labels and the two rewards to score on them."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Comparison:
     """Whether these are the first build's held-out labels, or both builds' own, cross-validated."""
     accuracies: list[float]
     low: float
-    """With `high`, the 95% interval of the first accuracy less the second."""
+    """The lower end of the 95% interval of the first accuracy minus the second."""
     high: float
 
     @property
@@ -43,7 +43,7 @@ class Comparison:
 
 
 def _starts(labels: Preferences) -> np.ndarray:
-    """[2, P]: each clip's first row."""
+    """Return each clip's first row [2, P]."""
     return np.stack([labels.first[:, 0], labels.second[:, 0]])
 
 
@@ -58,8 +58,9 @@ def _refit(build: Build, states: Transitions, labels: Preferences) -> Reward:
 
 def _refitted(
     builds: tuple[Build, Build], seen: list[Transitions], own: list[Preferences], test: Preferences
-) -> Trials:
-    """Each build's reward, learned again from its own labels without one fold of episodes."""
+) -> Folds:
+    """Fit each build's reward again to its own labels, leaving out one fold of episodes at a
+    time."""
     data = builds[0].states
     dealt = assign_folds(test, clip_units(test, data), FOLDS, np.random.default_rng(0))
     for fold in progress(np.unique(dealt), "Comparing", "fold"):
@@ -84,13 +85,13 @@ def compare(build: Build, other: Build) -> Comparison:
     seen = [replace(data, channels=b.channels).with_past() for b in builds]
     both = own[1].merged(own[0])
     test = _without(build.test_preferences, _starts(both))
-    trials: Trials = iter([(np.arange(len(test)), [build.reward, other.reward])])
+    folds: Folds = iter([(np.arange(len(test)), [build.reward, other.reward])])
     if not (held_out := len(test) >= MIN_HELD_OUT):
         test = both
-        trials = _refitted(builds, seen, own, both)
+        folds = _refitted(builds, seen, own, both)
 
     rows = []
-    for fold, rewards in trials:
+    for fold, rewards in folds:
         first, second, said = test[fold].comparisons()
         right = [
             (reward.probabilities(test[fold].segments(states)) > 0.5) == (said > TIE)
@@ -100,13 +101,13 @@ def compare(build: Build, other: Build) -> Comparison:
     if len(rows) < FOLDS:
         raise LeaseError(f"{build.name} and {other.name} have too few labels to be compared.")
     first, second, *right = np.transpose(rows)
-    # Labels are resampled, and not comparisons, since a rated clip is in many of those.
+    # The Bayesian bootstrap weights labels, not comparisons: a rated clip is in many of those.
     rng = np.random.default_rng(0)
     gains = []
     for _ in range(RESAMPLES):
         drawn = rng.exponential(size=len(test) + 2)
         weights = np.r_[drawn[first] * np.where(first == second, 1, drawn[second]), drawn[-2:]]
-        # One made-up win for each keeps a handful of wins from looking certain.
+        # One pseudo-count for each build keeps a handful of wins from looking certain.
         gains.append(np.average(np.r_[right[0] - right[1], 1, -1], weights=weights))
     low, high = np.quantile(gains, [0.025, 0.975]).tolist()
     return Comparison(builds, len(test), held_out, np.mean(right, axis=1).tolist(), low, high)

@@ -1,4 +1,5 @@
-"""Models that are made from a build's own contents and kept in its folder: its guide and judge."""
+"""Models that are trained from a build's own contents and cached in its folder: the guide and the
+judge."""
 
 import contextlib
 import json
@@ -18,6 +19,9 @@ Recipe = Mapping[str, object]
 
 @dataclass(frozen=True)
 class Derived:
+    """One such model's file. A seal ties it to its build, and a recipe records how it was
+    trained."""
+
     path: Path
     build_fingerprint: str
 
@@ -25,7 +29,8 @@ class Derived:
         return fingerprint(self.build_fingerprint, *(arrays[name] for name in sorted(arrays)))
 
     def stored(self) -> tuple[Arrays, Recipe] | None:
-        """None if the file is missing, damaged or another build's. Format 1 kept no recipe."""
+        """Return the arrays and their recipe, or None if the file is missing, damaged or another
+        build's."""
         with contextlib.suppress(OSError, SafetensorError), safe_open(self.path, "numpy") as file:
             arrays = file.get_tensors()
             metadata = file.metadata() or {}
@@ -34,7 +39,7 @@ class Derived:
         return None
 
     def read(self, recipe: Recipe | None = None) -> Arrays | None:
-        """None also if it was not made by `recipe`."""
+        """Return the arrays, or None if there are none or they were not made by `recipe`."""
         stored = self.stored()
         return stored[0] if stored and recipe in (None, stored[1]) else None
 
@@ -43,7 +48,8 @@ class Derived:
         write_atomically(self.path, save(arrays, metadata))
 
     def make(self, train: Callable[[], Arrays], recipe: Recipe) -> Arrays:
-        """Processes that ask at once get the same model."""
+        """Train and store the model, under a lock, so that concurrent processes get the same
+        one."""
         with locked(self.path.parent):
             if (arrays := self.read(recipe)) is None:
                 arrays = {name: np.ascontiguousarray(array) for name, array in train().items()}

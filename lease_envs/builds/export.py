@@ -1,4 +1,4 @@
-"""Write a build's transitions, under its learned reward, into Minari's store."""
+"""Exporting a build's learned rewards: as a Minari dataset, or as a table."""
 
 import json
 from collections.abc import Iterator
@@ -56,7 +56,7 @@ def upgraded_provenance(stored: Any) -> Provenance:
 
 
 def is_exported(build: Build) -> bool:
-    """Whether the dataset under the build's name came from this very build, and opens."""
+    """Return whether the dataset under the build's name came from this very build, and opens."""
     made = _metadata(build.name).get(PROVENANCE_KEY, {})
     try:
         h5py.File(_folder(build.name) / "data" / "main_data.hdf5", "r").close()
@@ -107,7 +107,7 @@ def _episodes(build: Build) -> Iterator[EpisodeBuffer]:
 
 
 def _size(build: Build) -> int:
-    """A little more than the bytes that the dataset takes."""
+    """Return an upper estimate of the dataset's size in bytes."""
     data = build.states
     return len(data) * (6 * len(data.input_names) + 16) + 16_000 * (len(data.episode_lengths) + 1)
 
@@ -144,7 +144,7 @@ def _describe(build: Build, content: Content) -> dict[str, Any]:
 
 
 def export_dataset(build: Build, again: bool = False) -> Path:
-    """Write the dataset aside and rename it into place, unless it is there and not `again`."""
+    """Write the dataset atomically. An intact one is left alone, unless `again` is set."""
     folder = _folder(build.name)
     with locked(folder):
         if (
@@ -178,19 +178,22 @@ def reward_columns(build: Build) -> dict[str, np.ndarray]:
     data = build.states
     rewards = build.world.logged_rewards(data)
 
-    doubts = [build.reward.uncertainty(data.inputs(rows)) for rows in chunks(len(data), 1024)]
+    uncertainties = [
+        build.reward.uncertainty(data.inputs(rows)) for rows in chunks(len(data), 1024)
+    ]
     weights = episode_weights(rewards, data, transform=build.settings.reward.reward_transform)
 
     return {
         **data.source_columns(np.arange(len(data))),
         "reward": rewards,
-        "uncertainty": np.concatenate(doubts).astype(np.float32),
+        "uncertainty": np.concatenate(uncertainties).astype(np.float32),
         "episode_weight": np.repeat(weights, data.episode_lengths),
     }
 
 
 def _is_ours(path: Path) -> bool:
-    """CSV names its columns at its start, and Parquet at its end."""
+    """Return whether a file is an earlier table of rewards. CSV names its columns first, and
+    Parquet last."""
     with path.open("rb") as file:
         start = file.read(1000)
         file.seek(max(path.stat().st_size - 10_000, 0))
@@ -198,7 +201,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def export_rewards(build: Build, path: Path) -> int:
-    """Write Parquet or CSV, as the name ends, and return the number of rows."""
+    """Write Parquet or CSV, according to the file's suffix, and return the number of rows."""
     if path.suffix.lower() not in (".csv", ".parquet"):
         raise LeaseError(f"Cannot tell the format of {path}. End its name in .parquet or .csv.")
     location = build.manifest.get("location")

@@ -1,4 +1,5 @@
-"""What a build is made from: a user's arguments, resolved and checked before any training."""
+"""What a build is made from: the user's logs, labels and settings, validated before any
+training."""
 
 from dataclasses import dataclass
 from os import PathLike
@@ -48,7 +49,7 @@ class BuildInputs:
 
     @property
     def fingerprint(self) -> str:
-        """Of content, not of paths or wording, and not of the source's rewards."""
+        """A hash of the content. It ignores paths, names and the source's rewards."""
         stated = self.data.channels.behaviour(), self.data.end_reasons.tolist()
         parts = [part.fingerprint for part in (self.data, self.train, self.test)]
         parts += [self.imagined.fingerprint] if len(self.imagined) else []
@@ -105,7 +106,7 @@ def load_data(
     bundled_steps: int,
     read: ReadOptions | None = None,
 ) -> tuple[Transitions, str]:
-    """The transitions, and where they came from."""
+    """Return the logs, and a description of where they came from."""
     if dataset is not None:
         data = load_dataset(dataset, read)
         given = dataset if isinstance(dataset, list | tuple) else [dataset]
@@ -126,7 +127,18 @@ def load_data(
 
 
 def load_task_data(task: str, bundled_steps: int = Settings().bundled_steps) -> Transitions:
-    """The logs that a build of `task` learns from, with their true rewards."""
+    """Load the logs that a build of a task learns from.
+
+    Args:
+        task: The task's name.
+        bundled_steps: How many steps to record from each of its bundled policies.
+
+    Returns:
+        The logs, with their true rewards.
+
+    Raises:
+        LeaseError: If there is no such task, or its file cannot be downloaded.
+    """
     found = get_task(task)
     return load_data(found, found.default_source, None, bundled_steps)[0]
 
@@ -249,7 +261,7 @@ def _scripted_labels(
 def resolve_labels(
     labels: LabelsLike | None, teacher: Teacher | None, data: Transitions, settings: Settings
 ) -> tuple[Preferences, Preferences, str]:
-    """The training labels, the held-out ones, and where they came from."""
+    """Return the training labels, the held-out ones, and a description of where they came from."""
     if labels is None:
         train, test, origin = _scripted_labels(teacher, data, settings)
     else:

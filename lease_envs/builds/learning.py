@@ -36,15 +36,18 @@ def places(inputs: BuildInputs) -> Notes:
 
 
 def completed(settings: Settings, data: Transitions, piece_length: int | None) -> Settings:
-    """With the settings that follow from the logs' structure."""
+    """Fill in the settings that depend on the logs' structure."""
     limit = piece_length or int(data.episode_lengths.max())
     return settings.for_channels(data.channels).filled(max_episode_steps=limit)
 
 
 def _stored_dynamics(name: str, states: Transitions, settings: Settings) -> Fitted | None:
-    """The build being replaced passes on its dynamics if the data and their settings are unchanged.
-    Another build does if the seed is the same too, when training would only repeat it. The
-    calibration of their noise depends on more, and stays behind."""
+    """Find a transition model of the same data and settings in a stored build.
+
+    The build that is being replaced qualifies with any seed. Another build needs the same seed too,
+    so that training would only repeat it. The noise calibration depends on the reward, and is not
+    reused.
+    """
     key = dynamics_key(states, settings.dynamics)
     for other in sorted(build_names(), key=lambda other: other != name):
         with contextlib.suppress(LeaseError):  # An unreadable build has nothing to pass on.
@@ -71,7 +74,11 @@ def learn(
     device: str | None,
     earlier: Build | None = None,
 ) -> tuple[Contents, Files]:
-    """An `earlier` build that is being updated passes on its dynamics, if its states stay."""
+    """Run Algorithm 1, and return the build's manifest entries and files.
+
+    An `earlier` build that is being updated passes on its transition model, if its logs are
+    unchanged.
+    """
     from lease_envs.algorithm import lease  # Opening a build needs no torch.
     from lease_envs.base.devices import choose_device
 

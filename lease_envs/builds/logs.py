@@ -1,4 +1,4 @@
-"""How a build keeps its logs: the values, what is known of them, and the way to their video."""
+"""How a build stores its logs: their values, their description, and the path to their video."""
 
 import json
 import warnings
@@ -43,7 +43,7 @@ def _stamp(file: Path) -> list[int]:
 
 
 def locate(dataset: DatasetLike | None, read: ReadOptions, data: Transitions) -> Location | None:
-    """None for data that came from no path."""
+    """Record where the logs are and how they were read. Data in memory gives None."""
     file = data.file.resolve() if data.file and data.file.is_file() else None
     paths = [] if dataset is None else source_paths(dataset)
     if not (paths := paths or ([file] if file else [])):

@@ -1,4 +1,4 @@
-"""`build`: from data and labels to a stored build, its env id and its Minari dataset."""
+"""Making a build: from logs and labels to a stored folder, an env id and a Minari dataset."""
 
 from dataclasses import asdict
 
@@ -42,23 +42,39 @@ def build(
     device: str | None = None,
     **settings: object,
 ) -> Build:
-    """Learn dynamics and a reward, and publish them as `LEASE-{name}-v0` and `lease/{name}-v0`.
+    """Learn a transition model and a reward, and store them under a name.
+
+    The result is also the Gymnasium env `LEASE-{name}-v0` and the Minari dataset `lease/{name}-v0`.
 
     Args:
-        name: A task's own name means its default recipe. Other inputs need another name.
+        name: The build's name. A task's own name means that task's default recipe.
         dataset: Anything that `load_dataset` takes. By default the task's `source`.
-        labels: A CSV file, a Uni-RLHF folder, or what `load_preferences` returned. By default
-            the source's labels, or a scripted teacher's.
-        task: Adds a simulator, a termination rule and reference scores.
-        source: `bundled` or `d4rl`.
-        teacher: Labels in place of the data's rewards. It maps a segment's observations [L, O]
+        labels: Label files, or what `load_preferences` returned. By default the source's labels, or
+            a scripted teacher's.
+        task: Adds this task's simulator, termination rule and reference scores.
+        source: Where a task's data comes from: `bundled` or `d4rl`.
+        teacher: A function that labels in a person's place. It maps a segment's observations [L, O]
             and actions [L, A] to rewards [L], or to one score.
         preset: `fast` or `paper`.
         replace: Overwrite a build of this name. Without it, the same inputs reuse the build and
             other inputs are refused.
         read: How to read the dataset, where its format does not say.
         device: Where networks train. By default CUDA where present. A build opens anywhere.
-        settings: Any field of the preset, such as `seed` or `num_labels`, or of `ReadOptions`.
+        **settings: Any setting of `Settings`, such as `seed`, or any field of `ReadOptions`.
+
+    Returns:
+        The stored build, with its guide.
+
+    Raises:
+        LeaseError: If the logs, the labels or a setting are invalid, or the name is taken.
+
+    Examples:
+        >>> def teacher(observations, actions):
+        ...     return -abs(observations[:, 0] - observations[:, 1])
+        >>> columns = {"observations": ["PV", "SP"], "actions": "Valve", "episode": "run"}
+        >>> built = build("my-tank", "tank.csv", teacher=teacher, dynamics_steps=50, **columns)
+        >>> built.channels.setpoints
+        {0: 1}
     """
     refuse_camera(settings.pop("watch", None))
     reading = {key: settings.pop(key) for key in OPTION_NAMES if key in settings}
@@ -110,14 +126,15 @@ def build(
 
 
 def open_with_guide(name: str, device: str | None) -> Build:
-    """With its guide, which is trained once the rest is safely stored."""
+    """Open a new build and train its guide, now that the rest is safely stored."""
     built = load_build(name)
     built.guidance_on(device)
     return built
 
 
 def load_or_build(name: str | Build, fingerprint: str | None = None) -> Build:
-    """As `load_build`, but a task that is asked for by name alone is built on first use."""
+    """Open a build as `load_build` does, but build a task that is asked for by name on first
+    use."""
     if isinstance(name, Build):
         return name
     if name in TASKS and fingerprint is None and not dataset_exists(name):

@@ -1,4 +1,5 @@
-"""What manifest.json holds. It stays a plain dict, which pydantic checks against these types."""
+"""The schema of manifest.json. It stays a plain dict, which pydantic validates against these
+types."""
 
 from collections.abc import Mapping
 from typing import Any, NotRequired
@@ -36,16 +37,16 @@ class LabelRecord(TypedDict):
     ties: int
     held_out: int
     imagined: int
-    """The answers of checks, which `count` leaves out."""
+    """The number of answers from blind checks, which `count` leaves out."""
 
 
 class Description(TypedDict):
     """What is known of the data besides its values. No fingerprint covers its names."""
 
     channels: dict[str, Any]
-    """`Channels.record()`. Format 1 had only the next four entries."""
+    """The result of `Channels.record()`."""
     observation_names: list[str]
-    """Of the env's observation, past included."""
+    """The names of the env's observation, including its history."""
     action_names: list[str]
     observation_keys: dict[str, list[int]]
     discrete: bool
@@ -73,7 +74,7 @@ class Transform(TypedDict):
 
 class StructureRecord(TypedDict):
     reward_features: list[list[str | int]]
-    """The kind and the two columns of each."""
+    """The kind and the two columns of each of the reward's inputs."""
     piece_length: int | None
     ending: Reason
     ending_source: str
@@ -95,7 +96,7 @@ class Origin(TypedDict):
 
 
 class Notes(TypedDict, total=False):
-    """What can change without changing the build. The first release recorded none of it."""
+    """The entries that can change without changing the build."""
 
     description: Description
     location: Location
@@ -103,16 +104,15 @@ class Notes(TypedDict, total=False):
     """The options with which the logs were read."""
     label_files: list[str]
     checked_runs: list[str]
-    """Like `label_files`, absolute paths."""
+    """The absolute paths of the runs that have a blind check."""
 
 
 class Contents(Origin, Notes):
     inputs_fingerprint: str
     overrides: list[str]
-    """The settings of Table II that the user gave. The first release did not record them."""
+    """The settings of Table II that the user gave."""
     max_episode_steps: int
     structure: StructureRecord
-    """Format 1 had none: its reward saw the readings and actions as they were."""
     transforms: dict[str, Transform]
     results: Results
 
@@ -122,7 +122,8 @@ class Manifest(Contents):
     fingerprint: str
     files: list[str]
     hashes: NotRequired[dict[str, str]]
-    """Of each file's arrays, and under `manifest` of the entries that decide what the env does."""
+    """The hash of each file's arrays, and under `manifest` that of the entries which affect the
+    env."""
     versions: dict[str, str]
 
 
@@ -132,7 +133,7 @@ class Content(TypedDict):
 
 
 class Provenance(Origin):
-    """Under `lease` in an exported dataset's metadata."""
+    """What an exported dataset's metadata holds under `lease`."""
 
     format: int
     build: str

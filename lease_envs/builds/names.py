@@ -47,7 +47,8 @@ def dataset_id(name: str) -> str:
 
 
 def name_of_env(env: str) -> str:
-    """The build behind an env id, with or without its module prefix and version."""
+    """Return the name of the build behind an env id, with or without its module prefix and
+    version."""
     match = re.fullmatch(r"(?:lease_envs:)?LEASE-(.+?)(?:-v0)?", env)
     if match is None:
         raise LeaseError(

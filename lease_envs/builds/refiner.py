@@ -1,4 +1,5 @@
-"""Algorithm 1's loop, for any agent: rollouts from its current policy, then one new reward."""
+"""Algorithm 1's loop for any agent: rollouts of its current policy, then one refit of the
+reward."""
 
 import dataclasses
 from copy import deepcopy
@@ -84,20 +85,29 @@ class RefinerState(TypedDict):
 
 
 class Refiner:
-    """Refines the reward of the build `name` while an agent trains for `total_steps` steps.
+    """Refines a build's reward while an agent trains, as the paper's Algorithm 1 does.
 
-    Start the agent on `rewards()` and call `step` after each update. Rollouts are gathered over
-    the first `gather_share` of training, and then the reward is refitted, once. The refiner draws
-    from its own random streams and leaves torch's as it found them.
+    Start the agent on `rewards()`, and call `step` after each update. Rollouts are gathered early
+    in training, and then the reward is refitted once. The refiner has its own random streams, and
+    leaves torch's as it found them.
+
+    Only the paper's reward model is refined. The Bayesian one stays as it is, with a warning.
 
     Args:
-        agent: Whose column of Table II applies, where the build did not override it.
-        device: Where the paper's reward networks are refitted.
-        settings: Any of `build`'s refinement settings, such as `horizon`.
+        name: A build, or its name.
+        total_steps: How many updates the agent will make.
+        agent: `iql` or `cql`: whose column of Table II applies, unless the build overrode it.
+        seed: Seeds the rollouts and the refit.
+        gather_share: The share of training over which rollouts are gathered.
+        device: Where the reward networks are refitted.
+        **settings: Any of the refinement settings of `build`, such as `horizon`.
 
     Attributes:
         reward: The current reward, a function of observations and actions.
-        record: None until the update; then the pairs made, dropped and kept.
+        record: None until the refit, and then the numbers of pairs made, dropped and kept.
+
+    Raises:
+        LeaseError: If a setting is invalid.
     """
 
     def __init__(
@@ -136,16 +146,25 @@ class Refiner:
         self._device = str(choose_device(device))
 
     def rewards(self) -> np.ndarray:
-        """The current reward of each step of the build's Minari dataset, in its order."""
+        """Compute the current reward on the logs.
+
+        Returns:
+            [N]: the reward of each step of the build's Minari dataset, in its order.
+        """
         data = self._data
         return dataclasses.replace(self._world, reward=self.reward).logged_rewards(data)[
             data.complete
         ]
 
     def step(self, step: int, policy: Act) -> np.ndarray | None:
-        """Do what is due after `step` updates. Returns the new `rewards()` once, else None.
+        """Gather any rollouts that are due, and refit the reward once all are there.
 
-        `policy` maps the env's observations [N, O] to sampled raw actions [N, A].
+        Args:
+            step: The number of updates that the agent has made.
+            policy: Maps the env's observations [N, O] to sampled raw actions [N, A].
+
+        Returns:
+            The new `rewards()` at the one step that refits, and None at every other.
         """
         if self.record is not None or self.settings.refining.refinement == "fewer":
             return None
@@ -196,7 +215,15 @@ class Refiner:
     check_name = staticmethod(check_name_is_free)
 
     def save(self, name: str, replace: bool = False) -> None:
-        """Store the refined reward as a new build, with the same data and dynamics."""
+        """Store the refined reward as a new build, with the same logs and transition model.
+
+        Args:
+            name: The new build's name.
+            replace: Overwrite a build of that name.
+
+        Raises:
+            LeaseError: If the reward has not been refitted yet, or the name is taken.
+        """
         if self.record is None:
             raise LeaseError(
                 f"There is no refined reward to save before step {self.update_step}, nor from a "
@@ -213,7 +240,11 @@ class Refiner:
         )
 
     def state_dict(self) -> RefinerState:
-        """Tensors and plain values only, so `torch.load(weights_only=True)` reads it back."""
+        """Collect the refiner's state, for a checkpoint.
+
+        Returns:
+            Tensors and plain values only, which `torch.load(weights_only=True)` reads back.
+        """
         return {
             "rounds": [torch.from_numpy(pairs) for pairs in self._rounds],
             "record": self.record,
@@ -222,6 +253,11 @@ class Refiner:
         }
 
     def load_state_dict(self, state: RefinerState) -> None:
+        """Restore the refiner from a checkpoint.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._rounds = [pairs.numpy() for pairs in state["rounds"]]
         self.record = state["record"]
         arrays = {key: tensor.numpy() for key, tensor in state["model"].items()}

@@ -1,4 +1,4 @@
-"""Whether a stored build is what some inputs would give, and what of it they may update."""
+"""Whether a stored build can be reused for some inputs, and which of its notes they update."""
 
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ def _stated(channels: Channels) -> object:
 def differences(
     built: Build, inputs: BuildInputs, overrides: list[str], preset: Settings
 ) -> list[str]:
-    """A setting that is newer than the build differs only if the user changed it."""
+    """Name every input that differs from the stored build's. If there is none, it can be reused."""
     old = built.manifest
     new = inputs.origin()
     settings = completed(inputs.settings, built.data, built.piece_length)
@@ -51,7 +51,8 @@ def differences(
 
 
 def new_notes(built: Build, inputs: BuildInputs) -> Notes:
-    """New names, or a new place of the same logs or labels. Names that were given once stay."""
+    """Return new channel names, or a new path of the same logs or labels. Unnamed logs erase no
+    names."""
     notes = places(inputs)
     if says_nothing(inputs.data):
         return notes

@@ -1,4 +1,4 @@
-"""Putting a build into the store, and taking one out."""
+"""Writing a build into the store, and removing one."""
 
 import json
 from importlib.metadata import version
@@ -37,7 +37,7 @@ def _write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def write_build(name: str, contents: Contents, files: Files) -> Build:
-    """Write aside, then rename into place. The caller holds the folder's lock."""
+    """Write a build atomically. The caller must hold the folder's lock."""
     folder = build_folder(name)
     manifest: Manifest = {
         **contents,
@@ -60,7 +60,7 @@ def write_build(name: str, contents: Contents, files: Files) -> Build:
 
 
 def annotate(build: Build, notes: Notes) -> Build:
-    """Record new names, or a new place of the same logs or labels. The caller holds the lock."""
+    """Record new names, or a new path of the same logs or labels. The caller must hold the lock."""
     manifest = build.stored_manifest | notes
     if manifest == build.stored_manifest:
         return build
@@ -69,7 +69,7 @@ def annotate(build: Build, notes: Notes) -> Build:
 
 
 def note_check(build: Build, run: Path) -> None:
-    """So that `--update` finds the check's answers by itself."""
+    """Record that a run has a blind check, so that `--update` finds its answers."""
     with locked(build.folder):
         if now := find_build(build.name):
             runs = [*now.manifest.get("checked_runs", ()), str(run.expanduser().resolve())]
@@ -77,7 +77,14 @@ def note_check(build: Build, run: Path) -> None:
 
 
 def remove_build(name: str) -> None:
-    """Delete a build, even a damaged one, and the dataset exported under its name."""
+    """Delete a build, even a damaged one, and its Minari dataset. Logs and label files stay.
+
+    Args:
+        name: The build's name.
+
+    Raises:
+        LeaseError: If there is no such build.
+    """
     folder = build_folder(name)
     with locked(folder):
         recover_folder(folder)

@@ -1,4 +1,5 @@
-"""What is settled about logs before any network trains: roles, memory, relations and episodes."""
+"""What is decided before any network trains: roles, memory, the reward's inputs and episode
+length."""
 
 from dataclasses import dataclass, replace
 
@@ -15,7 +16,7 @@ from lease_envs.rewards.fitting import choose_features
 from lease_envs.settings import Settings
 
 MIN_EPISODES = 15
-"""With fewer, a tenth of them is too few for the judge to check itself on."""
+"""With fewer episodes, a held-out tenth is too few to validate the judge on."""
 PIECES = 60
 PIECE_LENGTHS = (100, 1000)
 
@@ -25,13 +26,14 @@ class Structure:
     data: Transitions
     """The logs as they were given, with their channels' final roles and memory."""
     features: Features
-    """What the reward sees."""
+    """The reward's inputs."""
     piece_length: int | None
     """The length that a few long runs are cut to."""
 
 
 def learning_states(data: Transitions, piece_length: int | None) -> Transitions:
-    """The same rows as models and agents meet them: with their past, and long runs in pieces."""
+    """Return the logs as models and agents see them: with their history, and long runs in
+    pieces."""
     states = data.with_past()
     return states.cut(piece_length) if piece_length else states
 

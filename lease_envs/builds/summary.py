@@ -1,4 +1,4 @@
-"""Builds in words, for the command line."""
+"""Describing builds in words, for `lease show`, `lease list` and the report."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,7 @@ MIN_SHARE = 0.01
 MAX_MAIN_INPUTS = 6
 
 GOOD_ACCURACY = 0.75
-"""The interval of the cross-validated accuracy must lie above this."""
+"""A reward is called good if the interval of its cross-validated accuracy lies above this."""
 
 
 def _stages(values: dict[str, float | None]) -> str:
@@ -73,7 +73,7 @@ def _structure(build: Build) -> Iterator[tuple[str, str]]:
 
 
 def facts(build: Build) -> Iterator[tuple[str, str]]:
-    """What the build is made from and what it learned, as headings and sentences."""
+    """Yield what the build is made from and what it learned, as headings and sentences."""
     manifest = build.manifest
     settings = build.settings
     data = manifest["data"]
@@ -87,15 +87,24 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
     yield from _structure(build)
     yield "Labels", f"{_labels(build)} ({labels['origin']})"
     if labels["imagined"]:
-        yield "Checks", f"{labels['imagined']} answers on imagined episodes are among its labels"
-    errors = f"{dynamics['held_out_error']:.4g} (for no change: {dynamics['no_change_error']:.4g})"
+        yield (
+            "Predictions",
+            f"{labels['imagined']} answers on imagined episodes are among its labels",
+        )
+    errors = (
+        f"{dynamics['held_out_error']:.4g} "
+        f"(guessing no change gives {dynamics['no_change_error']:.4g})"
+    )
     useless = dynamics["held_out_error"] >= dynamics["no_change_error"]
     verdict = ": the model is no better than guessing no change" * useless
     yield "Model error", f"on held-out steps {errors}{verdict}"
     if (ending := results["termination"])["rule"] == "learned":
         found = ending["ends_found"]
         false = ending["false_ends_per_step"]
-        yield "Termination", f"learned; finds {found:.0%} of logged ends, {false:.2%} false a step"
+        yield (
+            "Termination",
+            (f"learned; detects {found:.0%} of logged ends; false ends in {false:.2%} of steps"),
+        )
     formula = f"{transform['scale']:.4g} x output {transform['offset']:+.4g}"
     yield (
         "Reward",
@@ -132,7 +141,7 @@ def describe_suspect(row: Suspect) -> str:
     second = f"episode {row['second_episode']} step {row['second_start']}"
     return (
         f"{_place(row)} ({first} against {second}) says {row['preferred']}; "
-        f"the others give that {row['probability']:.0%}"
+        f"the other labels give that answer a probability of {row['probability']:.0%}"
     )
 
 
@@ -157,13 +166,13 @@ def describe(build: Build) -> str:
         ("Dataset", dataset_id(build.name) + missing),
         ("Folder", str(build.folder)),
         *facts(build),
-        *(("Likely mistake", text) for text in suspects if suspects_count(build)),
+        *(("Likely mistake", text) for text in suspects if can_flag_mistakes(build)),
     ]
     return "\n".join(f"{heading:<18} {text}" for heading, text in rows)
 
 
 def listing() -> str:
-    """One line for each build, and for each task that has none."""
+    """Return a table with a line for each build, and for each task that has none."""
     built = build_names()
     rows = [("NAME", "TASK", "SOURCE", "LABELS", "REWARD", "STATE")]
     for name in built:
@@ -186,7 +195,8 @@ def listing() -> str:
 
 
 def main_features(build: Build) -> dict[int, float]:
-    """The share of each of the reward's main inputs. Discrete actions count as one, the first."""
+    """Return the importance of each of the reward's main inputs. Discrete actions count as one
+    input."""
     kinds = [feature.kind for feature in build.reward_features.listed]
     shares: dict[int, float] = {}
     for row in build.manifest["results"]["main_inputs"]:
@@ -204,7 +214,7 @@ def feature_title(build: Build, column: int) -> str:
 
 
 def main_inputs(build: Build) -> list[int]:
-    """The channels that the reward's main inputs are made of."""
+    """List the channels that the reward's main inputs are derived from."""
     columns = []
     for place in main_features(build):
         kind, column, other = build.reward_features.listed[place]
@@ -213,7 +223,8 @@ def main_inputs(build: Build) -> list[int]:
     return [*dict.fromkeys(columns)]
 
 
-def suspects_count(build: Build) -> bool:
-    """Whether the reward is good enough for a label that contradicts it to be a likely mistake."""
+def can_flag_mistakes(build: Build) -> bool:
+    """Return whether the reward is good enough for a label that contradicts it to be a likely
+    mistake."""
     score = build.manifest["results"]["cross_validation"].get("pretrained")
     return bool(score and score["better_than_chance"] and score["accuracy"] >= GOOD_ACCURACY)

@@ -27,14 +27,21 @@ from lease_envs.tasks.table import TASKS, Task
 
 @dataclass(frozen=True)
 class TrainingSet:
+    """What an agent trains on. Get one from `load_training_set`.
+
+    Attributes:
+        dataset: The Minari dataset.
+        provenance: What the dataset says of the build that it came from, or None.
+        build: That build, if it was named by its env. The steps are then read from it directly.
+    """
+
     dataset: minari.MinariDataset
     provenance: Provenance | None
-    """None for a dataset that did not come from a build."""
     build: Build | None = None
-    """If it was named by its env. Its steps are then taken from it, and not read back."""
 
     @property
     def task(self) -> Task | None:
+        """The build's task, if it has one."""
         return TASKS.get(self.provenance["task"] or "") if self.provenance else None
 
     @property
@@ -44,7 +51,7 @@ class TrainingSet:
 
     @cached_property
     def data(self) -> Transitions:
-        """With their past, where the build has a memory."""
+        """The steps with their rewards, and with their history if the build has a memory."""
         if self.build is not None:
             states = self.build.states
             rewarded = replace(states, rewards=self.build.world.logged_rewards(states))
@@ -59,20 +66,33 @@ class TrainingSet:
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash that identifies the steps and their rewards."""
         if self.build is not None:
             return self.build.fingerprint
         return fingerprint(self.data.fingerprint, self.rewards())
 
     def has_fingerprint(self, stored: object) -> bool:
-        """A run that read the Minari dataset has kept the fingerprint of its values."""
+        """Return whether a run's stored fingerprint is of this data, named by its env or by its
+        dataset."""
         return stored == self.fingerprint or stored == replace(self, build=None).fingerprint
 
     @property
     def reward_doubt(self) -> str:
-        """As the build's. Empty for any other dataset."""
+        """Why the build's reward is not to be trusted. Empty for any other dataset."""
         return self.provenance["doubt"] if self.provenance else ""
 
     def require_build(self, flag: str) -> Build:
+        """Open the build that the dataset came from.
+
+        Args:
+            flag: The feature that needs it, for the error message.
+
+        Returns:
+            The build.
+
+        Raises:
+            LeaseError: If the dataset did not come from a build, or that build has been replaced.
+        """
         if not self.provenance:
             raise LeaseError(
                 f"{flag} needs a build, and {self.dataset.id} did not come from one. "
@@ -81,7 +101,19 @@ class TrainingSet:
         return self.build or load_build(self.provenance["build"], self.provenance["fingerprint"])
 
     def rewards(self, control: str | None = None, seed: int = 0) -> np.ndarray:
-        """Each step's reward: the dataset's, or a `constant`, `random` or `true` one."""
+        """Return the rewards to train on.
+
+        Args:
+            control: None for the dataset's rewards, or `constant`, `random` or `true` for a
+                control.
+            seed: Seeds the random control.
+
+        Returns:
+            [N]: the reward of each step of `data`.
+
+        Raises:
+            LeaseError: If `true` is asked for, and the source had no rewards.
+        """
         steps = len(data := self.data)
         if control is None:
             return np.zeros(steps, np.float32) if data.rewards is None else data.rewards
@@ -110,7 +142,22 @@ class TrainingSet:
 
 
 def load_training_set(env_id: str | None = None, dataset_id: str | None = None) -> TrainingSet:
-    """The dataset of a LEASE env (a task is built on first use), or any Minari dataset."""
+    """Load what an agent is to train on. Pass exactly one of the two ids.
+
+    Args:
+        env_id: A LEASE env, for its relabelled dataset. A task is built on first use.
+        dataset_id: Any Minari dataset, which is downloaded if it is not in the store.
+
+    Returns:
+        The training set.
+
+    Raises:
+        LeaseError: If the dataset cannot be found, or does not match its build.
+
+    Examples:
+        >>> load_training_set("LEASE-tank").dataset.id
+        'lease/tank-v0'
+    """
     if (env_id is None) == (dataset_id is None):
         raise LeaseError(
             "Name the data with exactly one of --env-id (such as LEASE-hopper-medium-expert) and "

@@ -1,4 +1,4 @@
-"""A stored build's inputs, with more labels or more logs."""
+"""Updating a stored build with more labels or more logs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -81,7 +81,7 @@ def with_more_logs(
 
 
 def checked_runs(built: Build) -> list[Path]:
-    """The runs that were checked on this build, and are still there."""
+    """List the runs that have a blind check on this build, and still exist."""
     runs = [run for run in map(Path, built.manifest.get("checked_runs", ())) if is_run(run)]
     if not runs:
         raise LeaseError(
@@ -91,7 +91,7 @@ def checked_runs(built: Build) -> list[Path]:
 
 
 def with_more_labels(inputs: BuildInputs, labels: MoreLabels) -> BuildInputs:
-    """A run among the paths stands for its checks."""
+    """Add labels to the inputs. A run's folder among the paths stands for its blind checks."""
     if isinstance(labels, ImaginedLabels):
         return _with_imagined(inputs, [labels])
     if isinstance(labels, Preferences):
@@ -138,7 +138,7 @@ def _with_logged(inputs: BuildInputs, given: Preferences, origins: list[str]) ->
 
 
 def _clips(pairs: Preferences) -> list[frozenset[tuple[int, int]]]:
-    """The first row and the length of each label's clips."""
+    """Return the first row and the length of each label's clips."""
     starts = zip(pairs.first[:, :1].ravel(), pairs.second[:, :1].ravel(), strict=True)
     return [
         frozenset(zip(*pair, strict=True))
@@ -147,12 +147,12 @@ def _clips(pairs: Preferences) -> list[frozenset[tuple[int, int]]]:
 
 
 def stored_options(build: Build) -> ReadOptions:
-    """Format 1 kept them only for logs that came from a path."""
+    """Return the options with which the build's logs were read."""
     return ReadOptions().updated(**build.manifest["read"])
 
 
 def read_new_logs(build: Build, dataset: DatasetLike, read: ReadOptions) -> Transitions:
-    """What `read` gives takes the place of the build's own option."""
+    """Read newer logs as the build's were read, except where `read` gives another option."""
     unfit: set[str] = set()
     if isinstance(dataset, Transitions):
         unfit = _OF_COLUMNS | _NAMES
@@ -171,13 +171,22 @@ def update_build(
     read: ReadOptions | None = None,
     **reading: object,
 ) -> Build:
-    """Learn the build `name` again, with more labels or more logs. Its task and settings stay.
+    """Learn a build again with more labels or more logs. Its task and settings stay.
 
     Args:
-        labels: Label files, runs that were checked, or a check's `labels`. With neither this nor
-            `dataset`, the checks that were made on this build.
-        dataset: Newer logs, which are read as the first ones were, unless `read` or its fields
-            as keywords say otherwise. Without them, the dynamics stay.
+        name: The build's name.
+        labels: Label files, runs that have a blind check, or a check's `labels`. With neither this
+            nor `dataset`, the checks that were made on this build.
+        device: Where networks train. By default CUDA where present.
+        dataset: Newer logs. Without them, the transition model is kept.
+        read: How to read them, where that differs from the first logs.
+        **reading: Fields of `ReadOptions`, for the same purpose.
+
+    Returns:
+        The updated build. It is unchanged if nothing was new.
+
+    Raises:
+        LeaseError: If the build is a task's default, or the labels or logs do not fit it.
     """
     if name in TASKS:
         raise LeaseError(

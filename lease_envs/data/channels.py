@@ -17,24 +17,24 @@ Role = Literal["measured", "exogenous", "computed", "action"]
 
 @dataclass(frozen=True)
 class Channel:
-    """Other channels are referred to by their column among the readings."""
+    """One logged signal. It refers to other channels by their column among the readings."""
 
     name: str
     unit: str = ""
     role: Role = "measured"
-    """A measured channel answers to the actions. An exogenous one does not, so the model replays
+    """A measured channel responds to the actions. An exogenous one does not, so the model replays
     it from the logs. A computed one is a weighted sum of others."""
     setpoint: int | None = None
-    """The channel that this one is meant to follow."""
+    """The column of this channel's set point."""
     turn: tuple[float, float] | None = None
-    """For an angle, the range within which it wraps."""
+    """For an angle, the range within which it wraps around."""
     terms: tuple[tuple[int, float], ...] = ()
     """A computed channel is `offset` plus these channels, each times its weight."""
     offset: float = 0.0
     idle: bool = False
-    """Whether it only jitters, so that the reward must not see it."""
+    """Whether it is constant but for noise, in which case the reward does not see it."""
     found: tuple[str, ...] = ()
-    """The fields above that were inferred from the logs, and not stated."""
+    """The names of the fields that were inferred from the logs rather than stated by the user."""
     low: float | None = None
     high: float | None = None
     """An action's limits, or the range that a reading is to be kept in."""
@@ -42,24 +42,39 @@ class Channel:
     """How far an action may move in one step."""
 
     def as_stated(self) -> Self:
-        """Without what was inferred."""
+        """Return the channel with its inferred fields reset to their defaults."""
         plain = vars(Channel(self.name))
         return replace(self, found=(), **{name: plain[name] for name in self.found})
 
 
 @dataclass(frozen=True)
 class Channels:
+    """The names, units, roles and limits of a plant's readings and actions.
+
+    Each channel has a `name`, a `unit`, a `role`, and any limits in `low`, `high` and `max_change`.
+    Other channels are referred to by their column among the readings.
+
+    Attributes:
+        readings: The O channels that the plant reports at each step.
+        actions: The A channels that a policy sets.
+        keys: If readings come as dicts, each entry's shape in flattened order. `a/b` is nested.
+        discrete: Whether the actions are a single one-hot choice.
+        memory: How many past steps an observation holds. None leaves that for a build to find.
+        settled: The options that the user stated, such as `setpoints`, and `found` once the other
+            roles have been inferred.
+
+    Examples:
+        >>> channels = lease_envs.load_build("tank").channels
+        >>> channels.reading_names, channels.setpoints
+        (('PV', 'SP'), {0: 1})
+    """
+
     readings: tuple[Channel, ...]
-    """What the plant reports at each step."""
     actions: tuple[Channel, ...]
     keys: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """Each part's shape, in flattened order, if the readings come as dicts. `a/b` is nested."""
     discrete: bool = False
-    """Whether the actions are one one-hot choice."""
     memory: int | None = None
-    """How many past steps an observation holds beside the readings. None leaves it to a build."""
     settled: tuple[str, ...] = ()
-    """The options that were stated, such as `setpoints`, and `found` once the rest have been."""
 
     @classmethod
     def named(cls, readings: Sequence[str], actions: Sequence[str]) -> Self:
@@ -73,11 +88,11 @@ class Channels:
         return adapter(cls).validate_python(record)  # type: ignore[arg-type]
 
     def record(self) -> dict[str, Any]:
-        """As JSON values."""
+        """Return the channels as JSON values."""
         return adapter(Channels).dump_python(self, mode="json", exclude_defaults=True)
 
     def behaviour(self) -> dict[str, Any]:
-        """The part of `record` that models depend on."""
+        """Return the part of `record` that models depend on, which leaves out names and units."""
 
         def bare(channels: Sequence[Channel]) -> tuple[Channel, ...]:
             return tuple(replace(channel, name="", unit="", found=()) for channel in channels)
@@ -86,6 +101,7 @@ class Channels:
         return replace(unnamed, keys={}, settled=(), memory=self.memory or None).record()
 
     def as_stated(self) -> Self:
+        """Return the channels without anything that was inferred from the logs."""
         return replace(
             self,
             readings=tuple(channel.as_stated() for channel in self.readings),
@@ -95,7 +111,7 @@ class Channels:
         )
 
     def renamed(self, readings: Sequence[str] = (), actions: Sequence[str] = ()) -> Self:
-        """An empty list keeps the names."""
+        """Return the channels under new names. An empty list keeps the present ones."""
 
         def named(channels: Sequence[Channel], names: Sequence[str]) -> tuple[Channel, ...]:
             pairs = zip(channels, names or [channel.name for channel in channels], strict=True)
@@ -120,50 +136,58 @@ class Channels:
 
     @cached_property
     def measured(self) -> list[int]:
+        """The columns that respond to the actions, which the transition model predicts."""
         return self.columns("measured")
 
     @cached_property
     def exogenous(self) -> list[int]:
+        """The columns that no action moves, such as set points and disturbances."""
         return self.columns("exogenous")
 
     @cached_property
     def computed(self) -> list[int]:
+        """The columns that are weighted sums of other columns."""
         return self.columns("computed")
 
     @cached_property
     def setpoints(self) -> dict[int, int]:
-        """From each channel that follows a set point to that set point."""
+        """The column of each controlled variable, mapped to the column of its set point."""
         columns = enumerate(channel.setpoint for channel in self.readings)
         return {column: setpoint for column, setpoint in columns if setpoint is not None}
 
     @cached_property
     def turns(self) -> dict[int, tuple[float, float]]:
-        """From each angle to the range within which it wraps."""
+        """The column of each angle, mapped to the range within which it wraps around."""
         return {column: c.turn for column, c in enumerate(self.readings) if c.turn is not None}
 
     @cached_property
     def kept(self) -> list[int]:
-        """The readings that are to be kept within limits."""
+        """The columns that `--keep` gives limits."""
         return [i for i, c in enumerate(self.readings) if (c.low, c.high) != (None, None)]
 
     @cached_property
     def limits_changes(self) -> bool:
+        """Whether any action has a rate limit."""
         return any(action.max_change is not None for action in self.actions)
 
     @property
     def reading_names(self) -> tuple[str, ...]:
+        """The names of the O readings."""
         return tuple(channel.name for channel in self.readings)
 
     @property
     def action_names(self) -> tuple[str, ...]:
+        """The names of the A actions."""
         return tuple(channel.name for channel in self.actions)
 
     @cached_property
     def action_low(self) -> np.ndarray:
+        """[A]: the actions' lower limits."""
         return np.array([-np.inf if c.low is None else c.low for c in self.actions], np.float32)
 
     @cached_property
     def action_high(self) -> np.ndarray:
+        """[A]: the actions' upper limits."""
         return np.array([np.inf if c.high is None else c.high for c in self.actions], np.float32)
 
 
@@ -172,5 +196,5 @@ def numbered(key: str, count: int) -> tuple[str, ...]:
 
 
 def are_unnamed(names: Sequence[str]) -> bool:
-    """Whether these are only the numbers that plain arrays get."""
+    """Return whether these are only the default names that plain arrays get."""
     return all(name.startswith(("observation[", "action[")) for name in names)

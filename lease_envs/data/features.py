@@ -1,4 +1,4 @@
-"""What is derived from an observation: computed here, once, and never predicted.
+"""Features that are derived from an observation. They are computed here, and never predicted.
 
 The reward, the transition model, the policy and the ONNX file all take their inputs from
 `Features`. A new kind of feature is a function and a row of `KINDS`.
@@ -23,13 +23,13 @@ Turn = tuple[float, float] | None
 class Feature(NamedTuple):
     kind: str
     column: int
-    """Among the observation's values, or among the actions for the kinds that are about one."""
+    """A column of the observation, or of the actions if the kind is about an action."""
     other: int = 0
-    """The second reading of a gap or a distance."""
+    """The second reading of a signed gap or of a distance."""
 
 
 class _Group(NamedTuple):
-    """Neighbouring features of one kind, which are computed in one go."""
+    """Adjacent features of one kind, which are computed together."""
 
     memory: Memory
     columns: list[int]
@@ -89,7 +89,7 @@ KINDS = {
     "value": Kind(_value, "{name}"),
     "sine": Kind(_sine, "sine of {name}"),
     "cosine": Kind(_cosine, "cosine of {name}"),
-    "gap": Kind(_gap, "{name} less {other}"),
+    "gap": Kind(_gap, "{name} minus {other}"),
     "distance": Kind(_distance, "distance of {name} from {other}"),
     "change": Kind(_change, "change of {name}", needs_past=True),
     "action": Kind(_action, "{name}", of_action=True),
@@ -99,31 +99,36 @@ KINDS = {
 
 @dataclass(frozen=True)
 class Features:
+    """A list of features. Calling it computes them."""
+
     channels: Channels
     listed: tuple[Feature, ...]
 
     @classmethod
     def plain(cls, channels: Channels) -> Self:
-        """The readings and the actions as they are."""
+        """List the raw readings and actions."""
         values = [Feature("value", column) for column in range(len(channels.readings))]
         return cls(channels, (*values, *action_features(channels)))
 
     @classmethod
     def for_policy(cls, channels: Channels) -> Self:
-        """Of an observation: its values, with angles as angles, and the gap to each set point."""
+        """List the observation's values, each angle's sine and cosine, and each set point error."""
         columns = [i for i in range(Memory(channels).width) if i not in channels.computed]
         gaps = [Feature("gap", column, other) for column, other in channels.setpoints.items()]
         return cls(channels, (*value_features(channels, columns), *gaps))
 
     @classmethod
     def of_readings(cls, channels: Channels) -> Self:
-        """A policy's features without the past."""
+        """List a policy's features without the history."""
         return cls.for_policy(replace(channels, memory=0))
 
     @classmethod
     def for_dynamics(cls, channels: Channels) -> Self:
-        """A set point moves a plant only through the actions. A model that saw it would learn
-        that the plant goes there by itself, as it seems to in the logs of a closed loop."""
+        """List the transition model's inputs, which leave out the set points.
+
+        A set point moves a plant only through the actions. A model that saw it would learn that the
+        plant goes there by itself, as it seems to in closed-loop logs.
+        """
         hidden = {*channels.computed} | ({*channels.setpoints.values()} & {*channels.exogenous})
         columns = [i for i in range(Memory(channels).width) if i not in hidden]
         return cls(channels, (*value_features(channels, columns), *action_features(channels)))
@@ -141,7 +146,7 @@ class Features:
 
     @cached_property
     def changes_nothing(self) -> bool:
-        """Whether the features are just the observation, or that and the action."""
+        """Whether the features are the observation itself, with or without the action."""
         values = tuple(Feature("value", column) for column in range(self.memory.width))
         return self.listed in (values, (*values, *action_features(self.channels)))
 
@@ -158,7 +163,7 @@ class Features:
     def _groups(self) -> list[tuple[Kind, _Group]]:
         def likeness(numbered: tuple[int, Feature]) -> tuple[str, Turn, int]:
             place, (kind, column, _) = numbered
-            # Values are split into runs of neighbours, which are quick to take.
+            # Values are split into runs of adjacent columns, which can be sliced.
             return kind, self.channels.turns.get(column), (column - place) * (kind == "value")
 
         groups = []
@@ -168,8 +173,11 @@ class Features:
         return groups
 
     def moments(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What standardises the features. The share of the past that is known keeps its scale: in
-        long runs it is nearly always 1, so an episode's first steps would be far outliers."""
+        """Return the mean and standard deviation that standardise the features.
+
+        The share of the history that is filled is not scaled. In long runs it is nearly always 1,
+        so an episode's first steps would become extreme outliers.
+        """
         mean, std = moments(self(steps))
         known = Feature("value", self.memory.width - 1)
         if self.memory.steps and known in self.listed:
@@ -177,7 +185,7 @@ class Features:
         return mean, std
 
     def __call__(self, steps: Array) -> Array:
-        """Observations, with their actions beside them if any feature needs those, to [..., F]."""
+        """Compute the features [..., F] of observations, with their actions appended if needed."""
         if self.changes_nothing:
             return steps
         if steps.ndim != 2:
@@ -187,7 +195,7 @@ class Features:
 
 
 def value_features(channels: Channels, columns: Sequence[int]) -> list[Feature]:
-    """These columns of an observation, with an angle's sine and cosine in its place."""
+    """List these columns of an observation, with each angle replaced by its sine and cosine."""
     angles = [column for column in columns if column in channels.turns]
     return [
         *(Feature("value", column) for column in columns if column not in angles),
@@ -201,7 +209,7 @@ def action_features(channels: Channels) -> list[Feature]:
 
 
 def completed(channels: Channels, measured: Array, exogenous: Array) -> Array:
-    """All readings [N, O], from the measured ones and the exogenous ones."""
+    """Assemble all readings [N, O] from the measured and the exogenous ones."""
     xp = namespace(measured)
     known = xp.concatenate([measured, exogenous], axis=1)
     order = [*channels.measured, *channels.exogenous, *channels.computed]

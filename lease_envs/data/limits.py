@@ -1,4 +1,4 @@
-"""The limits that a user sets: how fast an action may move, and where a reading must stay."""
+"""The limits that a user sets: rate limits on actions, and bounds on readings."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from lease_envs.data.memory import Memory
 
 
 def within_max_change(memory: Memory, observations: Array, actions: Array) -> Array:
-    """`actions` [N, A], no further from the last ones than allowed. A first action is free."""
+    """Clip `actions` [N, A] to their rate limits. An episode's first action is not limited."""
     if not memory.channels.limits_changes:
         return actions
     xp = namespace(actions)
@@ -27,7 +27,8 @@ def within_max_change(memory: Memory, observations: Array, actions: Array) -> Ar
 
 
 def excesses(channels: Channels, observations: Array) -> Array:
-    """[N, kept]: how far each kept reading lies beyond its limits. Inside them it is negative."""
+    """Return how far each bounded reading lies beyond its bounds [N, kept]. Inside them it is
+    negative."""
     xp = namespace(observations)
     columns = []
     for column in channels.kept:

@@ -1,4 +1,4 @@
-"""One door for every kind of dataset."""
+"""Loading logs, in any supported format, as validated `Transitions`."""
 
 import glob
 import os
@@ -37,7 +37,7 @@ _UNREADABLE = (
     zlib.error,
 )
 _SETTLED = ("setpoints", "exogenous", "angles", "ends", "memory", "max_change", "keep")
-"""The first logs' channels already say these."""
+"""The options that a build's channels already hold, and that new logs therefore ignore."""
 
 
 class DataFrame(Protocol):
@@ -58,11 +58,25 @@ DatasetLike: TypeAlias = (
 def load_dataset(
     dataset: DatasetLike, options: ReadOptions | None = None, **changes: object
 ) -> Transitions:
-    """Read and check logged episodes.
+    """Read and validate logged episodes. docs/data.md describes the formats.
 
-    `dataset` is a file or folder in one of the known formats, a Minari id or dataset, a data
-    frame, a dict of arrays, or several of these: a list, a folder or a path with wildcards.
-    Each field of `ReadOptions` is also a keyword, as in `observations=["Temperature*"]`.
+    Args:
+        dataset: A file or folder, a Minari id or dataset, a data frame, or a dict of arrays with
+            D4RL's keys. Several are given as a list, a folder or a path with wildcards.
+        options: How to read what the format does not say.
+        **changes: Fields of `ReadOptions`, such as `observations=["Temperature*"]`.
+
+    Returns:
+        The steps of all episodes, with the roles that the options state.
+
+    Raises:
+        LeaseError: If the logs cannot be read, are ambiguous, are not finite or are too large.
+
+    Examples:
+        >>> columns = {"observations": ["PV", "SP"], "actions": "Valve", "episode": "run"}
+        >>> data = load_dataset("tank.csv", **columns)
+        >>> data.observations.shape, len(data.episode_lengths)
+        ((3000, 2), 30)
     """
     options = (options or ReadOptions()).updated(**changes)
     if isinstance(dataset, Transitions):
@@ -114,7 +128,7 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 def _sources(dataset: DatasetLike) -> list[Any]:
-    """Each single source: a path in a known format, or something in memory."""
+    """List the single sources: each a path in a known format, or an object in memory."""
     if isinstance(dataset, list | tuple):
         return [source for part in dataset for source in _sources(part)]
     if not isinstance(dataset, str | PathLike):
@@ -141,7 +155,7 @@ def _matches(pattern: Path) -> list[Path]:
 
 
 def source_paths(dataset: DatasetLike) -> list[Path]:
-    """The absolute paths from which a loaded dataset can be read again, or none."""
+    """List the absolute paths from which a dataset can be read again. Data in memory has none."""
     if isinstance(dataset, list | tuple):
         parts = [source_paths(part) for part in dataset]
         return [path for part in parts for path in part] if all(parts) else []
@@ -212,7 +226,7 @@ def _one_hot_like(part: Transitions, others: Iterable[Transitions]) -> Transitio
 
 
 def load_with_rewards(dataset: DatasetLike) -> tuple[Transitions, np.ndarray]:
-    """For another library: the steps as they are stored, with any past."""
+    """Load a dataset and its rewards for another library, with any history in its observations."""
     data = load_dataset(dataset)
     if isinstance(dataset, Transitions):
         data = dataset
@@ -226,7 +240,7 @@ def load_with_rewards(dataset: DatasetLike) -> tuple[Transitions, np.ndarray]:
 
 
 def load_like(old: Transitions, dataset: DatasetLike, options: ReadOptions) -> Transitions:
-    """`dataset` with the channels of `old`, matched by name wherever both have names."""
+    """Load new logs with the channels of `old`, matched by name wherever both have names."""
     given = {name: value for name, value in options.given().items() if name not in _SETTLED}
     if old.discrete:
         given |= {"action_type": "discrete", "action_high": len(old.action_names) - 1}
@@ -248,7 +262,7 @@ def load_like(old: Transitions, dataset: DatasetLike, options: ReadOptions) -> T
 
 
 def _ending_like(old: Transitions, new: Transitions) -> Transitions:
-    """Where all earlier ends have one reason, so have new ones that give none."""
+    """If all earlier terminations have one reason, give it to new ones that state none."""
     reasons = {*old.end_reasons.tolist()} - {"cut off"}
     if new.outcomes is None and reasons in ({"failed"}, {"succeeded"}):
         return new.ending_in(FAILED if "failed" in reasons else SUCCEEDED)

@@ -1,14 +1,14 @@
-"""The recent past, as part of the observation.
+"""The recent history of readings and actions, as part of the observation.
 
 With a memory of K steps, an observation holds, in this order:
 
     the O readings
-    each of the P measured channels less its value 1, 2, ... K steps ago     [K x P]
-    the A actions of 1, 2, ... K steps ago                                    [K x A]
-    the share of those K steps that the episode has had                       [1]
+    each of the P measured channels minus its value 1, 2, ... K steps ago    [K x P]
+    the A actions of 1, 2, ... K steps ago                                   [K x A]
+    the share of those K steps that lie within the episode                   [1]
 
-Before an episode began, readings count as unchanged and actions as midway between their limits.
-All of it runs on arrays, on tensors, and on the symbols from which the ONNX file is written.
+Before an episode began, readings count as unchanged and actions as midway between their limits. All
+of this runs on arrays, on tensors, and on the symbols from which the ONNX file is written.
 """
 
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ def wrapped(angles: Array, low: float, high: float) -> Array:
 
 
 def shortest(differences: Array, turn: tuple[float, float] | None) -> Array:
-    """Between two angles, the shorter way round. Other differences stay as they are."""
+    """Wrap differences of angles to within half a turn. Other differences stay as they are."""
     if turn is None:
         return differences
     half = (turn[1] - turn[0]) / 2
@@ -37,6 +37,8 @@ def shortest(differences: Array, turn: tuple[float, float] | None) -> Array:
 
 @dataclass(frozen=True)
 class Memory:
+    """The layout of an observation with history, and how it advances."""
+
     channels: Channels
 
     @cached_property
@@ -53,7 +55,7 @@ class Memory:
 
     @cached_property
     def width(self) -> int:
-        """Of an observation."""
+        """The number of values in an observation."""
         return self.first_action + self.steps * len(self.channels.actions) + bool(self.steps)
 
     @cached_property
@@ -70,19 +72,19 @@ class Memory:
 
     @cached_property
     def blank(self) -> np.ndarray:
-        """The past of an episode's first step."""
+        """The history at an episode's first step."""
         middle = (self.channels.action_low + self.channels.action_high) / 2
         unchanged = np.zeros(self.first_action - self.first_difference)
         known = np.zeros(int(bool(self.steps)))
         return np.concatenate([unchanged, np.tile(middle, self.steps), known], dtype=np.float32)
 
     def begin(self, readings: np.ndarray) -> np.ndarray:
-        """Readings [..., O] to the observations of an episode's first step."""
+        """Turn readings [..., O] into the observations of an episode's first step."""
         blank = np.broadcast_to(self.blank, (*readings.shape[:-1], len(self.blank)))
         return np.concatenate([readings, blank], axis=-1)
 
     def changes(self, before: Array, after: Array) -> Array:
-        """[N, P]: how the measured channels moved between two batches of readings."""
+        """Return how the measured channels changed between two batches of readings [N, P]."""
         measured = self.channels.measured
         changes = take(after, measured) - take(before, measured)
         if not self.channels.turns:
@@ -92,7 +94,7 @@ class Memory:
         return namespace(changes).concatenate(columns, axis=1)
 
     def advance(self, observations: Array, actions: Array, readings: Array) -> Array:
-        """The observations that follow, once `actions` have led to `readings`."""
+        """Return the next observations, once `actions` have led to the new `readings`."""
         if not self.steps:
             return readings
         count = len(self.channels.measured)
@@ -112,12 +114,14 @@ class Memory:
         return observations[:, self.first_action : self.first_action + len(self.channels.actions)]
 
     def has_begun(self, observations: Array) -> Array:
-        """[N, 1]: whether there has been a last action."""
+        """Return whether each observation has a previous action [N, 1]."""
         return observations[:, self.width - 1 : self.width] > 0.5 / self.steps
 
     def of_runs(self, readings: np.ndarray, actions: np.ndarray, ages: np.ndarray) -> np.ndarray:
-        """What `advance` gives row after row, all at once. `ages` [N] say how many of the rows
-        before each one belong to its run."""
+        """Compute for whole runs at once what `advance` gives step by step.
+
+        `ages` [N] say how many of the rows before each one belong to the same run.
+        """
         if not self.steps:
             return readings
         rows = np.arange(len(readings))

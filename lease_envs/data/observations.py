@@ -1,4 +1,4 @@
-"""Observations as callers hold them, laid out as the logs were: dicts go by name."""
+"""Converting a caller's observations, such as dicts and data frames, to the logs' column order."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from lease_envs.data.memory import Memory
 
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested dicts as one, with keys such as `observations/goal`."""
+    """Flatten nested dicts into one, with keys such as `observations/goal`."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
@@ -24,7 +24,7 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def flatten(observations: Any, leading: tuple[int, ...] = ()) -> np.ndarray:
-    """An array or a dict of them, to float32 [*leading, O], in the order of the sorted keys."""
+    """Convert an array, or a dict of arrays in sorted key order, to float32 [*leading, O]."""
     if isinstance(observations, Mapping):
         parts = [flatten(observations[key], leading) for key in sorted(observations)]
         return np.concatenate(parts, axis=-1)
@@ -32,8 +32,10 @@ def flatten(observations: Any, leading: tuple[int, ...] = ()) -> np.ndarray:
 
 
 def as_rows(observations: Any, channels: Channels) -> np.ndarray:
-    """An array, a dict, a data frame or a list of dicts, as readings [..., O]. An array may also
-    hold whole observations, past included."""
+    """Convert an array, a dict, a data frame or a list of dicts to readings [..., O].
+
+    An array may also hold whole observations, including their history.
+    """
     if isinstance(observations, list | tuple) or getattr(observations, "dtype", None) == "O":
         entries = [*observations]
         if entries and isinstance(entries[0], Mapping):
@@ -62,7 +64,7 @@ def _holds_names(keys: Any) -> bool:
 
 
 def _by_name(given: Mapping[str, Any], channels: Channels) -> np.ndarray:
-    """By the channels' own names, or else by the keys that the logs had. Others are ignored."""
+    """Look values up by the channels' names, or else by the logs' dict keys. Others are ignored."""
     layouts = [dict.fromkeys(channels.reading_names, ()), channels.keys or _keys_in(channels)]
     shapes = min(filter(None, layouts), key=lambda keys: len(keys.keys() - given) / len(keys))
     if missing := [key for key in shapes if key not in given]:
@@ -84,7 +86,7 @@ def _by_name(given: Mapping[str, Any], channels: Channels) -> np.ndarray:
 
 
 def _keys_in(channels: Channels) -> dict[str, tuple[int, ...]]:
-    """The vectors that names such as `goal[0]` and `goal[1]` stand for, if they are whole."""
+    """Find the vectors behind names such as `goal[0]` and `goal[1]`, if no element is missing."""
     sizes: dict[str, int] = {}
     for name in channels.reading_names:
         key = name.rpartition("[")[0] or name
@@ -95,7 +97,7 @@ def _keys_in(channels: Channels) -> dict[str, tuple[int, ...]]:
 
 
 def _part(key: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """[..., size]"""
+    """Convert one entry of a dict to [..., size]."""
     try:
         values = np.asarray(value, np.float32)
     except (TypeError, ValueError):

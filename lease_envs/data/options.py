@@ -14,7 +14,10 @@ from lease_envs.data.memory import MAX_MEMORY
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read the logs, and what their channels are."""
+    """How to read the logs, and what their channels are.
+
+    Each field is also a flag of the commands, and a keyword of `load_dataset` and `build`.
+    """
 
     observations: tuple[str, ...] = ()
     """The columns or keys that hold the observation. * and ? are wildcards."""
@@ -41,29 +44,31 @@ class ReadOptions:
     action_type: Literal["continuous", "discrete"] | None = None
     """Whether an action is a vector of amounts or one choice, numbered from 0."""
     action_low: tuple[float, ...] = ()
-    """The least action that the robot allows: one number, or one for each value."""
+    """The lower limit of the actions: one number for all, or one for each."""
     action_high: tuple[float, ...] = ()
-    """The greatest action that the robot allows: one number, or one for each value."""
+    """The upper limit of the actions: one number for all, or one for each."""
     rate: Positive | None = None
     """Steps a second, where the logs do not say. A long table is resampled to it."""
     setpoints: tuple[str, ...] | None = None
-    """Which channel follows which, such as PV=SP, or none. By default they are found."""
+    """Each controlled variable with its set point, such as PV=SP, or none. By default they are
+    inferred."""
     exogenous: tuple[str, ...] | None = None
-    """The other channels that no action moves, or none. By default they are found."""
+    """The disturbances, which no action moves, or none. By default they are inferred."""
     angles: tuple[str, ...] | None = None
-    """The channels that wrap, in radians or degrees, or none. By default they are found."""
+    """The angles that wrap around, in radians or degrees, or none. By default they are inferred."""
     ends: Literal["failure", "success"] | None = None
-    """Why episodes terminate. By default a success column, the task or the labels say."""
+    """Why episodes terminate. By default it is taken from a success column, the task or the
+    labels."""
     memory: Annotated[int, Interval(ge=0, le=MAX_MEMORY)] | None = None
     """How many past steps models and policies see. By default a build finds what is needed."""
     max_change: tuple[str, ...] = ()
-    """How far an action may move in one step, such as Valve=5."""
+    """Rate limits: how far an action may move in one step, such as Valve=5."""
     keep: tuple[str, ...] = ()
-    """Limits that a policy is trained to keep, such as "PV<85"."""
+    """Bounds on readings that a policy is trained to respect, such as "PV<85"."""
 
     def updated(self, **changes: object) -> Self:
-        """A checked copy. One name or number may stand for a list of one, and a dict for a list
-        of KEY=VALUE."""
+        """Return a validated copy. A single value may stand for a list, and a dict for KEY=VALUE
+        texts."""
         values = asdict(self)
         for name, value in changes.items():
             check_choice("option", name, OPTION_NAMES)
@@ -76,7 +81,7 @@ class ReadOptions:
         return validated(type(self), values)
 
     def given(self) -> dict[str, object]:
-        """The options that differ from their defaults."""
+        """Return the options that differ from their defaults."""
         defaults = asdict(ReadOptions())
         return {name: value for name, value in asdict(self).items() if value != defaults[name]}
 

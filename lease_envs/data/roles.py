@@ -1,4 +1,4 @@
-"""Roles, reasons and limits, as the user states them."""
+"""Applying the roles, limits and reason for terminations that the user states."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ ROLE_OPTIONS = ("angles", "exogenous", "setpoints")
 
 def with_stated_roles(data: Transitions, options: ReadOptions) -> Transitions:
     stated = [name for name in ROLE_OPTIONS if getattr(options, name) is not None]
-    # What was found is found again, in the light of what is now stated.
+    # Inferred roles are dropped, so that they are inferred again around the stated ones.
     channels = data.channels.as_stated() if stated else data.channels
     names = channels.reading_names
     for pattern in _listed(options.angles):
@@ -30,7 +30,7 @@ def with_stated_roles(data: Transitions, options: ReadOptions) -> Transitions:
         channels = _with_setpoint(channels, text)
     if not channels.measured:
         raise LeaseError(
-            "Every observation is called exogenous. Leave those that the actions move."
+            "Every reading is stated to be exogenous. Leave out those that the actions move."
         )
     for text in options.keep:
         channels = _with_kept(channels, text)
@@ -46,7 +46,8 @@ def with_stated_roles(data: Transitions, options: ReadOptions) -> Transitions:
 
 
 def turn_of(angles: np.ndarray) -> tuple[float, float]:
-    """The range within which these wrap: in radians or degrees, around 0 or from it."""
+    """Return the range within which these angles wrap: radians or degrees, centred on 0 or from
+    0."""
     turn = 2 * math.pi if abs(angles).max() < 2.1 * math.pi else 360.0
     return (0.0, turn) if angles.min() >= 0 and angles.max() > turn / 2 else (-turn / 2, turn / 2)
 
@@ -92,7 +93,7 @@ def _with_setpoint(channels: Channels, text: str) -> Channels:
 def _with_kept(channels: Channels, text: str) -> Channels:
     condition = Condition.parse(text, "--keep", "PV<85")
     if condition.sign[0] not in "<>":
-        raise LeaseError(f'--keep {text!r} is no limit. Write it as in "PV<85" or "PV>20".')
+        raise LeaseError(f'--keep {text!r} is not a limit. Write it as in "PV<85" or "PV>20".')
     side = "high" if condition.sign[0] == "<" else "low"
     for column in _columns(channels.reading_names, condition.name, "--keep"):
         channels = channels.with_reading(column, **{side: _number(condition, "--keep")})

@@ -1,4 +1,4 @@
-"""All of a step but the prediction: from a change of the measured channels to the next state.
+"""Advancing a state, once the change of its measured channels has been predicted.
 
 A state is an observation and its row of the logs. The row supplies the exogenous channels, which
 are replayed. Where there is no row, or its run has ended, they keep their values.
@@ -26,7 +26,7 @@ RANGE_MARGIN = 2.0
 class Stepper:
     channels: Channels
     low: Array
-    """[P]. The measured channels are held between `low` and `high`."""
+    """[P]. The measured channels are clipped to between `low` and `high`."""
     high: Array
     exogenous: Array | None = None
     """[N, X]: the exogenous channels after each logged step."""
@@ -41,6 +41,7 @@ class Stepper:
         return stepper.replaying(data)
 
     def replaying(self, data: Transitions) -> Self:
+        """Return a stepper that replays the exogenous channels of `data`."""
         if not self.channels.exogenous:
             return self
         goes_on = np.append(data.ages[1:] > 0, False)
@@ -60,18 +61,19 @@ class Stepper:
 
     @cached_property
     def features(self) -> Features:
-        """What the transition model sees of a step."""
+        """The transition model's inputs."""
         return Features.for_dynamics(self.channels)
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether an observation is just the measured channels, none of which wraps."""
+        """Whether an observation consists of the measured channels alone, none of which is an
+        angle."""
         return self.memory.width == len(self.channels.measured) and not self.channels.turns
 
     def advance(
         self, observations: Array, actions: Array, change: Array, rows: Array | None
     ) -> Array:
-        """The next observations [N, O], from the measured channels' raw `change` [N, P]."""
+        """Return the next observations [N, O], from the measured channels' raw `change` [N, P]."""
         if self.is_plain:
             return clip(observations + change, self.low, self.high)
         xp = namespace(observations)
@@ -89,12 +91,13 @@ class Stepper:
         return self.memory.advance(observations, actions, completed(channels, measured, exogenous))
 
     def following(self, rows: Array | None) -> Array | None:
+        """Return the rows of the logs that follow `rows`."""
         if rows is None or self.next_rows is None:
             return rows
         return namespace(rows).where(rows == NO_ROW, rows, self.next_rows[rows])
 
     def observation_bounds(self, data: Transitions) -> tuple[np.ndarray, np.ndarray]:
-        """Between which every observation of the env lies."""
+        """Return the bounds of the env's observation space."""
         channels = self.channels
         low, high = reading_bounds(data)
         for column in channels.computed:
@@ -122,7 +125,7 @@ class Stepper:
 
 
 def reading_bounds(data: Transitions) -> tuple[np.ndarray, np.ndarray]:
-    """Well outside the range of each logged reading."""
+    """Return bounds that lie well outside each reading's logged range."""
     width = len(data.channels.readings)
     extremes = [
         column_range(values[:, :width]) for values in (data.observations, data.next_observations)

@@ -1,4 +1,4 @@
-"""What was understood of some logs, in words."""
+"""The text of `lease inspect`: how some logs were understood."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,7 +14,8 @@ from lease_envs.data.transitions import Transitions
 
 
 def _camera(data: Transitions, camera: str) -> str:
-    """Tries the first frame of some episodes, since a video may be missing for any."""
+    """Describe a camera. The first frames of several episodes are tried, since any video may be
+    missing."""
     starts = data.episode_starts[np.linspace(0, len(data.episode_starts) - 1, 20, dtype=int)]
     starts = np.unique(starts)
     shapes = []
@@ -30,7 +31,7 @@ def _camera(data: Transitions, camera: str) -> str:
 
 
 def _channels(data: Transitions) -> list[str]:
-    rows = [("ROLE", "NAME", "UNIT", "LEAST", "GREATEST", "")]
+    rows = [("ROLE", "NAME", "UNIT", "MINIMUM", "MAXIMUM", "")]
     channels = data.channels
     for column, (low, high) in enumerate(zip(*column_range(data.readings), strict=True)):
         channel = channels.readings[column]
@@ -63,7 +64,7 @@ def _notes(channels: Channels, channel: Channel) -> Iterator[str]:
         terms = " ".join(f"{weight:+.4g} x {names[column]}" for column, weight in channel.terms)
         yield f"is {terms}" + (f" {channel.offset:+.4g}" if channel.offset else "")
     if channel.idle:
-        yield "only jitters, so the reward does not see it"
+        yield "is constant but for noise, so the reward does not see it"
     if channel.max_change is not None:
         yield f"moves by {channel.max_change:g} a step at most"
     if channel.role != "action" and (channel.low, channel.high) != (None, None):
@@ -71,7 +72,7 @@ def _notes(channels: Channels, channel: Channel) -> Iterator[str]:
 
 
 def describe_roles(channels: Channels) -> Iterator[str]:
-    """A sentence for each channel that is more than measured, with the flag that overrides it."""
+    """Yield a sentence for each channel with a role or a limit, and the flag that overrides it."""
     flags = {"setpoint": "--setpoints", "role": "--exogenous", "turn": "--angles"}
     for channel in (*channels.readings, *channels.actions):
         notes = [*["exogenous"] * (channel.role == "exogenous"), *_notes(channels, channel)]

@@ -1,4 +1,4 @@
-"""Logged steps in memory, and the limits on them."""
+"""Logged steps in memory, and the limits on their size."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ MAX_STEPS = 20_000_000
 MAX_OBSERVATION_SIZE = 512
 MAX_ACTION_SIZE = 128
 MAX_VALUES = 2_500_000_000
-"""Observations, actions and next observations together: 10 GB as float32."""
+"""The limit on observations, actions and next observations together: 10 GB as float32."""
 
 STORED_FIELDS = (
     "observations",
@@ -34,20 +34,20 @@ STORED_FIELDS = (
     "action_low",
     "action_high",
 )
-"""All that a build learns from. The source's rewards are not among them."""
+"""Everything that a build learns from. The source's rewards are not among them."""
 
 SUCCEEDED = 1
 FAILED = -1
 
 Act = Callable[[np.ndarray], np.ndarray]
-"""Observations [N, O] to actions [N, A]."""
+"""A policy: it maps observations [N, O] to actions [N, A]."""
 Frames = Callable[[np.ndarray], np.ndarray]
-"""A camera: T rows to their pictures, as uint8 [T, H, W, 3]."""
+"""A camera: it maps T rows to their pictures, as uint8 [T, H, W, 3]."""
 
 
 @dataclass(frozen=True, eq=False)
 class Numbering:
-    """Where each of E episodes stands in its source."""
+    """How the source numbers each of E episodes."""
 
     episodes: np.ndarray
     """[E]: the source's own number or name. The pieces of a cut episode share it."""
@@ -59,51 +59,64 @@ class Numbering:
 
 @dataclass(frozen=True, eq=False)
 class Transitions:
-    """N steps, episode after episode, as raw float32 values. Every episode ends with a flag."""
+    """N logged steps, episode after episode, as float32 in the data's own units.
+
+    The last step of each of the E episodes has a termination or a truncation flag.
+
+    Attributes:
+        observations: [N, O]: the readings. After `with_past`, their history follows them.
+        actions: [N, A]. Discrete actions are one-hot.
+        next_observations: [N, O]. It repeats the observation where `has_next` is false.
+        terminations: [N]: true where an episode ended by itself.
+        truncations: [N]: true where an episode was cut off.
+        has_next: [N]: false on an episode's last step if the source does not say what followed.
+        channels: The names, roles and limits of the readings and the actions.
+        outcomes: [N]: 1 at a known success, -1 at a known failure, and 0 elsewhere. Or None.
+        rewards: [N]: the source's own, or None. Only scripted teachers and scoring may read them.
+        file: The source, if it is a single file.
+        rate: The number of steps a second, if it is known.
+        numbering: The source's episode and step numbers, or None if both count from 0.
+        videos: Each camera's decoder. Use `cameras` and `frames`.
+        format: The name of the source's format.
+        unused: The source's columns or keys that were not read.
+        simulator: A Minari source's `eval_env_spec` and reference scores, for an export.
+    """
 
     observations: np.ndarray
-    """[N, O]: the readings. After `with_past`, the recent past follows them."""
     actions: np.ndarray
-    """[N, A]. Discrete actions are one-hot, with bounds 0 and 1."""
     next_observations: np.ndarray
-    """[N, O]. Repeats the observation where `has_next` is false."""
     terminations: np.ndarray
     truncations: np.ndarray
     has_next: np.ndarray
-    """[N]. False on an episode's last step if the source does not say what followed it."""
     channels: Channels
     outcomes: np.ndarray | None = None
-    """[N]: `SUCCEEDED` or `FAILED` where a termination's reason is known, and 0 elsewhere."""
     rewards: np.ndarray | None = None
-    """[N]: the source's own, or None. Only scripted teachers and evaluation may read them."""
     file: Path | None = None
     rate: float | None = None
-    """Steps a second."""
     numbering: Numbering | None = None
-    """None if the source counts episodes and steps as we do. See `source_numbers`."""
     videos: Mapping[str, Frames] = field(default_factory=dict)
-    """See `cameras` and `frames`."""
     format: str = "arrays"
     unused: Sequence[str] = ()
-    """The source's columns or keys that were not read."""
     simulator: Mapping[str, str | float] = field(default_factory=dict)
-    """A Minari source's `eval_env_spec` and reference scores, to pass on to an export."""
 
     @property
     def has_past(self) -> bool:
+        """Whether the observations include their history."""
         return self.observations.shape[1] > len(self.channels.readings)
 
     @property
     def readings(self) -> np.ndarray:
-        """[N, O]: the observations without their past."""
+        """[N, O]: the observations without their history."""
         return self.observations[:, : len(self.channels.readings)]
 
     @property
     def observation_names(self) -> tuple[str, ...]:
+        """The name of each column of `observations`."""
         return Memory(self.channels).names if self.has_past else self.channels.reading_names
 
     @property
     def action_names(self) -> tuple[str, ...]:
+        """The name of each column of `actions`."""
         return self.channels.action_names
 
     @property
@@ -113,29 +126,41 @@ class Transitions:
 
     @property
     def action_low(self) -> np.ndarray:
+        """[A]: the actions' lower limits."""
         return self.channels.action_low
 
     @property
     def action_high(self) -> np.ndarray:
+        """[A]: the actions' upper limits."""
         return self.channels.action_high
 
     @property
     def discrete(self) -> bool:
+        """Whether the actions are a single one-hot choice."""
         return self.channels.discrete
 
     @property
     def is_one_hot(self) -> bool:
-        """Discrete actions are, once they are loaded. A reader gives their numbers."""
+        """Whether discrete actions have been encoded yet. A reader gives them as indices."""
         return self.discrete and self.actions.shape[1] > 1 and bool(self.action_high.max() == 1)
 
     @property
     def cameras(self) -> tuple[str, ...]:
+        """The names of the logged cameras."""
         return tuple(self.videos)
 
     def frames(self, camera: str, rows: ArrayLike) -> np.ndarray:
-        """Exactly these rows' pictures, as uint8 [T, H, W, 3]. Nothing else is decoded.
+        """Decode the pictures of some steps, and no others.
 
-        Where the video is missing, a `LeaseError` gives the reason.
+        Args:
+            camera: One of `cameras`.
+            rows: [T]: the steps.
+
+        Returns:
+            The pictures, as uint8 [T, H, W, 3].
+
+        Raises:
+            LeaseError: If there is no such camera or row, or the video is missing.
         """
         check_choice("camera", camera, self.videos)
         asked = np.ravel(np.asarray(rows, np.int64))
@@ -144,7 +169,7 @@ class Transitions:
         return self.videos[camera](asked)
 
     def source_numbers(self, rows: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        """The source's own episode (a number or a name) and step number of each row."""
+        """Return each row's episode (a number or a name) and step, as the source numbers them."""
         episodes = np.searchsorted(self.episode_ends, np.asarray(rows), side="right")
         steps = np.asarray(rows) - self.episode_starts[episodes]
         if self.numbering is None:
@@ -164,8 +189,11 @@ class Transitions:
 
     @cached_property
     def episode_names(self) -> np.ndarray:
-        """[E]: what label files and messages call each episode. That is the source's own number
-        or name. Joined files that reuse their numbers are counted through from 0."""
+        """[E]: what label files and messages call each episode.
+
+        That is the source's own number or name. If joined files reuse their numbers, their episodes
+        are numbered consecutively from 0.
+        """
         own, steps = self.source_numbers(self.episode_starts)
         if self.numbering is None or self.numbering.files is None:
             return own
@@ -175,7 +203,7 @@ class Transitions:
         return own if len(np.unique(own)) == begins.sum() else np.cumsum(begins) - 1
 
     def place(self, row: int) -> tuple[int | float | str, int]:
-        """A row's episode, as in `episode_names`, and its step in the source."""
+        """Return a row's episode, as in `episode_names`, and its step in the source."""
         return self.episode_names[self.episode_of_row[row]].item(), int(self.source_numbers(row)[1])
 
     def __len__(self) -> int:
@@ -183,19 +211,22 @@ class Transitions:
 
     @cached_property
     def episode_ends(self) -> np.ndarray:
-        """One past each episode's last row."""
+        """[E]: one past each episode's last row."""
         return np.flatnonzero(self.terminations | self.truncations) + 1
 
     @cached_property
     def episode_starts(self) -> np.ndarray:
+        """[E]: each episode's first row."""
         return np.concatenate([[0], self.episode_ends[:-1]])
 
     @cached_property
     def episode_lengths(self) -> np.ndarray:
+        """[E]: each episode's number of steps."""
         return self.episode_ends - self.episode_starts
 
     @cached_property
     def episode_of_row(self) -> np.ndarray:
+        """[N]: the index of each row's episode."""
         return np.repeat(np.arange(len(self.episode_ends)), self.episode_lengths)
 
     @property
@@ -207,13 +238,15 @@ class Transitions:
         return np.where(self.terminations[last], reasons, "cut off")
 
     def ending_in(self, outcome: int) -> Self:
-        """These steps, with one reason for every termination."""
+        """Return these steps with the same outcome for every termination."""
         return replace(self, outcomes=(self.terminations * outcome).astype(np.int8))
 
     @cached_property
     def ages(self) -> np.ndarray:
-        """[N]: how many steps of its run came before each. A run goes on across a cut that
-        lost no step."""
+        """[N]: the number of earlier steps in each row's run.
+
+        A run continues across an episode boundary at which no step was lost.
+        """
         last = self.episode_ends[:-1] - 1
         joined = (self.next_observations[last] == self.observations[last + 1]).all(axis=1)
         joined &= self.has_next[last] & ~self.terminations[last]
@@ -230,15 +263,24 @@ class Transitions:
         )
 
     def with_past(self, steps: int | None = None) -> Self:
-        """These steps as the env gives them: the readings, then the past `steps` steps. By
-        default that is the channels' own memory."""
+        """Append the recent history to each observation, as the env does.
+
+        Args:
+            steps: The length of the history. By default it is the channels' own memory.
+
+        Returns:
+            The same steps with wider observations. docs/channels.md describes their layout.
+
+        Raises:
+            LeaseError: If the observations would be too wide, or the data too large.
+        """
         if steps is None or steps == self.channels.memory:
             return self if self.has_past or not self.channels.memory else self._remembered
         bare = self.without_past()
         return replace(bare, channels=replace(self.channels, memory=steps)).with_past()
 
     def holds_past(self, steps: int) -> bool:
-        """Whether these steps stay within the limits of size with such a past."""
+        """Return whether the data stays within the size limits with a history of this length."""
         width = Memory(replace(self.channels, memory=steps)).width
         fits = len(self) <= _most_steps(width, self.actions.shape[1])
         return fits and width <= MAX_OBSERVATION_SIZE
@@ -249,14 +291,14 @@ class Transitions:
         check_size(len(self), memory.width, self.actions.shape[1], remembered=True)
         observations = memory.of_runs(self.observations, self.actions, self.ages)
         successors = memory.advance(observations, self.actions, self.next_observations)
-        # To the last bit, an observation within an episode is the successor of the one before.
+        # Within an episode, a next observation must equal the following observation exactly.
         inner = np.flatnonzero(~(self.terminations | self.truncations))
         successors[inner] = observations[inner + 1]
         successors[~self.has_next] = observations[~self.has_next]
         return replace(self, observations=observations, next_observations=successors)
 
     def only(self, rows: np.ndarray | slice) -> Self:
-        """These rows' steps alone. An episode that loses its end is cut off."""
+        """Return only these rows. An episode that loses its last step counts as truncated."""
         kept = np.arange(len(self))[rows]
         terminations = self.terminations[kept]
         last = np.append(np.diff(self.episode_of_row[kept]) > 0, True)
@@ -276,7 +318,7 @@ class Transitions:
         )
 
     def cut(self, length: int) -> Self:
-        """Episodes of at most `length` steps. Each cut keeps its next observation."""
+        """Cut the episodes into pieces of at most `length` steps. No next observation is lost."""
         steps = np.arange(len(self)) - self.episode_starts[self.episode_of_row]
         truncations = self.truncations | ((steps % length == length - 1) & ~self.terminations)
         starts = np.flatnonzero(steps % length == 0)
@@ -288,25 +330,26 @@ class Transitions:
 
     @property
     def complete(self) -> np.ndarray:
-        """[N]: the steps that an agent can learn from. A cut-off step needs its successor."""
+        """[N]: the steps that an agent can learn from. A truncated step needs its next
+        observation."""
         return self.has_next | self.terminations
 
     def locate(self, row: int) -> tuple[int, int]:
-        """The episode that holds `row`, and the step within it, both from 0."""
+        """Return the episode that holds `row`, and the step within it, both counted from 0."""
         episode = int(np.searchsorted(self.episode_ends, row, side="right"))
         return episode, int(row - self.episode_starts[episode])
 
     def inputs(self, rows: np.ndarray | slice) -> np.ndarray:
-        """What the models take: observation and action side by side, [..., O + A]."""
+        """Return these rows' observations and actions side by side [..., O + A]."""
         return np.concatenate([self.observations[rows], self.actions[rows]], axis=-1)
 
     def spread_rows(self, count: int) -> np.ndarray:
-        """At most `count` rows from all over the data, the same at every call, for statistics."""
+        """Return a fixed sample of at most `count` rows, spread over the whole data."""
         return spread(len(self), count)
 
     @cached_property
     def observation_moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and deviation of each value of an observation."""
+        """The mean and the standard deviation of each column of `observations`."""
         mean, std = moments(self.observations[self.spread_rows(1_000_000)])
         if self.has_past:
             std[-1] = 1  # As in `Features.moments`.
@@ -314,7 +357,7 @@ class Transitions:
 
     @cached_property
     def features(self) -> Features:
-        """What our policies derive from an observation, and take in its place."""
+        """The features that the library's policies take in place of a raw observation."""
         return Features.for_policy(self.channels)
 
     @cached_property
@@ -322,7 +365,14 @@ class Transitions:
         return self.features.moments(self.with_past().observations[self.spread_rows(1_000_000)])
 
     def standardised(self, observations: np.ndarray) -> np.ndarray:
-        """The input of our policies' networks, from observations with their past."""
+        """Compute the input of the library's policy networks.
+
+        Args:
+            observations: [N, O]: observations with their history.
+
+        Returns:
+            [N, F]: their features, standardised on these logs.
+        """
         mean, std = self.feature_moments
         return (self.features(observations) - mean) / std
 
@@ -333,6 +383,7 @@ class Transitions:
 
 
 def spread(total: int, count: int) -> np.ndarray:
+    """Return at most `count` sorted indices below `total`, as a low-discrepancy sequence."""
     if total <= count:
         return np.arange(total)
     # Steps of the golden ratio cannot fall in phase with episodes or a gait.
@@ -340,7 +391,7 @@ def spread(total: int, count: int) -> np.ndarray:
 
 
 def one_hot(choices: ArrayLike, count: int) -> np.ndarray:
-    """Whole numbers [...] from 0 to `count` - 1, as float32 [..., count]. `argmax` undoes it."""
+    """Encode whole numbers [...] below `count` as one-hot float32 [..., count]."""
     values = np.asarray(choices)
     hot = values[..., None] == np.arange(count)
     if not (valid := hot.any(axis=-1)).all():
@@ -358,7 +409,7 @@ def _most_steps(observation_size: int, action_size: int) -> int:
 def check_size(
     steps: int, observation_size: int, action_size: int, remembered: bool = False
 ) -> None:
-    """Refuse from shapes alone, before any value is read."""
+    """Refuse data that is too large, from its shapes alone and before any value is read."""
     if steps == 0 or observation_size == 0 or action_size == 0:
         raise LeaseError("The dataset is empty. Pass one with at least one episode of steps.")
     if remembered and observation_size > MAX_OBSERVATION_SIZE:

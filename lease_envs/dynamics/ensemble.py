@@ -1,4 +1,4 @@
-"""The transition model: an ensemble of Gaussians over the measured channels' change."""
+"""The transition model: an ensemble of Gaussians over the change of the measured channels."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple, NotRequired, Self
@@ -14,7 +14,7 @@ from lease_envs.settings import DynamicsSettings
 
 MIN_LOG_VARIANCE = -10.0
 MAX_LOG_VARIANCE = 0.5
-"""Soft bounds, in units of the standardised change of state."""
+"""Soft bounds on the log-variance of the standardised change."""
 
 
 HELD_OUT_SHARE = 0.1
@@ -27,6 +27,8 @@ def bounded(log_variance: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Dynamics:
+    """M stacked networks, which predict the change of the P measured channels."""
+
     weights: list[Array]
     biases: list[Array]
     input_mean: Array
@@ -34,19 +36,20 @@ class Dynamics:
     change_mean: Array
     change_std: Array
     low: Array
-    """[P]. Predicted channels are held between `low` and `high`, well outside the data's range."""
+    """[P]. Predictions are clipped to between `low` and `high`, well outside the data's range."""
     high: Array
     noise_scale: Array | None = None
-    """[1]: the calibrated share of the predicted deviation that a step's noise has."""
+    """[1]: the calibrated factor on the predicted standard deviation."""
     skip: Array | None = None
-    """[M, inputs, P]: a linear path beside the network, which a plant's lags mostly need."""
+    """[M, inputs, P]: a linear skip connection, which captures most of a plant's lags."""
 
     @property
     def size(self) -> int:
         return len(self.weights[0])
 
     def subset(self, members: np.ndarray | int) -> Self:
-        """Some members. A single index drops the member axis, which only NumPy arrays allow."""
+        """Return some members. A single index drops the member axis, which only NumPy arrays
+        allow."""
         return replace(
             self,
             weights=[weight[members] for weight in self.weights],
@@ -55,13 +58,13 @@ class Dynamics:
         )
 
     def gaussian(self, inputs: Array) -> tuple[Array, Array]:
-        """Features [N, F] or [M, N, F] to the mean and log-variance [M, N, P] of the
-        standardised change."""
+        """Map features [N, F] or [M, N, F] to the standardised change's mean and log-variance [M,
+        N, P]."""
         mean, unbounded = self.outputs(inputs)
         return mean, bounded(unbounded)
 
     def outputs(self, inputs: Array) -> tuple[Array, Array]:
-        """As `gaussian`, with the log-variance not yet `bounded`."""
+        """Return what `gaussian` does, before the log-variance is bounded."""
         z = (inputs - self.input_mean) / self.input_std
         x = forward(z, self.weights, self.biases, silu)
         width = len(self.low)
@@ -69,32 +72,34 @@ class Dynamics:
         return mean, x[..., width:]
 
     def raw(self, change: Array) -> Array:
-        """A standardised change in the channels' own units."""
+        """Convert a standardised change to the channels' own units."""
         return self.change_mean + self.change_std * change
 
     def disagreement(self, mean: Array) -> Array:
-        """[N]: how far the members' means lie apart, which grows away from the data."""
+        """Return the spread [N] of the members' means: the epistemic uncertainty."""
         return (((mean - mean.mean(0)) ** 2).mean(0).mean(-1) + 1e-20) ** 0.5
 
     def uncertainty(self, mean: Array, log_variance: Array) -> Array:
-        """[N]: the standard deviation of the members' mixture, which counts both their
-        disagreement and their own noise, as a root mean square over standardised dimensions."""
+        """Return the standard deviation [N] of the members' mixture: epistemic plus aleatoric.
+
+        It is a root mean square over the standardised channels.
+        """
         variance = (mean - mean.mean(0)) ** 2 + namespace(mean).exp(log_variance)
         return variance.mean(0).mean(-1) ** 0.5
 
 
 def dynamics_loss(mean: Array, log_variance: Array, target: Array, weighted: bool = False) -> Array:
-    """Eq. 4 without its constant: averaged over rows and dimensions, summed over members.
+    """Compute Eq. 4 without its constant, averaged over rows and channels and summed over members.
 
-    The plain likelihood gives up on hard values by calling them noise. `weighted` multiplies each
-    by its predicted deviation (beta-NLL with beta 0.5; Seitzer et al., 2022).
+    The plain likelihood gives up on hard channels by calling them noise. `weighted` multiplies each
+    term by its predicted standard deviation (beta-NLL with beta 0.5; Seitzer et al., 2022).
     """
     losses = 0.5 * ((mean - target) ** 2 * (-log_variance).exp() + log_variance)
     return (losses * (0.5 * log_variance.detach()).exp() if weighted else losses).mean((1, 2)).sum()
 
 
 class DynamicsRecord(TypedDict):
-    """Errors are squared and summed over an observation's values, on held-out episodes."""
+    """The manifest's record of training. Errors are squared, summed over channels, and held out."""
 
     steps: int
     held_out_rows: int
@@ -111,7 +116,7 @@ class Fitted(NamedTuple):
     dynamics: Dynamics
     record: DynamicsRecord
     evaluation_ensemble: Dynamics | None = None
-    """Members from another seed and split, which were trained in the same pass for the judge."""
+    """The judge's ensemble, from another seed and split, if it was trained in the same pass."""
 
 
 def dynamics_key(data: Transitions, settings: DynamicsSettings) -> str:
@@ -120,13 +125,13 @@ def dynamics_key(data: Transitions, settings: DynamicsSettings) -> str:
 
 
 def held_out_episodes(data: Transitions, rng: np.random.Generator) -> np.ndarray:
-    """Those of `split_rows` that have no training row."""
+    """Return the episodes that `split_rows` holds out whole."""
     train, held_out = split_rows(data, rng)
     return np.setdiff1d(data.episode_of_row[held_out], data.episode_of_row[train])
 
 
 def split_rows(data: Transitions, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Training and held-out rows whose successors are known, from different episodes."""
+    """Split the rows that have a next observation into training and held-out rows, by episode."""
     known = np.add.reduceat(data.has_next, data.episode_starts, dtype=np.int64)
     usable = np.flatnonzero(known)
     if known.sum() < 2:

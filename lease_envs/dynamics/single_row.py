@@ -1,7 +1,7 @@
-"""The models rearranged for one row, where each NumPy call costs more than its arithmetic.
+"""The models rearranged for a single row, where each NumPy call costs more than its arithmetic.
 
-Every constant is multiplied into the weights beforehand. The results are those of
-`Dynamics.gaussian` and `Reward.of`, up to rounding.
+Every constant is folded into the weights beforehand. The results are those of `Dynamics.gaussian`
+and `Reward.of`, up to rounding. `benchmarks.speed` measures the gain.
 """
 
 from math import exp
@@ -13,7 +13,7 @@ from lease_envs.rewards.reward import BayesianModel, Reward
 
 
 class FoldedMember:
-    """Features [F] to the mean and the deviation [P] of the raw change.
+    """One ensemble member. It maps features [F] to the raw change's mean and deviation [P].
 
     With h = x / 2, silu(x) is h (1 + tanh h). The bounded variance is exp(MIN) + exp(MAX) x
     sigmoid(x - MAX), which is a tanh too.
@@ -52,8 +52,11 @@ class FoldedMember:
 
 
 class FoldedReward:
-    """Raw inputs [O + A] to the reward [1]. One product gives the sum of the Bayesian model's
-    linear terms, each distance from a knot, and each wave's phase."""
+    """Maps an observation and action [O + A] to the reward [1].
+
+    One matrix product gives the Bayesian model's linear term, each distance from a knot, and each
+    Fourier feature's phase.
+    """
 
     def __init__(self, reward: Reward) -> None:
         self.reward = reward
@@ -69,16 +72,16 @@ class FoldedReward:
         self.matrix = (np.column_stack(columns) / model.input_std[:, None]).astype(np.float32)
         shifts = model.mean_bias * reward.scale + reward.offset, -model.knots.ravel(), model.phases
         self.shift = np.concatenate(shifts, dtype=np.float32)
-        self.first_wave = 1 + size * knots
+        self.first_fourier = 1 + size * knots
         self.weights = np.r_[1, curved][None].astype(np.float32)
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         if (model := self.model) is None:
             return self.reward.of(inputs[None])
-        held = np.minimum(np.maximum(self.reward.seen(inputs), model.low), model.high)
+        held = np.minimum(np.maximum(self.reward.model_inputs(inputs), model.low), model.high)
         terms = (held - model.input_mean).dot(self.matrix) + self.shift
-        bends = terms[1 : self.first_wave]
-        waves = terms[self.first_wave :]
-        np.abs(bends, bends)
-        np.cos(waves, waves)
+        hinges = terms[1 : self.first_fourier]
+        fourier = terms[self.first_fourier :]
+        np.abs(hinges, hinges)
+        np.cos(fourier, fourier)
         return self.weights.dot(terms)

@@ -1,4 +1,4 @@
-"""What the model thinks that a step of each actuator does."""
+"""The transition model's step response to each actuator."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,19 +10,20 @@ from lease_envs.dynamics.world_model import WorldModel
 
 STARTS = 60
 STEP_SHARE = 0.1
-"""Of an action's range, rounded to one digit."""
+"""The size of the step, as a share of the action's range. It is rounded to one digit."""
 
 
 class Response(NamedTuple):
     action: int
     size: float | None
-    """None for a discrete action, which is taken in place of the first."""
+    """The size of the step. None for a discrete action, which is compared with the first one."""
     changes: np.ndarray
-    """[starts, steps + 1, measured channels]: with the step, less without it."""
+    """[starts, steps + 1, measured channels]: the readings with the step minus those without it."""
 
 
 def step_responses(world: WorldModel, data: Transitions, steps: int) -> list[Response]:
-    """From logged states, with every action held, and without noise."""
+    """Simulate the responses from logged states, without noise and with every action held
+    constant."""
     count = STARTS // world.dynamics.size * world.dynamics.size or world.dynamics.size
     rows = np.resize(data.spread_rows(count), count)
     quiet = replace(world, noise=0.0, fixed_elites=True)

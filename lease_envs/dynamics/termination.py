@@ -1,4 +1,4 @@
-"""When an imagined episode ends, and what the end is worth."""
+"""The termination rule of the world model, and what a termination costs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass, replace
@@ -12,11 +12,13 @@ from lease_envs.rewards.endings import Reason
 from lease_envs.tasks.table import never_ends
 
 WORST_REWARD = 1.5
-"""The size of the lowest usual reward, under the `negative` transform."""
+"""The magnitude of the lowest usual reward under the `negative` transform."""
 
 
 @dataclass(frozen=True, eq=False)
 class Classifier:
+    """A small binary classifier over the features of the readings."""
+
     weights: list[Array]
     biases: list[Array]
     observation_mean: Array
@@ -38,13 +40,15 @@ class TerminationRecord(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Ends:
+    """When an episode terminates, and why."""
+
     features: Features
-    """Of the readings alone."""
+    """The rule's inputs, which are derived from the readings without their history."""
     rule: Callable[[Array], Array] = never_ends
-    """From those features of the next readings, to whether the episode terminates."""
+    """Maps those features of the next readings to whether the episode terminates."""
     reason: Reason = "none"
     failure: Classifier | None = None
-    """Where there are `both` reasons: whether an end is a failure."""
+    """Classifies a termination as a failure, if the logs have both failures and successes."""
     longest: int = 0
     """The time limit."""
 
@@ -59,7 +63,7 @@ class Ends:
         return self.rule(self._seen(observations))
 
     def failed(self, observations: Array) -> Array:
-        """Whether these would end an episode in what is known to be a failure."""
+        """Return whether these observations would end an episode in a known failure."""
         if self.failure is not None:
             return self.terminated(observations) & self.failure(self._seen(observations))
         return (
@@ -68,6 +72,9 @@ class Ends:
 
     @property
     def failure_cost(self) -> float:
-        """Where some ends are goals, every step costs, so a failure must cost more than the
-        longest episode could. Where all ends are failures, the steps that it forgoes do that."""
+        """The penalty for a failure, where the logs also have successes.
+
+        Every step then has a negative reward, so a failure must cost more than the longest episode
+        could. If all terminations are failures, the forgone positive rewards are the penalty.
+        """
         return WORST_REWARD * self.longest if self.reason == "both" else 0.0

@@ -1,4 +1,4 @@
-"""Learning from the logs when episodes end, and which ends are failures."""
+"""Learning from the logs when episodes terminate, and which terminations are failures."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,14 +15,14 @@ from lease_envs.dynamics.termination import Classifier, Ends, TerminationRecord
 from lease_envs.dynamics.world_model import WorldModel
 
 NEAR_END = 5
-"""Steps this close to an end are drawn as often as the ends: they show where the border lies."""
+"""Steps this close to a termination are oversampled, because they show where the boundary lies."""
 POSITIVES = 64
 
 
 def fit_ends(
     data: Transitions, world: WorldModel, steps: int, rng: np.random.Generator
 ) -> tuple[Ends, TerminationRecord]:
-    """`world.ends` with learned rules. The record scores them on their training data."""
+    """Return `world.ends` with learned rules, and their scores on the training data."""
     ends = np.flatnonzero(data.terminations)
     others = np.flatnonzero(~data.terminations & data.has_next)
     if not len(ends) or not len(others):
@@ -62,7 +62,7 @@ def fit_ends(
 
 
 def _reached(data: Transitions, world: WorldModel, rows: np.ndarray) -> np.ndarray:
-    """The observations after these steps. Where the logs omit one, it is predicted."""
+    """Return the observations after these steps. Where the logs omit one, it is predicted."""
     observations = data.observations[rows]
     actions = data.actions[rows]
     change = world.dynamics.raw(world.gaussian(observations, actions)[0].mean(0))
@@ -76,7 +76,8 @@ def _fit_classifier(
     steps: int,
     rng: np.random.Generator,
 ) -> Classifier:
-    """`draw` gives a batch whose first `POSITIVES` rows are the positive ones."""
+    """Train on the batches that `draw` returns, whose first `POSITIVES` rows are the positive
+    ones."""
     model = to_tensors(Classifier(*new_layers(1, [len(scalers[0]), 64, 64, 1], rng), *scalers))
 
     def loss() -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""What the transition ensemble is trained on, and held to: one logged step, or a run of its own."""
+"""Fitting the transition ensemble, on single steps or unrolled: line 2 of Algorithm 1."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,34 +29,35 @@ HUBER = 0.3
 NOISE_WEIGHT = 0.02
 
 HELD_OUT_ROWS = 4096
-CHECKED_ROWS = 1024
-"""Of those, for the many checks of tuned training."""
+VALIDATION_ROWS = 1024
+"""Tuned training validates often, so it uses only this many of the held-out rows."""
 PLAIN_PATIENCE = 5
 TUNED_PATIENCE = 3
-"""Training stops when no member's held-out error has fallen by `GAIN` in this many checks."""
+"""Training stops when no member's held-out error has fallen by `GAIN` in this many validations."""
 GAIN = 0.01
-CHECKS = 12
+VALIDATIONS = 12
 MAX_INTERVAL = 1000
 AVERAGED_SHARE = 0.03
-"""Tuned training checks a running mean of the weights, over this share of the steps so far. It
-shows at once most of what the falling rate would gain only at the end."""
+"""Tuned training validates a moving average of the weights, over this share of the steps so far.
+That gives at once most of what the decaying learning rate would give only at the end."""
 EARLY_STEPS = 30
 EARLY_SHARE = 0.25
 EARLY_BOOST = 10
 UNROLLED_SHARE = 4
-"""A batch has this many times fewer starts where each gives several steps."""
+"""An unrolled batch has this many times fewer starts, since each gives several steps."""
 UNROLLED_RATE = 0.25
-"""Errors that compound need this share of the learning rate."""
+"""An unrolled model's errors compound, so it takes this share of the learning rate."""
 SOAP_RATE = 1.7
-"""SOAP bears this multiple of it. An unrolled model, being small, gains nothing from SOAP."""
+"""SOAP takes this multiple of the learning rate. Unrolled models are small, and use Adam."""
 SHORT_SHARE = 0.6
 SHORT_UNROLL = 2
-"""For this share of its steps a model is unrolled only this far, which is much cheaper."""
+"""For the first `SHORT_SHARE` of training a model is unrolled only this far, which is much
+cheaper."""
 
 
 @dataclass(frozen=True)
 class LoggedSteps:
-    """The logs as the model meets them."""
+    """The transition model's inputs and targets, for rows of the logs."""
 
     data: Transitions
     stepper: Stepper
@@ -94,22 +95,23 @@ class Objective:
         )
 
     def loss(self, model: Dynamics, rows: np.ndarray, ahead: int) -> torch.Tensor:
-        """A model that is unrolled at all takes `ahead` of its own steps."""
+        """Return the training loss. An unrolled model predicts `ahead` steps from its own
+        outputs."""
         if self._unroll == 1:
             rounded = with_hidden_type(model, self._dtype)
             mean, log_variance = rounded.gaussian(self._tensor(self._steps.inputs(rows)))
             return dynamics_loss(mean, log_variance, self._targets(rows), self._weighted)
-        misses, (mean, log_variance) = self._unrolled(model, rows, ahead)
-        # The noise is that of one step, and has no say in the mean.
+        residuals, (mean, log_variance) = self._unrolled(model, rows, ahead)
+        # The variance is fitted to one-step errors, and passes no gradient to the mean.
         noise_loss = dynamics_loss(mean.detach(), bounded(log_variance), self._targets(rows))
         huber = torch.nn.functional.smooth_l1_loss(
-            misses, torch.zeros_like(misses), reduction="none", beta=HUBER
+            residuals, torch.zeros_like(residuals), reduction="none", beta=HUBER
         )
         return huber.mean((0, 2, 3)).sum() + NOISE_WEIGHT * noise_loss
 
     @torch.no_grad()
     def errors(self, model: Dynamics, rows: np.ndarray) -> torch.Tensor:
-        """[M, B]"""
+        """Return each member's mean squared error on each of its rows [M, B]."""
         if self._unroll == 1:
             mean, _ = model.outputs(self._tensor(self._steps.inputs(rows)))
             return (mean - self._targets(rows)).square().mean(2)
@@ -118,8 +120,11 @@ class Objective:
     def _unrolled(
         self, model: Dynamics, rows: np.ndarray, ahead: int
     ) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor]]:
-        """The misses [T, M, B, P] as each member follows the logged actions from its own
-        predictions, and its first outputs. Past an episode's end a miss is 0."""
+        """Roll each member out under the logged actions, from its own predictions.
+
+        The result is the residuals [T, M, B, P], which are 0 past an episode's end, and the outputs
+        of the first step.
+        """
         data = self._steps.data
         stepper = self._stepper
         lags = np.arange(ahead)[:, None]
@@ -137,19 +142,19 @@ class Objective:
             observations = stepper.advance(observations, actions, change, now)
             reached.append(observations)
         logged = self._tensor(data.next_observations[taken.ravel()])
-        misses = stepper.memory.changes(logged, torch.cat(reached)) / model.change_std
+        residuals = stepper.memory.changes(logged, torch.cat(reached)) / model.change_std
         weights = ((wanted == taken) & data.has_next[taken]) / np.sqrt(lags + 1, dtype=np.float32)
-        misses = misses * self._tensor(weights).view(-1, 1)
-        return misses.view(ahead, *rows.shape, -1), outputs[0]
+        residuals = residuals * self._tensor(weights).view(-1, 1)
+        return residuals.view(ahead, *rows.shape, -1), outputs[0]
 
 
 def row_sampler(
     data: Transitions, rows: np.ndarray, shape: tuple[int, int], rng: np.random.Generator
 ) -> Callable[[], np.ndarray]:
-    """Draws batches from the sorted `rows`, with a quarter of each from episodes' first steps.
+    """Make a sampler of batches from the sorted `rows`, with a quarter from episodes' first steps.
 
-    Getting going is a small part of the logs, but a policy that the model misleads there earns
-    nothing at all. Where there are few episodes, a step is drawn about ten times as often at most.
+    Starting up is a small part of the logs, but a policy that the model misleads there earns
+    nothing at all. Where there are few episodes, no step is oversampled more than about tenfold.
     """
     early = np.unique(data.episode_starts[:, None] + np.arange(EARLY_STEPS))
     early = early[rows[np.searchsorted(rows, early).clip(max=len(rows) - 1)] == early]
@@ -162,7 +167,7 @@ def row_sampler(
 
 @dataclass(frozen=True)
 class _Ensemble:
-    """Members that share a seed, and so their split of the logs."""
+    """Members that share a seed, and therefore their split of the logs."""
 
     members: int
     rng: np.random.Generator
@@ -181,7 +186,7 @@ class _Ensemble:
             return row_sampler(data, self.train, shape, self.rng)
         return lambda: self.rng.choice(self.train, shape)
 
-    def checked_rows(self, size: int) -> np.ndarray:
+    def validation_rows(self, size: int) -> np.ndarray:
         return np.tile(np.resize(self.held_out, size), (self.members, 1))
 
 
@@ -230,21 +235,21 @@ def _parameters(model: Dynamics) -> list[torch.Tensor]:
     return [*parameters_of(model), *([] if model.skip is None else [model.skip])]
 
 
-class _Keeper:
-    """Keeps each member as it was at its least held-out error, and says when none improves."""
+class _BestMembers:
+    """Keeps each member's weights at its lowest held-out error, for early stopping."""
 
     def __init__(
         self, start: Dynamics, errors: Callable[[Dynamics], torch.Tensor], device: torch.device
     ) -> None:
         self.best = to_tensors(start, device)
         self.least = torch.full((start.size,), torch.inf, device=device)
-        self.idle_checks = 0
+        self.stale_validations = 0
         self._errors = errors
 
-    def check(self, model: Dynamics) -> None:
+    def validate(self, model: Dynamics) -> None:
         errors = self._errors(model)
         gained = (errors < (1 - GAIN) * self.least).any()
-        self.idle_checks = 0 if gained else self.idle_checks + 1
+        self.stale_validations = 0 if gained else self.stale_validations + 1
         better = errors < self.least
         kept = [self.least, *_parameters(self.best)]
         for old, new in zip(kept, [errors, *_parameters(model)], strict=True):
@@ -256,8 +261,8 @@ def _train(
     settings: DynamicsSettings,
     ensembles: Sequence[_Ensemble],
     device: torch.device,
-) -> tuple[_Keeper, int]:
-    """All members in one batched pass. Also returns how many steps were made."""
+) -> tuple[_BestMembers, int]:
+    """Train all members in one batched pass. The number of steps made is returned too."""
     assert settings.dynamics_steps and settings.dynamics_unroll and settings.dynamics_batch_size
     total = settings.dynamics_steps
     unroll = settings.dynamics_unroll
@@ -265,7 +270,7 @@ def _train(
     start = _untrained(steps, settings, ensembles)
     objective = Objective(steps, start, settings, device)
     model = to_tensors(start, device)
-    checked = to_tensors(start, device) if tuned else model
+    averaged = to_tensors(start, device) if tuned else model
 
     size = max(settings.dynamics_batch_size // (UNROLLED_SHARE if unroll > 1 else 1), 1)
     samplers = [ensemble.sampler(steps.data, size, tuned) for ensemble in ensembles]
@@ -275,8 +280,8 @@ def _train(
         ahead = min(unroll, SHORT_UNROLL) if next(made) < SHORT_SHARE * total else unroll
         return objective.loss(model, np.vstack([draw() for draw in samplers]), ahead)
 
-    width = min(len(ensembles[0].held_out), CHECKED_ROWS if tuned else HELD_OUT_ROWS)
-    held_out = np.vstack([ensemble.checked_rows(width) for ensemble in ensembles])
+    width = min(len(ensembles[0].held_out), VALIDATION_ROWS if tuned else HELD_OUT_ROWS)
+    held_out = np.vstack([ensemble.validation_rows(width) for ensemble in ensembles])
 
     def errors(candidate: Dynamics) -> torch.Tensor:
         found = objective.errors(candidate, held_out)
@@ -284,23 +289,23 @@ def _train(
         # lowers its error. An early, poor checkpoint would then pass for the best.
         return found.sort().values[:, width // 2] if tuned else found.mean(1)
 
-    keeper = _Keeper(start, errors, device)
+    best_members = _BestMembers(start, errors, device)
     epoch = len(ensembles[0].train) // settings.dynamics_batch_size
     interval = int(
-        np.clip(total // CHECKS, 50, MAX_INTERVAL) if tuned else np.clip(epoch, 100, 5000)
+        np.clip(total // VALIDATIONS, 50, MAX_INTERVAL) if tuned else np.clip(epoch, 100, 5000)
     )
 
     @torch.no_grad()
     def done(step: int) -> bool:
         if tuned:
             share = 1 / (1 + AVERAGED_SHARE * step)
-            for mean, value in zip(_parameters(checked), _parameters(model), strict=True):
+            for mean, value in zip(_parameters(averaged), _parameters(model), strict=True):
                 mean.lerp_(value, share)
         if step % interval == 0 or step == total:
-            keeper.check(checked)
-        return keeper.idle_checks >= (TUNED_PATIENCE if tuned else PLAIN_PATIENCE)
+            best_members.validate(averaged)
+        return best_members.stale_validations >= (TUNED_PATIENCE if tuned else PLAIN_PATIENCE)
 
-    return keeper, minimise(
+    return best_members, minimise(
         loss,
         _parameters(model),
         steps=total,
@@ -321,23 +326,28 @@ def fit_dynamics(
     device: torch.device = CPU,
     evaluation_ensemble: tuple[int, int] | None = None,
 ) -> Fitted:
-    """The elites, and a record of their errors on held-out episodes. `data` has its past, and
-    `evaluation_ensemble` is the size and the seed of a second ensemble."""
+    """Train the ensemble, and return its elites with their errors on held-out episodes.
+
+    `data` must have its history. `evaluation_ensemble` is the size and the seed of a second
+    ensemble to train in the same pass.
+    """
     members = settings.dynamics_members or settings.dynamics_elites
     own = _Ensemble.of(data, members, seed)
     ensembles = [own, _Ensemble.of(data, *evaluation_ensemble)] if evaluation_ensemble else [own]
     steps = LoggedSteps(data, Stepper.of(data))
-    keeper, made = _train(steps, settings, ensembles, device)
-    least = keeper.least.cpu().numpy()
+    best_members, made = _train(steps, settings, ensembles, device)
+    least = best_members.least.cpu().numpy()
     elites = least[:members].argsort()[: settings.dynamics_elites]
     evaluation_members = np.arange(members, len(least))
     if not np.isfinite(least[[*elites, *evaluation_members]]).all():
         raise LeaseError("The transition model diverged. Lower --dynamics-learning-rate.")
-    trained = to_numpy(keeper.best)
+    trained = to_numpy(best_members.best)
     dynamics = trained.subset(elites)
     changes = steps.changes(own.held_out)
-    misses = dynamics.raw(dynamics.gaussian(steps.inputs(own.held_out))[0]) - changes
-    error, no_change = (float(np.square(x, dtype=float).sum(-1).mean()) for x in (misses, changes))
+    residuals = dynamics.raw(dynamics.gaussian(steps.inputs(own.held_out))[0]) - changes
+    error, no_change = (
+        float(np.square(x, dtype=float).sum(-1).mean()) for x in (residuals, changes)
+    )
     if error >= no_change:
         warn(
             f"The transition model is no better than guessing that nothing changes: its error is "

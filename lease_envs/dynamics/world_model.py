@@ -1,4 +1,4 @@
-"""The learned world, for a batch of arrays or of tensors. Everything that imagines calls `step`."""
+"""The learned world model, for a batch of arrays or of tensors. Every rollout calls its `step`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -24,18 +24,20 @@ Gaussians = tuple[Array, Array]
 
 
 class Transition(NamedTuple):
-    """Where one step of N episodes led."""
+    """The result of one step of N episodes, without the reward."""
 
     observations: Array
     actions: Array
-    """As they were applied, within their limits."""
+    """The actions as they were applied, within their limits."""
     rows: Array | None
     """The rows of the logs that go with `observations`."""
     every: Gaussians | None
-    """[M, N, P] each, if every elite was asked for."""
+    """Every elite's mean and log-variance [M, N, P], if they were asked for."""
 
 
 class Step(NamedTuple):
+    """The next observations [N, O], the rewards [N] and the terminations [N] of one step."""
+
     observations: Array
     rewards: Array
     terminations: Array
@@ -43,7 +45,7 @@ class Step(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    """T steps of N episodes. An episode's rows go on past its termination, and mean nothing."""
+    """T steps of N episodes. The values after an episode's termination are meaningless."""
 
     observations: np.ndarray
     """[N, T + 1, O]"""
@@ -52,12 +54,30 @@ class Rollout(NamedTuple):
     terminations: np.ndarray
     """[N, T]"""
     in_bounds: np.ndarray
-    """[N, T]: false where the action was not finite or the prediction had to be held in range."""
+    """[N, T]: false where the action was not finite or the prediction had to be clipped."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorldModel:
-    """Dynamics, reward and ends, in the data's own units."""
+    """A build's transition model, reward and termination rule, in the data's own units.
+
+    Attributes:
+        stepper: Advances the history and replays the exogenous channels.
+        dynamics: The ensemble of M elites.
+        reward: The learned reward.
+        ends: The termination rule.
+        action_low: [A]: the actions' lower limits.
+        action_high: [A]: the actions' upper limits.
+        noise: Multiplies each step's calibrated noise: a number, or one for each row [N, 1].
+        fixed_elites: Give each elite an equal block of the rows at every step, not random rows.
+
+    Examples:
+        >>> world = lease_envs.load_build("tank").world
+        >>> starts = np.float32([[50, 60], [40, 60]])
+        >>> valves = np.float32([[60], [60]])
+        >>> world.rollout(starts, lambda _: valves, 5, np.random.default_rng(0)).actions.shape
+        (2, 5, 1)
+    """
 
     stepper: Stepper
     dynamics: Dynamics
@@ -66,12 +86,17 @@ class WorldModel:
     action_low: Array
     action_high: Array
     noise: Array | float = 1.0
-    """Multiplies each step's calibrated noise: a number, or one for each row [N, 1]."""
     fixed_elites: bool = False
-    """Give each elite an equal run of the rows at every step, in place of random ones."""
 
     def convert(self, convert: Callable[[Array], Array]) -> Self:
-        """The same world on other arrays, such as tensors on a GPU."""
+        """Move the model to another kind of array, such as tensors on a GPU.
+
+        Args:
+            convert: Converts one array.
+
+        Returns:
+            The same model. On tensors it is differentiable.
+        """
         return replace(
             self,
             stepper=self.stepper.convert(convert),
@@ -83,7 +108,20 @@ class WorldModel:
         )
 
     def step(self, observations: Array, actions: Array, rng: Any, **options: Any) -> Step:
-        """`transition`, which see for the arguments, with its rewards and terminations."""
+        """Take one step of N episodes, with its rewards and terminations.
+
+        Args:
+            observations: [N, O], float32.
+            actions: [N, A], float32. They are clipped to their limits.
+            rng: NumPy's generator for arrays, and torch's for tensors.
+            **options: The keyword arguments of `transition`.
+
+        Returns:
+            The next `observations` [N, O], the `rewards` [N] and the `terminations` [N].
+
+        Raises:
+            LeaseError: If a NumPy action is not finite.
+        """
         if (
             isinstance(actions, np.ndarray)
             and np.count_nonzero(np.isfinite(actions)) < actions.size
@@ -91,7 +129,7 @@ class WorldModel:
             raise LeaseError(NOT_FINITE)
 
         moved = self.transition(observations, actions, rng, **options)
-        steps = namespace(actions).concatenate([self._whole(observations), moved.actions], 1)
+        steps = namespace(actions).concatenate([self._with_history(observations), moved.actions], 1)
         rewards = self._folded[1](steps[0]) if _is_single_row(steps) else self.reward.of(steps)
         if self.ends.failure_cost:
             rewards = rewards - self.ends.failure_cost * self.ends.failed(moved.observations)
@@ -107,18 +145,21 @@ class WorldModel:
         every_elite: bool = False,
         mixtures: Array | None = None,
     ) -> Transition:
-        """From float32 observations [N, O] and actions [N, A], each row by a random elite.
-
-        On tensors, gradients pass.
+        """Sample the next observations, each row from a random elite.
 
         Args:
+            observations: [N, O], float32. Readings without a history count as an episode's first.
+            actions: [N, A], float32. They are clipped to their limits.
             rng: NumPy's generator for arrays, and torch's for tensors.
-            rows: [N], the rows of the logs whose exogenous channels are to be replayed. Without
+            rows: [N]: the rows of the logs whose exogenous channels are to be replayed. Without
                 them, those channels keep their values.
             every_elite: Run every elite on every row, which is slower, and return all Gaussians.
-            mixtures: [N, M], to weigh the elites' predictions in place of the random choice.
+            mixtures: [N, M]: weights for the elites' predictions, in place of the random choice.
+
+        Returns:
+            The next `observations`, the `actions` as applied, and the next `rows`.
         """
-        observations = self._whole(observations)
+        observations = self._with_history(observations)
         actions = clip(actions, self.action_low, self.action_high)
         actions = within_max_change(self.stepper.memory, observations, actions)
         inputs = self.stepper.features(namespace(actions).concatenate([observations, actions], 1))
@@ -135,7 +176,7 @@ class WorldModel:
         return Transition(successors, actions, self.stepper.following(rows), every)
 
     def gaussian(self, observations: Array, actions: Array) -> Gaussians:
-        """Of every elite."""
+        """Return every elite's mean and log-variance [M, N, P] of the standardised change."""
         steps = namespace(actions).concatenate([observations, actions], -1)
         return self.dynamics.gaussian(self.stepper.features(steps))
 
@@ -147,8 +188,22 @@ class WorldModel:
         rng: np.random.Generator,
         rows: np.ndarray | None = None,
     ) -> Rollout:
-        """Follow `policy`, from observations [N, O] to actions [N, A], from each of `starts`."""
-        states = [self._whole(np.asarray(starts, np.float32))]
+        """Roll a policy out from each of N starts.
+
+        Args:
+            starts: [N, O]: the first observations.
+            policy: Maps observations [N, O] to actions [N, A].
+            steps: The number of steps, T.
+            rng: Draws the elites and the noise.
+            rows: [N]: the rows of the logs to replay exogenous channels from, or None to hold them.
+
+        Returns:
+            The `observations` [N, T + 1, O], `actions` [N, T, A] and `terminations` [N, T].
+
+        Raises:
+            LeaseError: If the policy returns another shape.
+        """
+        states = [self._with_history(np.asarray(starts, np.float32))]
         expected = (len(starts), len(self.action_low))
         applied = []
         finite = []
@@ -175,7 +230,8 @@ class WorldModel:
         )
 
     def as_vectors(self, actions: Any) -> np.ndarray:
-        """A batch of actions as float32. Whole numbers [N] are discrete actions, made one-hot."""
+        """Convert a batch of actions to float32. Whole numbers [N] are discrete, and become
+        one-hot."""
         actions = np.asarray(actions)
         if actions.ndim == 1 and actions.dtype.kind in "iu" and len(self.action_low) > 1:
             return one_hot(actions, len(self.action_low))
@@ -184,7 +240,7 @@ class WorldModel:
     def logged_rewards(
         self, data: Transitions, rows: np.ndarray | slice = slice(None)
     ) -> np.ndarray:
-        """What `step` pays for logged steps."""
+        """Return the rewards that `step` would give to logged steps."""
         rewards = self.reward(data.observations[rows], data.actions[rows])
         if self.ends.failure_cost and data.outcomes is not None:
             rewards[data.outcomes[rows] == FAILED] -= self.ends.failure_cost
@@ -193,11 +249,12 @@ class WorldModel:
     def errors_by_horizon(
         self, data: Transitions, rows: np.ndarray, horizon: int = 100
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Replay the logged actions from some of `rows`, and compare with the log.
+        """Replay the logged actions from some of `rows`, and compare the result with the logs.
 
-        Returns two errors for each step ahead, up to `horizon` or as far as half the rollouts
-        reach: the model's, and that of guessing that nothing changes. Each is the median over
-        rollouts of the root mean square over measured channels, in their standard deviations.
+        There are two errors for each step ahead: the model's, and that of guessing that nothing
+        changes. They go up to `horizon`, or as far as half the rollouts reach. Each is the median
+        over rollouts of the root mean square error over measured channels, in their standard
+        deviations.
         """
         rng = np.random.default_rng(0)
         rows = rng.choice(rows, min(len(rows), 500), replace=False)
@@ -214,13 +271,13 @@ class WorldModel:
         logged = data.next_observations[steps.ravel()]
 
         def error(guesses: np.ndarray) -> np.ndarray:
-            misses = self.stepper.memory.changes(logged, guesses.reshape(logged.shape)) / scale
-            return np.median(np.sqrt(np.mean(misses**2, axis=1)).reshape(steps.shape), axis=0)
+            residuals = self.stepper.memory.changes(logged, guesses.reshape(logged.shape)) / scale
+            return np.median(np.sqrt(np.mean(residuals**2, axis=1)).reshape(steps.shape), axis=0)
 
         return error(states[:, 1:]), error(starts.repeat(horizon, axis=0))
 
-    def _whole(self, observations: Array) -> Array:
-        """Readings without a past are taken as an episode's first."""
+    def _with_history(self, observations: Array) -> Array:
+        """Treat readings without a history as an episode's first."""
         memory = self.stepper.memory
         return observations if observations.shape[1] == memory.width else memory.begin(observations)
 
@@ -243,7 +300,7 @@ class WorldModel:
     def _chosen(
         self, inputs: Array, every: Gaussians | None, mixtures: Array | None, rng: Any
     ) -> Gaussians:
-        """[N, P] each: the prediction that each row follows."""
+        """Return the mean and the log-variance [N, P] that each row is sampled from."""
         xp = namespace(inputs)
         size = self.dynamics.size
         count = len(inputs)
@@ -273,5 +330,5 @@ class WorldModel:
 
 
 def _is_single_row(rows: Array) -> bool:
-    """For one row of NumPy's, each call costs more than its arithmetic: see `single_row`."""
+    """Return whether the folded models of `single_row` apply."""
     return isinstance(rows, np.ndarray) and len(rows) == 1

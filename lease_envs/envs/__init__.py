@@ -1,1 +1,1 @@
-"""A build as a Gymnasium env."""
+"""A build as a Gymnasium env, and scoring in a real simulator."""

@@ -18,7 +18,7 @@ from lease_envs.rewards.reward import Reward
 
 
 def keyed_space(env: gymnasium.Env) -> Dict | None:
-    """The Dict space that `env`'s observations were flattened from, if they were."""
+    """Return the Dict space that `env`'s observations were flattened from, if they were."""
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, FlattenObservation) and isinstance(env.env.observation_space, Dict):
             return env.env.observation_space
@@ -27,7 +27,7 @@ def keyed_space(env: gymnasium.Env) -> Dict | None:
 
 
 def column_order(space: Dict) -> np.ndarray:
-    """Where Gymnasium's flattening, which keeps the space's order, puts our sorted columns."""
+    """Return where Gymnasium's flattening, which keeps a Dict's order, puts our sorted columns."""
 
     def numbered(space: Any, start: int) -> Any:
         if not isinstance(space, Dict):
@@ -41,7 +41,8 @@ def column_order(space: Dict) -> np.ndarray:
 
 
 def logged_order(env: gymnasium.Env, keyed: bool) -> np.ndarray | slice:
-    """The index that puts `env`'s flattened observations in the order of logs that had keys."""
+    """Return the index that puts `env`'s flattened observations in the order of logs that had
+    keys."""
     if (space := keyed_space(env)) is None or flatdim(space) != flatdim(env.observation_space):
         return slice(None)
     order = column_order(space)
@@ -57,10 +58,17 @@ def logged_order(env: gymnasium.Env, keyed: bool) -> np.ndarray | slice:
 
 
 class LearnedReward(gymnasium.Wrapper, RecordConstructorArgs):
-    """Replaces `env`'s reward with that of the build `name`.
+    """A wrapper that replaces a real env's reward with a build's learned one.
 
     As in the dataset, a step's reward is a function of its action and the observation before it.
     The env's own reward moves to `info["original_reward"]`.
+
+    Args:
+        env: The env that the build's logs came from.
+        name: The build's name.
+
+    Raises:
+        LeaseError: If the env has other observations or actions than the logs.
     """
 
     def __init__(self, env: gymnasium.Env, name: str) -> None:
@@ -87,14 +95,18 @@ class LearnedReward(gymnasium.Wrapper, RecordConstructorArgs):
                 f"The env's observations have the keys {', '.join(space)}, but {name} was built on "
                 f"{', '.join(keys)}. Wrap the env that the data was logged in."
             )
-        self.paid_order = logged_order(env, bool(keys))
-        self.paid_spaces = env.observation_space, env.action_space
+        self.reading_order = logged_order(env, bool(keys))
+        self.reward_spaces = env.observation_space, env.action_space
 
     def _readings(self, observation: Any) -> np.ndarray:
-        return flatten(observation)[None, self.paid_order].copy()
+        return flatten(observation)[None, self.reading_order].copy()
 
     def set_reward(self, reward: Reward) -> None:
-        """Pay `reward`, such as a `Refiner`'s, from now on."""
+        """Use another reward from now on.
+
+        Args:
+            reward: The new reward, such as a `Refiner`'s.
+        """
         self._reward = reward
 
     def reset(

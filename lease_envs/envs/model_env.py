@@ -1,4 +1,4 @@
-"""One learned environment."""
+"""A build as a single Gymnasium env."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -17,22 +17,32 @@ if TYPE_CHECKING:
 
 
 class ModelEnv(gymnasium.Env):
-    """The build `name` as an environment: learned dynamics and learned reward, in raw units.
+    """A build as a Gymnasium env, with learned dynamics and a learned reward, in the data's units.
 
-    An episode starts where a logged one did. Each step samples from a random elite, and the
-    episode ends by the task's rule (or the learned one), or at the time limit.
+    An episode starts where a logged one did. Each step samples from a random elite. The episode
+    ends by the task's termination rule or the learned one, or at the time limit.
 
     Args:
-        name: A build, or a task, which is built on first use.
+        name: A build or its name. A task is built on first use.
         report_uncertainty: Put `dynamics_uncertainty` and `reward_uncertainty` in `info`.
         uncertainty_penalty: Subtract this multiple of the two uncertainties' sum from the reward.
-        guided: Make an env to train in: short episodes from logged states, in which an action
-            corrects the build's `guide` and leaving the data costs reward.
+        guided: Make the env for residual RL: short episodes from logged states, in which an action
+            corrects the build's `guide` and leaving the data is penalised.
         render_mode: `rgb_array` draws the locomotion robots. Other builds have no picture.
         fingerprint: Refuse a build with any other fingerprint. Exported datasets pass theirs.
-        keywords: The parts of `guided`, one by one: `start`, `horizon`, `reach`,
-            `disagreement_penalty`, `max_disagreement`, `noise`, `noise_floor`, `model_spread` and
-            `margin`. See docs/envs.md.
+        **keywords: The parts of `guided`, one by one: `start`, `horizon`, `reach`,
+            `correction_penalty`, `disagreement_penalty`, `max_disagreement`, `noise`,
+            `noise_floor`, `model_spread` and `margin`. docs/envs.md describes them.
+
+    Raises:
+        LeaseError: If there is no such build, or a keyword is invalid.
+
+    Examples:
+        >>> env = gymnasium.make("LEASE-tank-v0")
+        >>> observation, info = env.reset(seed=0)
+        >>> observation, reward, terminated, truncated, info = env.step([60.0])
+        >>> terminated, truncated
+        (False, False)
     """
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
@@ -53,7 +63,7 @@ class ModelEnv(gymnasium.Env):
         self.uncertainty_penalty = checked_penalty(uncertainty_penalty)
         self._rules = Rules.of(build, guided, keywords)
         self.guide = self._rules.guide
-        self.paid_spaces = self._rules.spaces
+        self.reward_spaces = self._rules.spaces
         self.observation_space, self.action_space = self._rules.spaces
         self._limit = build.max_episode_steps
         self._horizon = self._rules.keywords.horizon or np.inf
@@ -72,13 +82,28 @@ class ModelEnv(gymnasium.Env):
                 self._renderer = pictures.Renderer(build.task)
 
     def set_reward(self, reward: Reward) -> None:
-        """Pay `reward`, such as a `Refiner`'s, from now on."""
-        self._rules = self._rules.paying(reward)
+        """Use another reward from now on.
+
+        Args:
+            reward: The new reward, such as a `Refiner`'s.
+        """
+        self._rules = self._rules.with_reward(reward)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        """`options={"observation": ...}` says where to start. Its set points are then held."""
+        """Begin an episode.
+
+        Args:
+            seed: Seeds the start and the model's noise.
+            options: `{"observation": ...}` says where to start. Its set points are then held.
+
+        Returns:
+            The first observation [O], and an empty info.
+
+        Raises:
+            LeaseError: If a given observation lies outside the observation space.
+        """
         super().reset(seed=seed)
         rules = self._rules
         if (given := (options or {}).get("observation")) is not None:
@@ -105,6 +130,19 @@ class ModelEnv(gymnasium.Env):
         return self._renderer.picture(self._state.observations[0], self._distance)
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        """Take one step in the model.
+
+        Args:
+            action: [A], or the index of a discrete action. In the guided env, a correction in [-1,
+                1].
+
+        Returns:
+            The observation [O], the reward, whether it terminated, whether it was truncated, and
+            info.
+
+        Raises:
+            LeaseError: If the action has another shape or is not finite, or `reset` was not called.
+        """
         if self._state is None:
             raise LeaseError("The episode has not begun. Call reset() before step().")
         outcome = self._rules.step(

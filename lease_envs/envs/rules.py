@@ -21,7 +21,7 @@ from lease_envs.rewards.reward import Reward, scale_and_offset
 
 @dataclass(frozen=True)
 class Keywords:
-    """docs/envs.md describes each. The defaults are the plain env's."""
+    """The env's options, which docs/envs.md describes. The defaults are the plain env's."""
 
     start: Literal["first", "anywhere"] = "first"
     horizon: Count | None = None
@@ -50,7 +50,7 @@ GUIDED = Keywords(
 
 
 class State(NamedTuple):
-    """Of N episodes."""
+    """The state of N episodes."""
 
     observations: Array
     rows: Array
@@ -74,7 +74,7 @@ def checked_penalty(penalty: float) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """On NumPy arrays, or after `convert` on tensors."""
+    """The env's step with its penalties, on NumPy arrays or, after `convert`, on tensors."""
 
     keywords: Keywords
     world: WorldModel
@@ -84,15 +84,15 @@ class Rules:
     """For discrete actions: the identity matrix."""
     guide: Policy | None
     usual_disagreement: float
-    """0 where disagreement does not count."""
+    """The logs' 99th percentile of ensemble disagreement, or 0 if disagreement is not penalised."""
     spaces: tuple[Box, Any]
-    """Of observations and of the agent's actions."""
+    """The spaces of the observations and of the agent's actions."""
     ending_costs: bool
-    """False where every step costs, or nobody knows, so that an end could be a prize."""
+    """Whether terminating is bad for the agent. It is not if rewards are negative or centred."""
     margins: Array | None
-    """[O]: the deviation of the nudge under which a state must not fail."""
+    """[O]: the standard deviation of a random perturbation under which a state must not fail."""
     raw_inputs: np.ndarray | None
-    """Logged steps on which to make a raw reward positive, where leaving the data must cost."""
+    """Logged steps on which a raw reward is made positive, so that leaving the data is a loss."""
 
     @classmethod
     def of(
@@ -138,12 +138,12 @@ class Rules:
             and transform in ("positive", "raw"),
             margins=margins,
             raw_inputs=raw_inputs,
-        ).paying(build.reward)
+        ).with_reward(build.reward)
 
-    def paying(self, reward: Reward, convert: Any = None) -> Self:
+    def with_reward(self, reward: Reward, convert: Any = None) -> Self:
         if self.raw_inputs is not None and reward.scale:  # A constant reward stays constant.
             scale, offset = scale_and_offset(
-                reward.model.mean(reward.seen(self.raw_inputs)), "positive"
+                reward.model.mean(reward.model_inputs(self.raw_inputs)), "positive"
             )
             reward = replace(reward, scale=scale, offset=offset)
         if convert is not None:
@@ -162,7 +162,7 @@ class Rules:
         )
 
     def checked_starts(self, observations: Any, count: int) -> np.ndarray:
-        """A caller's first observation, or one for each of `count` envs, as [count, O]."""
+        """Validate a caller's first observation, or one for each of `count` envs, as [count, O]."""
         space = self.spaces[0]
         memory = self.world.stepper.memory
         try:
@@ -193,8 +193,11 @@ class Rules:
         return actions
 
     def mixtures(self, like: Array, rng: Any) -> Array:
-        """New episodes' weights [N, M] for the elites, in place of `like`. Each row sums to 1, and
-        moves the mean prediction by about `model_spread` of the elites' deviations."""
+        """Draw new episodes' weights [N, M] for the elites, in the shape of `like`.
+
+        Each row sums to 1, and moves the mean prediction by about `model_spread` of the elites'
+        standard deviations.
+        """
         if not self.keywords.model_spread:
             return like
         draws = normal_like(like, rng)
@@ -204,7 +207,7 @@ class Rules:
     def step(
         self, state: State, actions: Array, rng: Any, *, report: bool, penalty: float
     ) -> Outcome:
-        """`report` asks for the uncertainties, and `penalty` charges for them."""
+        """Take one step. `report` asks for the uncertainties, and `penalty` subtracts them."""
         corrections = actions
         if self.guide is not None:
             actions = self.guide.act(state.observations, actions)
@@ -226,10 +229,12 @@ class Rules:
             step = self._kept_near_the_data(step)
         if self.guide is not None and self.keywords.correction_penalty:
             sizes = (corrections.clip(-1, 1) ** 2).mean(1)
-            step = self._losing(step, self.keywords.correction_penalty * sizes)
+            step = self._penalised(step, self.keywords.correction_penalty * sizes)
         info = self._uncertainties(state.observations, step) if uncertain else {}
         rewards = (
-            self._charged(step.rewards, penalty * sum(info.values())) if penalty else step.rewards
+            self._with_uncertainty_cost(step.rewards, penalty * sum(info.values()))
+            if penalty
+            else step.rewards
         )
         following = State(step.observations, step.transition.rows, state.mixtures)
         return Outcome(following, rewards, step.terminations, info if report else {})
@@ -238,10 +243,12 @@ class Rules:
         rewards = step.rewards - self.world.ends.failure_cost * (failures & ~step.terminations)
         return step._replace(rewards=rewards, terminations=step.terminations | failures)
 
-    def _losing(self, step: Step, shares: Array) -> Step:
-        """A cost is a share of the reward, so it never turns one negative. A fall, which pays
-        nothing from then on, is therefore never better than paying it. A centred reward has no
-        size of its own, so it loses a share of its whole range."""
+    def _penalised(self, step: Step, shares: Array) -> Step:
+        """Subtract a share of the reward, which therefore never turns negative.
+
+        So failing, which earns nothing from then on, is never better than the penalty. A centred
+        reward has no natural size, and loses a share of its whole range.
+        """
         sizes = 1 if self.world.ends.reason == "unknown" else abs(step.rewards)
         return step._replace(rewards=step.rewards - shares * sizes)
 
@@ -251,7 +258,7 @@ class Rules:
             self.world.dynamics.disagreement(step.transition.every[0]) / self.usual_disagreement
         )
         lost = 1 - namespace(excess).exp(-self.keywords.disagreement_penalty * excess)
-        step = self._losing(step, lost)
+        step = self._penalised(step, lost)
         if self.keywords.max_disagreement and self.ending_costs:
             step = self._failing(step, excess > self.keywords.max_disagreement)
         return step
@@ -265,8 +272,8 @@ class Rules:
             "reward_uncertainty": self.world.reward.uncertainty(steps),
         }
 
-    def _charged(self, rewards: Array, cost: Array) -> Array:
-        """Where a fall pays 0 from then on, no cost takes a step below that."""
+    def _with_uncertainty_cost(self, rewards: Array, cost: Array) -> Array:
+        """Subtract a cost. Where failing earns 0 from then on, no cost takes a step below 0."""
         charged = rewards - cost
         if self.world.ends.reason != "failure":
             return charged

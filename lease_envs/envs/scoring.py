@@ -1,4 +1,4 @@
-"""Finding the real simulator in which a policy is scored. A learned env is never one."""
+"""Scoring a policy in a real simulator. A learned env never counts as one."""
 
 import re
 from dataclasses import dataclass, replace
@@ -43,7 +43,8 @@ class Scorer:
     """The returns that score 0 and 100."""
 
     def __call__(self, policy: Act, seed: int) -> dict[str, float]:
-        """The mean true `return`, and its normalised `score` if there are references."""
+        """Return the mean true `return`, and its normalised `score` if there are reference
+        returns."""
         getattr(policy, "reset", lambda: None)()
         mean = float(episode_returns(lambda x: policy(x[:, self.order]), self.envs, seed).mean())
         if self.references is None:
@@ -70,7 +71,8 @@ def _stored_spec(training_set: TrainingSet) -> EnvSpec | None:
 
 
 def _unknown_code(spec: EnvSpec) -> str | None:
-    """What making `spec` would run or open, beyond registered envs and Gymnasium's wrappers."""
+    """Describe any code that making `spec` would run, beyond registered envs and Gymnasium's
+    wrappers."""
     ours = {task.robot.simulator for task in TASKS.values()}
     known = [s for s in gymnasium.registry.values() if s.entry_point == spec.entry_point]
     if spec.entry_point not in ours and not known:
@@ -96,9 +98,22 @@ def _is_learned(env: gymnasium.Env) -> bool:
 
 
 def make_scorer(training_set: TrainingSet, env_id: str | None, episodes: int) -> Scorer | None:
-    """In the env `env_id`, or else the dataset's simulator. None if there is neither.
+    """Prepare to score policies in a real simulator.
 
-    Of what a dataset names, only an env that is already registered is made.
+    A simulator that a dataset names is made only if it is already registered, so a dataset cannot
+    run code of its own.
+
+    Args:
+        training_set: The data that the policies were trained on.
+        env_id: The Gymnasium env to score in. By default the dataset's simulator.
+        episodes: How many episodes a score is the mean of.
+
+    Returns:
+        A function from a policy and a seed to its `return` and any normalised `score`. None if
+        there is no simulator, or `episodes` is 0.
+
+    Raises:
+        LeaseError: If the env is a learned one, cannot be made, or has other spaces than the data.
     """
     data = training_set.data
     if episodes == 0 or (named := env_id or _stored_spec(training_set)) is None:

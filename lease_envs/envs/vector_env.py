@@ -1,4 +1,4 @@
-"""Many learned environments, stepped as one batch."""
+"""A build as many Gymnasium envs, stepped as one batch."""
 
 from dataclasses import replace
 from typing import Any
@@ -21,16 +21,34 @@ TensorStep = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, dict[
 
 
 class ModelVectorEnv(VectorEnv):
-    """`num_envs` copies of `ModelEnv`, which see for the shared arguments.
+    """N copies of `ModelEnv`, stepped as one batch.
 
-    `reset` and `step` speak NumPy. `reset_tensors` and `step_tensors` do the same work on tensors
-    that stay on `device`.
+    `reset` and `step` use NumPy. `reset_tensors` and `step_tensors` do the same on tensors that
+    stay on `device`.
 
     Args:
-        max_episode_steps: The time limit. By default the build's; -1 is none.
+        name: A build or its name. A task is built on first use.
+        num_envs: The number of envs, N.
+        report_uncertainty: As for `ModelEnv`.
+        uncertainty_penalty: As for `ModelEnv`.
+        max_episode_steps: The time limit. By default the build's, and -1 means none.
         autoreset_mode: Any of Gymnasium's three.
-        precision: Of the dynamics' hidden layers. `auto` is bfloat16 on CPUs that have it, and
-            `float32` elsewhere.
+        device: The torch device.
+        precision: The type of the transition model's hidden layers. `auto` is bfloat16 on CPUs that
+            have it, and `float32` elsewhere.
+        guided: As for `ModelEnv`.
+        render_mode: It must be None, since the batched env draws nothing.
+        fingerprint: As for `ModelEnv`.
+        **keywords: As for `ModelEnv`.
+
+    Raises:
+        LeaseError: If there is no such build, or an argument is invalid.
+
+    Examples:
+        >>> envs = gymnasium.make_vec("LEASE-tank-v0", num_envs=8)
+        >>> observations, info = envs.reset(seed=0)
+        >>> envs.step(np.full((8, 1), 60))[1].shape
+        (8,)
     """
 
     def __init__(
@@ -63,7 +81,7 @@ class ModelVectorEnv(VectorEnv):
         self.metadata = {"autoreset_mode": AutoresetMode(autoreset_mode), "render_modes": []}
         rules = Rules.of(build, guided, keywords, str(self.device))
         self.guide = rules.guide
-        self.paid_spaces = rules.spaces
+        self.reward_spaces = rules.spaces
         self.single_observation_space, self.single_action_space = rules.spaces
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
@@ -86,11 +104,19 @@ class ModelVectorEnv(VectorEnv):
         return torch.tensor(array, device=self.device)
 
     def set_reward(self, reward: Reward) -> None:
-        """Pay `reward`, such as a `Refiner`'s, from now on."""
-        self._rules = self._rules.paying(reward, self._tensor)
+        """Use another reward from now on.
+
+        Args:
+            reward: The new reward, such as a `Refiner`'s.
+        """
+        self._rules = self._rules.with_reward(reward, self._tensor)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """All that changes as the envs run, for a checkpoint."""
+        """Collect everything that changes as the envs run, for a checkpoint.
+
+        Returns:
+            Tensors by name.
+        """
         random = self._generator.get_state()
         return {
             "states": self._state.observations,
@@ -102,6 +128,11 @@ class ModelVectorEnv(VectorEnv):
         }
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        """Restore the envs from a checkpoint.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         own = {key: value.to(self.device) for key, value in state.items()}
         self._state = State(own["states"], own["rows"], own["mixtures"])
         self._steps = own["steps"]
@@ -133,9 +164,18 @@ class ModelVectorEnv(VectorEnv):
         mask: torch.Tensor | None = None,
         observations: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Restart every env, or those in the boolean `mask` [N]. Returns observations [N, O].
+        """Begin new episodes.
 
-        Given `observations` [N, O], they start there.
+        Args:
+            seed: Seeds the one random stream that the envs share.
+            mask: [N]: which envs to restart. By default all.
+            observations: [N, O]: where they start. By default where logged episodes did.
+
+        Returns:
+            The observations [N, O].
+
+        Raises:
+            LeaseError: If a mask has another shape, or comes before a full reset.
         """
         if mask is not None and (mask.shape != self._ended.shape or not self._begun):
             raise LeaseError(
@@ -155,7 +195,19 @@ class ModelVectorEnv(VectorEnv):
 
     @torch.no_grad()
     def step_tensors(self, actions: torch.Tensor) -> TensorStep:
-        """As `step`, except that in same-step mode `info["final_obs"]` is always there, [N, O]."""
+        """Step every env.
+
+        Args:
+            actions: [N, A], or the indices [N] of discrete actions.
+
+        Returns:
+            The observations, rewards, terminations, truncations and info. In same-step autoreset
+            mode, `info["final_obs"]` [N, O] is always there.
+
+        Raises:
+            LeaseError: If the actions have another shape or are not finite, or an env needs a
+                reset.
+        """
         mode = self.metadata["autoreset_mode"]
         if not self._begun or (mode == AutoresetMode.DISABLED and self._ended.any()):
             raise LeaseError("An env has ended or has not begun. Call reset() before step().")

@@ -1,4 +1,8 @@
-"""When a check has decided: Wald's sequential test, once for each side, against a fair coin."""
+"""The blind check: a person compares a policy's imagined episodes with logged ones.
+
+It stops by Wald's sequential probability ratio test, which is run once for each side against a fair
+coin. Its answers are stored beside the policy file.
+"""
 
 import json
 import math
@@ -26,9 +30,9 @@ from lease_envs.policies.policy_file import policy_file
 
 MAX_ANSWERS = 40
 CLEAR_SHARE = 0.75
-"""How often a person who sometimes errs is taken to prefer a side that is truly better."""
+"""The alternative hypothesis: how often a person who sometimes errs prefers the better side."""
 FALSE_VERDICTS = 0.05
-"""How often, at most, a side that is no better is found to be."""
+"""The significance level: how often, at most, a side that is no better is found to be."""
 
 CHECK_FORMAT = 1
 PERSON = "a person"
@@ -43,8 +47,10 @@ def _has_won(wins: int, losses: int) -> bool:
 
 @dataclass(frozen=True)
 class Tally:
+    """The counts of a check's answers, and the outcome of its test."""
+
     wins: int
-    """The answers that prefer the policy."""
+    """The number of answers that prefer the policy."""
     losses: int
     ties: int
     pairs_left: int
@@ -96,14 +102,19 @@ class _Record(TypedDict):
 
 @dataclass(frozen=True)
 class Check:
-    """A policy's imagined episodes beside logged ones, and which of each pair was preferred."""
+    """A blind check: pairs of an imagined and a logged episode, and which of each was preferred.
+
+    Attributes:
+        pairs: The episodes.
+        channels: The names of their readings and actions.
+        by: Who answered: a person or a script.
+        given: Each answer, by the number of its pair.
+    """
 
     pairs: ImaginedLabels = field(repr=False)
     channels: tuple[str, ...] = field(repr=False)
-    """The names of the readings and the actions."""
     by: str = PERSON
     given: Mapping[int, Answer] = field(default_factory=dict)
-    """By the pair's number."""
 
     @property
     def tally(self) -> Tally:
@@ -118,20 +129,22 @@ class Check:
 
     @property
     def verdict(self) -> Verdict:
-        """`better than the logs`, `worse than the logs` or `cannot tell`."""
+        """How the policy compares with the logs, by these answers alone."""
         return self.tally.verdict
 
     @property
     def wins(self) -> int:
+        """The number of answers that prefer the policy."""
         return self.tally.wins
 
     @property
     def answers(self) -> int:
+        """The number of answers, with ties and without skips."""
         return self.tally.answers
 
     @property
     def labels(self) -> ImaginedLabels:
-        """The answers, for `update_build`."""
+        """The answers as labels, which `update_build` can learn from."""
         numbers = sorted(number for number, said in self.given.items() if said != "skip")
         labels = np.array([_LABELS[self.given[number]] for number in numbers], np.float32)
         return replace(self.pairs[np.array(numbers, int)], labels=labels)
@@ -143,7 +156,7 @@ class Check:
         return replace(self, given={n: said for n, said in self.given.items() if n != number})
 
     def in_order_of(self, channels: tuple[str, ...]) -> Self:
-        """With its values matched to these names."""
+        """Return the check with its columns reordered to match these channel names."""
         unnamed = are_unnamed(channels) or are_unnamed(self.channels)
         if unnamed and len(channels) == len(self.channels):
             return replace(self, channels=channels)
@@ -165,7 +178,8 @@ def _folder(run: str | PathLike[str]) -> Path:
 
 
 def check_path(run: str | PathLike[str], *, scripted: bool) -> Path:
-    """It is named after the policy's weights, so a run that trains on begins a new check."""
+    """Return where a run's check is stored. The name hashes the weights, so more training starts a
+    new one."""
     policy = read_policy(run)
     weights = (array for layer in (*policy.layers, *(policy.correction or ())) for array in layer)
     return _folder(run) / f"{fingerprint(*weights)[:12]}{'-scripted' * scripted}.json"
@@ -203,7 +217,8 @@ def read_check(path: Path) -> Check:
 
 
 def tally_of_run(run: str | PathLike[str]) -> Tally | None:
-    """Of its present policy. A finished check comes first, and then a person's."""
+    """Return the tally for a run's present policy. A finished check takes precedence, then a
+    person's."""
     if not _folder(run).exists():
         return None
     paths = (check_path(run, scripted=scripted) for scripted in (False, True))
@@ -217,7 +232,7 @@ def is_run(path: Path) -> bool:
 
 
 def checks_of_run(run: Path) -> list[Check]:
-    """Also those of the policies that it held before."""
+    """List all of a run's checks, including those of the policies that it held earlier."""
     if not (paths := sorted(_folder(run).glob("*.json"))):
         raise LeaseError(
             f"{run} has no check to learn from. Make one with `lease label NAME --check {run}`."

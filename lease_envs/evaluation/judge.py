@@ -1,4 +1,4 @@
-"""Estimating a policy's learned return without a simulator, and how far to trust the estimate."""
+"""The judge: model-based off-policy evaluation, in a world model that no policy trains in."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -38,13 +38,13 @@ from lease_envs.policies.familiarity import Coverage
 from lease_envs.settings import DynamicsSettings, Settings
 
 EPISODES = 32
-"""For each policy, in each of the judge's members."""
+"""The number of rollouts of each policy, in each member of the judge's ensemble."""
 MAX_UNFAMILIAR = 0.3
-"""The share of a policy's imagined steps that may lie outside the data."""
+"""An estimate is not trusted if more than this share of its steps is out of distribution."""
 TOLERANCE = 0.15
-"""By how much of a logged episode's return or length the judge may miss, beyond sampling_error."""
+"""The judge's validation allows this relative error in return and length, beyond sampling error."""
 RISK = 0.1
-"""Where episodes terminate, the share of a return that a policy must gain to replace the clone."""
+"""Where episodes terminate, a policy must gain this share of a return to replace the clone."""
 MIN_HELD_OUT = 2
 MAX_PROBES = 4096
 
@@ -55,12 +55,12 @@ MAX_HELD_OUT = 48
 
 @dataclass(frozen=True)
 class _Baseline:
-    """What every policy of one call is held against."""
+    """What every policy is compared with."""
 
     episodes: np.ndarray
-    """[members x EPISODES]: the logged episodes whose starts are taken."""
+    """[members x EPISODES]: the logged episodes that the rollouts start from."""
     own_logs: Episodes
-    """Those episodes themselves."""
+    """Those episodes as they were logged."""
     logs: Episodes
     model_error: ModelError
     model_problem: str
@@ -69,19 +69,19 @@ class _Baseline:
 
 @dataclass(frozen=True, kw_only=True)
 class Judge:
-    """A world model that no policy trains in, and the episodes that it was not trained on.
+    """A second world model, and the held-out episodes on which it is validated.
 
-    Each policy runs alone, from the same starts and with the same noise. So neither the order nor
-    the company of policies changes an estimate.
+    Each policy is rolled out separately, from the same starts and with the same noise. So an
+    estimate does not depend on which other policies are evaluated, or in which order.
     """
 
     world: WorldModel
     imitator: Imitator
     held_out: np.ndarray
     length: int
-    """Of its episodes, at most."""
+    """The maximum length of a rollout."""
     reward_uncertainty: RewardUncertainty | None = None
-    """Estimates need them, and training does not."""
+    """It is needed for estimates, and is not stored with the trained judge."""
     reward_doubt: str = ""
 
     @property
@@ -95,13 +95,15 @@ class Judge:
     def __call__(
         self, policies: Mapping[str, Act], seed: int = 0, device: torch.device = CPU
     ) -> Estimates:
-        """A policy maps the env's observations to actions. One with `reset` has it called."""
+        """Evaluate functions of the env's observations. A policy's `reset` is called if it has
+        one."""
         return self.evaluator(seed, device)(policies)
 
     def evaluator(
         self, seed: int, device: torch.device
     ) -> Callable[[Mapping[str, Act]], Estimates]:
-        """A judge of any number of calls, which checks itself and imagines the logs only once."""
+        """Validate the model and roll out the baseline once, and return a function that
+        evaluates."""
         everyone = np.random.default_rng(seed).permutation(len(self._data.episode_ends))[:500]
         starts = np.resize(everyone, self._count)
 
@@ -116,13 +118,13 @@ class Judge:
             return run(lambda observations: self.imitator(observations, episodes, rng), episodes)
 
         logs = logged_episodes(self._data, self.world, everyone, self.length)
-        sound = False
+        passed = False
         validation = (
             f"The judge cannot be validated on only {len(self._data.episode_ends)} episodes of "
             f"{len(self._data):,} steps in all. Log more."
         )
         if len(self.held_out) >= MIN_HELD_OUT:
-            sound, validation = self._validate(
+            passed, validation = self._validate(
                 imitate(np.resize(self.held_out, self._count), True), logs
             )
 
@@ -132,7 +134,7 @@ class Judge:
             own_logs=own_logs,
             logs=logs,
             model_error=self._model_error(imitate(starts, True), own_logs),
-            model_problem="" if sound else validation,
+            model_problem="" if passed else validation,
         )
         clone = self._estimate(imitate(starts, False), baseline)
         of_logs = self._of_logs(logs)
@@ -152,7 +154,8 @@ class Judge:
     def episodes(
         self, name: str, policy: Act, starts: np.ndarray, seed: int, device: torch.device = CPU
     ) -> Episodes:
-        """From the first states of the logged episodes `starts`, a third in each member."""
+        """Roll a policy out from the starts of the logged episodes `starts`, a third in each
+        member."""
         getattr(policy, "reset", lambda: None)()
         world = replace(self.world, fixed_elites=True)
         act = self._guarded(name, policy)
@@ -244,6 +247,7 @@ class Judge:
         return float((Coverage.of(self._data).familiarity(features) < 0.5).mean())
 
     def _guarded(self, name: str, policy: Act) -> Act:
+        """Wrap a user's policy, so that an exception or a bad output becomes a clear error."""
         data = self._data
         size = len(data.action_low)
         takes = f"whole numbers [N] below {size}" if data.discrete else f"actions [N, {size}]"
@@ -278,7 +282,8 @@ class Judge:
         return act
 
     def _validate(self, imitated: Episodes, logs: Episodes) -> tuple[bool, str]:
-        """Whether imitating the held-out episodes in the model gives their returns and lengths."""
+        """Test whether the logging policy's rollouts match the held-out episodes' returns and
+        lengths."""
         if not self._beats_no_change():
             return False, (
                 "The judge failed its validation: its model is no better than guessing that "
@@ -286,20 +291,22 @@ class Judge:
             )
         count = len(self.held_out)
         known = logged_episodes(self._data, self.world, self.held_out, self.length)
-        sound = True
-        figures = []
+        passed = True
+        comparisons = []
         for what in ("return", "length"):
             found, real, everyone = (getattr(e, f"{what}s") for e in (imitated, known, logs))
             errors = real - [found[index::count].mean() for index in range(count)]
             # A centred reward's returns are near 0, so its scale is that of a reward of 1 a step.
             centred = logs.lengths.mean() * (self.world.ends.reason == "unknown")
             scale = max(abs(everyone).mean(), everyone.std(), centred)
-            sound &= abs(errors.mean()) <= TOLERANCE * scale + 2 * standard_error(errors)
+            passed &= abs(errors.mean()) <= TOLERANCE * scale + 2 * standard_error(errors)
             predicted = real.mean() - errors.mean()
-            figures.append(f"predicted {what} {predicted:,.0f}, logged {what} {real.mean():,.0f}")
-        return sound, (
-            f"The judge {'passed' if sound else 'failed'} its validation on {count} held-out "
-            f"episodes: {'; '.join(figures)}."
+            comparisons.append(
+                f"predicted {what} {predicted:,.0f}, logged {what} {real.mean():,.0f}"
+            )
+        return passed, (
+            f"The judge {'passed' if passed else 'failed'} its validation on {count} held-out "
+            f"episodes: {'; '.join(comparisons)}."
         )
 
     def _beats_no_change(self) -> bool:
@@ -335,7 +342,7 @@ def _cases(episodes: Episodes, baseline: _Baseline) -> list[ExampleRollout]:
 
 
 def judge_settings(settings: Settings) -> Settings:
-    """The default training, at the sizes of the build's own model."""
+    """Return the judge's settings: the default training, at the sizes of the build's own model."""
     own = settings.dynamics
     usual = DynamicsSettings()
     assert own.dynamics_steps
@@ -351,13 +358,13 @@ def judge_settings(settings: Settings) -> Settings:
         dynamics_learning_rate=max(own.dynamics_learning_rate, usual.dynamics_learning_rate),
         termination_steps=own.termination_steps,
     )
-    return replace(
-        settings, seed=2**32 + settings.seed, dynamics=dynamics
-    )  # No build has this seed.
+    seed = 2**32 + settings.seed  # No build can have this seed.
+    return replace(settings, seed=seed, dynamics=dynamics)
 
 
 def evaluation_ensemble_plan(settings: Settings) -> tuple[int, int] | None:
-    """The size and the seed of the judge's ensemble, if it can share a pass with the build's."""
+    """Return the size and the seed of the judge's ensemble, if it can train in the build's own
+    pass."""
     judges = judge_settings(settings)
     alike = replace(settings.dynamics, dynamics_members=MEMBERS, dynamics_elites=MEMBERS)
     return (MEMBERS, judges.seed) if alike == judges.dynamics else None
@@ -370,8 +377,12 @@ def fit_judge(
     device: torch.device,
     evaluation_ensemble: Dynamics | None = None,
 ) -> Judge:
-    """`world` gives the reward and the task's rule, and `settings` come from `judge_settings`.
-    `evaluation_ensemble` are its members, if the build has trained them."""
+    """Train a judge, from other initial weights and another split than the env's model.
+
+    `world` gives the reward and the task's termination rule, and `settings` come from
+    `judge_settings`. `evaluation_ensemble` is used as its transition model, if the build has
+    trained one.
+    """
     rng = settings.stream("judge")
     members = (
         evaluation_ensemble or fit_dynamics(data, settings.dynamics, settings.seed, device).dynamics

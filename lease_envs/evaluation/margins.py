@@ -94,8 +94,8 @@ class RewardUncertainty:
         rows = np.unique([labels.first, labels.second])
         rows = rows[spread(len(rows), SAMPLED_STEPS)]
         usual = data.spread_rows(SAMPLED_STEPS)
-        mean, std = moments(reward.seen(data.inputs(usual)))
-        steps, points = ((reward.seen(data.inputs(r)) - mean) / std for r in (usual, rows))
+        mean, std = moments(reward.model_inputs(data.inputs(usual)))
+        steps, points = ((reward.model_inputs(data.inputs(r)) - mean) / std for r in (usual, rows))
         same = data.episode_of_row[usual, None] == data.episode_of_row[rows]
         nearest = np.where(
             same & ~same.all(axis=1)[:, None], np.inf, squared_distances(steps, points)
@@ -110,7 +110,10 @@ class RewardUncertainty:
         )
 
     def _means(self, steps: np.ndarray) -> np.ndarray:
-        return self.reward.model.members(self.reward.seen(steps)).mean(axis=1) * self.reward.scale
+        return (
+            self.reward.model.members(self.reward.model_inputs(steps)).mean(axis=1)
+            * self.reward.scale
+        )
 
     def gains(self, steps: np.ndarray) -> np.ndarray:
         """Return these steps' mean reward minus that of the logs, under each reward sample [M]."""
@@ -119,7 +122,9 @@ class RewardUncertainty:
     def unlabelled_gain(self, steps: np.ndarray) -> float:
         """Return the part of the mean gain that comes from steps unlike any labelled one."""
         mean, std = self.scalers
-        own, points = ((self.reward.seen(some) - mean) / std for some in (steps, self.labelled))
+        own, points = (
+            (self.reward.model_inputs(some) - mean) / std for some in (steps, self.labelled)
+        )
         unlike = squared_distances(own, points).min(axis=1) > self.squared_radius
         gains = self.reward.of(steps) - self.reward.of(self.logged).mean()
         return float(np.mean(unlike * np.maximum(gains, 0)))

@@ -1,4 +1,5 @@
-"""Episodes in the user's own units: errors, travel, broken limits and successes."""
+"""Performance in the user's own units: set point error, actuator travel, violations and
+successes."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,6 +17,8 @@ MAX_SHOWN_TRAVELS = 4
 
 
 class Measure(NamedTuple):
+    """A mean over episodes, with its standard error."""
+
     kind: str
     """`error`, `travel`, `broken` or `success`."""
     value: float
@@ -42,7 +45,7 @@ def standard_error(values: np.ndarray) -> float:
 
 
 def measures(channels: Channels, episodes: "Episodes", has_goal: bool) -> dict[str, Measure]:
-    """By title."""
+    """Compute every measure that the channels allow, by title."""
 
     def measure(kind: str, values: np.ndarray, steps: np.ndarray, unit: str = "") -> Measure:
         means = (values * steps).sum(axis=1) / np.maximum(steps.sum(axis=1), 1)
@@ -73,7 +76,7 @@ def measures(channels: Channels, episodes: "Episodes", has_goal: bool) -> dict[s
 
 
 def measure_table(measures: Mapping[str, Mapping[str, Measure]]) -> list[str]:
-    """Lines, with a row for each policy."""
+    """Return the lines of a table, with a row for each policy."""
     if not (titles := shown_titles(next(iter(measures.values())))):
         return []
     rows = [(name, *(str(own[title]) for title in titles)) for name, own in measures.items()]
@@ -81,7 +84,7 @@ def measure_table(measures: Mapping[str, Mapping[str, Measure]]) -> list[str]:
 
 
 def shown_titles(measures: Mapping[str, Measure]) -> list[str]:
-    """A robot's many joints would make a table too wide."""
+    """List the measures to show. Travel is left out if there are too many actuators for a table."""
     kinds = {title: measure.kind for title, measure in measures.items()}
     few = [*kinds.values()].count("travel") <= MAX_SHOWN_TRAVELS
     return [title for title, kind in kinds.items() if few or kind != "travel"]

@@ -1,4 +1,4 @@
-"""Whole episodes, imagined or logged, and calibrating the model's noise against the logs."""
+"""Whole episodes, logged or rolled out in a model, and calibrating that model's noise."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,13 +21,13 @@ PROBE_EVERY = 10
 
 @dataclass(frozen=True)
 class Episodes:
-    """N episodes, of T steps at most. What an array holds past an episode's length is padding."""
+    """N episodes of at most T steps. The values past an episode's length are padding."""
 
     returns: np.ndarray
     """[N], under the learned reward."""
     lengths: np.ndarray
     observations: np.ndarray
-    """[N, T, O]: the readings, without their past."""
+    """[N, T, O]: the readings, without their history."""
     actions: np.ndarray
     """[N, T, A]"""
     steps: np.ndarray
@@ -35,12 +35,14 @@ class Episodes:
     succeeded: np.ndarray
     """[N]"""
     probes: np.ndarray | None = None
-    """One imagined step in `PROBE_EVERY`, with its past and its action."""
+    """A sample of one rollout step in `PROBE_EVERY`, with its history and its action."""
 
 
 def judged_length(data: Transitions, limit: int) -> int:
-    """The time limit, unless nine logged episodes in ten were cut off sooner: the logs then show
-    little of what comes later."""
+    """Return the evaluation horizon: the time limit, unless 90% of episodes were truncated sooner.
+
+    The logs then show too little of what comes later.
+    """
     lengths = np.where(data.terminations[data.episode_ends - 1], limit, data.episode_lengths)
     return int(min(np.quantile(lengths, 0.9, method="higher"), limit, MAX_EPISODE_STEPS))
 
@@ -48,7 +50,8 @@ def judged_length(data: Transitions, limit: int) -> int:
 def logged_episodes(
     data: Transitions, world: WorldModel, episodes: np.ndarray, length: int
 ) -> Episodes:
-    """One that was cut off before `length` steps is taken to go on as it went."""
+    """Collect logged episodes. One that was truncated before `length` is extrapolated at its mean
+    reward."""
     counts = np.minimum(data.episode_lengths[episodes], length)
     steps = np.arange(counts.max(initial=1)) < counts[:, None]
     last = data.episode_starts[episodes] + counts - 1
@@ -71,8 +74,11 @@ def logged_episodes(
 
 
 def valuations(episodes: Episodes, world: WorldModel, data: Transitions, length: int) -> np.ndarray:
-    """[valuations, N]. An end of unknown reason is valued both as a failure and as a success:
-    each step of `length` that it leaves out counts as it would under that reason's transform."""
+    """Return the returns [valuations, N], under each possible reason for terminations.
+
+    If the reason is unknown, a termination is valued both as a failure and as a success. Each step
+    that it forgoes then counts as it would under that reason's reward transform.
+    """
     if world.ends.reason != "unknown":
         return episodes.returns[None]
     usual = world.logged_rewards(data, data.spread_rows(10_000))
@@ -92,9 +98,9 @@ def imagine(
     seed: int,
     device: torch.device = CPU,
 ) -> Episodes:
-    """One episode from the start of each of the logged `episodes`, with its exogenous channels.
+    """Roll out one episode from the start of each logged one, replaying its exogenous channels.
 
-    `act` gets all rows at every step. One whose episode has ended keeps its last observation.
+    `act` gets all rows at every step. An episode that has ended keeps its last observation.
     """
     world = world.convert(lambda array: torch.tensor(array, device=device))
     dynamics = with_hidden_type(world.dynamics, hidden_type("auto", device))
@@ -148,11 +154,11 @@ def calibrate(
     rng: np.random.Generator,
     device: torch.device = CPU,
 ) -> float:
-    """The largest share of the predicted noise under which imitating `episodes` does as well in the
-    model as they did in the logs; failing that, the share that comes nearest.
+    """Find the largest noise scale at which the cloned logging policy does as well as the logs.
 
-    Most of that noise stands for the model's own error. Drawn afresh at every step, it knocks a
-    robot over far more often than the real one falls.
+    If there is none, the closest is returned. Most of the predicted noise stands for the model's
+    own error. Drawn afresh at every step, it would knock a robot over far more often than the real
+    one falls.
     """
     data = imitator.data
     target = getattr(logged_episodes(data, world, rng.permutation(episodes)[:500], length), by)

@@ -1,4 +1,7 @@
-"""Real episodes of a new controller against the logs, under the learned reward. No model steps."""
+"""A real trial: a new controller's logged episodes against the old logs, under the learned reward.
+
+The transition model takes no part.
+"""
 
 import math
 from dataclasses import dataclass
@@ -14,27 +17,40 @@ from lease_envs.evaluation.rollouts import judged_length, logged_episodes, valua
 from lease_envs.evaluation.verdict import Evidence, Verdict, decide, interval_sign
 
 LOGS_SPREAD_COUNTS = 4
-"""A few episodes may agree by chance, so the logs' own spread counts as this many more."""
+"""A few episodes may agree by chance, so their variance is pooled with that of the logs, which
+counts as this many episodes."""
 MAX_EPISODES = 500
 START_UP = 0.25
-"""Logged episodes start up if their first steps' reward is this many deviations off the rest's."""
+"""Episodes have a start-up phase if their early reward is this many standard deviations off the
+mean."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """Its figures are mean returns under the learned reward."""
+    """The result of `trial`. Its figures are mean returns under the learned reward.
+
+    Attributes:
+        value: The mean return of the trial's episodes.
+        logs: That of the build's logs.
+        low: The lower end of the 95% interval of `value` minus `logs`.
+        high: Its upper end.
+        episodes: The number of episodes in the trial.
+        steps: At most this many steps of each episode count.
+        verdict: How the controller compares with the logs.
+        more: About how many more episodes would settle it, or None if no number would.
+        reason: Why the comparison is not to be trusted. Empty if it is.
+        measures: The trial's figures in the user's units, by title.
+        logged_measures: The same for the logs.
+    """
 
     value: float
     logs: float
     low: float
     high: float
-    """With `low`, the 95% interval of `value` less `logs`."""
     episodes: int
     steps: int
-    """Of each episode, at most this many count."""
     verdict: Verdict
     more: int | None
-    """About how many more episodes would settle it. None if no number would."""
     reason: str
     measures: dict[str, Measure]
     logged_measures: dict[str, Measure]
@@ -55,7 +71,7 @@ class Trial:
         if self.reason or self.verdict is not Verdict.CANNOT_TELL:
             return self.reason
         if self.more is None:
-            return "No more episodes would settle a difference as small as this."
+            return "No number of further episodes would settle a difference as small as this."
         return f"About {self.more:,} more episode{'s' * (self.more > 1)} would settle it."
 
 
@@ -70,7 +86,7 @@ def _start_up(logs: Transitions, world: WorldModel) -> bool:
 def _in_episodes(
     tried: Transitions, logs: Transitions, world: WorldModel, length: int
 ) -> Transitions:
-    """A long run counts as many episodes, unless its pieces would lack the logs' start-up."""
+    """Cut a long run into episodes, unless the pieces would lack the logs' start-up phase."""
     if tried.episode_lengths.max() < 2 * length or logs.terminations.any():
         return tried
     if _start_up(logs, world):
@@ -79,8 +95,8 @@ def _in_episodes(
     return pieces.only((pieces.episode_lengths >= length / 2)[pieces.episode_of_row])
 
 
-def _weighed(new: np.ndarray, old: np.ndarray) -> tuple[float, float, int | None]:
-    """The gain, its interval's half width, and how many more episodes would put 0 outside that."""
+def _compare_means(new: np.ndarray, old: np.ndarray) -> tuple[float, float, int | None]:
+    """Return the gain, its interval's half width, and how many more episodes would exclude 0."""
     own = np.square(new - new.mean()).sum()
     variance = (own + LOGS_SPREAD_COUNTS * old.var()) / (len(new) - 1 + LOGS_SPREAD_COUNTS)
     gain = float(new.mean() - old.mean())
@@ -91,7 +107,8 @@ def _weighed(new: np.ndarray, old: np.ndarray) -> tuple[float, float, int | None
 
 
 def compare_trial(logs: Transitions, tried: Transitions, world: WorldModel, doubt: str) -> Trial:
-    """Both have the build's past. `doubt` is what speaks against the reward."""
+    """Compare two sets of logs that have the build's history. `doubt` is any problem of the
+    reward."""
     length = judged_length(logs, world.ends.longest)
     tried = _in_episodes(tried, logs, world, length)
     length = judged_length(tried, length)
@@ -100,7 +117,7 @@ def compare_trial(logs: Transitions, tried: Transitions, world: WorldModel, doub
         for data in (logs, tried)
     )
     valued = (valuations(episodes, world, logs, length) for episodes in (new, old))
-    gains, half_widths, mores = zip(*map(_weighed, *valued), strict=True)
+    gains, half_widths, mores = zip(*map(_compare_means, *valued), strict=True)
     low = min(np.subtract(gains, half_widths))
     high = max(np.add(gains, half_widths))
     problem = ""

@@ -1,1 +1,1 @@
-"""Comparisons between segments: their files, and scripted teachers."""
+"""Human feedback: comparisons, ratings and rankings, their files, and scripted teachers."""

@@ -1,4 +1,4 @@
-"""What the rows of a label file mean: which clips they name, and what they say of them."""
+"""Parsing the rows of a label file: which clips they name, and what they say of them."""
 
 import re
 import unicodedata
@@ -66,7 +66,7 @@ class Pair:
 
     @property
     def segments(self) -> set[Clip]:
-        """The same whichever side each clip is on."""
+        """The two clips, regardless of which side each is on."""
         return {*self.clips}
 
 
@@ -87,7 +87,7 @@ class Row:
     predicted: str = ""
     """The labelling page's guess before it was answered. Nothing is learned from it."""
     line: int = field(default=0, compare=False)
-    """In its file, from 1."""
+    """The line in its file, counted from 1."""
 
     @property
     def skipped(self) -> bool:
@@ -100,7 +100,7 @@ class Rating:
 
     clip: Clip
     rating: float | None
-    """None is a skip."""
+    """None means that the clip was skipped."""
     predicted: str = ""
     line: int = field(default=0, compare=False)
     ranking: str = ""
@@ -145,7 +145,7 @@ def _grade(kind: Kind, text: str, delimiter: str) -> float | None:
 
 
 class _RowParser:
-    """From named cells to rows of `data`. A ValueError says what is wrong with the cells."""
+    """Converts named cells to clips of `data`. A ValueError says what is wrong with the cells."""
 
     def __init__(self, data: Transitions, numbering: Numbering) -> None:
         self._data = data
@@ -154,7 +154,7 @@ class _RowParser:
         self._finder = fingerprints.ClipFinder(data)
         self.found = 0
         self.moved = 0
-        """Of the clips with fingerprints."""
+        """How many clips with fingerprints were found, and how many of those had moved."""
 
     def _clip(self, cells: Mapping[str, str], side: str = "") -> Clip:
         name = cells[f"{side}episode"]
@@ -221,18 +221,18 @@ class _RowParser:
 
 
 def parse_row(cells: list[str], data: Transitions) -> Row:
-    """From cells in the order of `COLUMNS`. A ValueError says what is wrong with them."""
+    """Parse cells in the order of `COLUMNS`. A ValueError says what is wrong with them."""
     return _RowParser(data, Numbering.by_order(data)).pair(dict(zip(COLUMNS, cells, strict=True)))
 
 
 def parse_rating(cells: Mapping[str, str], data: Transitions) -> Rating:
-    """From the cells `episode`, `rating`, `start` and `length`, as `parse_row`."""
+    """Parse the cells `episode`, `rating`, `start` and `length`, as `parse_row` does."""
     return _RowParser(data, Numbering.by_order(data)).rating(cells)
 
 
 class Rows(NamedTuple):
     by_lines: dict[range, Row | Rating]
-    """Skips included, each at the place that its clips have in the data now."""
+    """Each row, skips included, with its clips where they now are in the data."""
     gone: list[int]
     """The lines whose clips the data lacks."""
     found: int
@@ -256,7 +256,10 @@ class Rows(NamedTuple):
 
 
 def read_rows(table: Table, data: Transitions) -> Rows:
-    """By the source's numbering. A file that fits only the order of loading is of format 1."""
+    """Read a table by the source's own numbering, or if that does not fit, by the order of loading.
+
+    Label files of the first release always counted by the order of loading.
+    """
     by_order = partial(_read_rows, table, data, Numbering.by_order(data))
     try:
         rows = _read_rows(table, data, Numbering.of_source(data))
@@ -302,7 +305,8 @@ def _read_rows(table: Table, data: Transitions, numbering: Numbering) -> Rows:
 def to_preferences(
     rows: Iterable[Row | Rating], data: Transitions, kind: Kind = "rating", file: str = ""
 ) -> Preferences:
-    """The answers in `rows`, pairs first. `kind` says what the numbers of a `Rating` are."""
+    """Convert the answers in `rows`, pairs first. `kind` says what the numbers of a `Rating`
+    are."""
     answered = [row for row in rows if not row.skipped]
     pairs = [row for row in answered if isinstance(row, Row)]
     ratings = [row for row in answered if isinstance(row, Rating)]

@@ -1,4 +1,5 @@
-"""The text of a label file in CSV, as people and spreadsheets write it: its header and cells."""
+"""Reading a label file's CSV text, as people and spreadsheets write it: its header and its
+cells."""
 
 import csv
 import re
@@ -38,7 +39,7 @@ MAX_LINES = 1_100_000
 
 @dataclass(frozen=True)
 class Table:
-    """A label file's text, which encodes to the same bytes."""
+    """A label file's text. Encoding it gives back the same bytes."""
 
     path: Path
     lines: list[str]
@@ -54,7 +55,7 @@ class Table:
         return LeaseError(f"{self.path}, line {index + 1}: {cause}")
 
     def records(self) -> Iterator[tuple[range, dict[str, str]]]:
-        """Each row's lines, and its cells in the known columns that the file has."""
+        """Yield each row's lines, and its cells in the known columns that the file has."""
         columns = {name: i for i, name in enumerate(self.names) if name in KNOWN[self.kind]}
         index = first = self.header + 1
         reader = csv.reader(self.lines[first:], delimiter=self.delimiter, skipinitialspace=True)
@@ -80,8 +81,11 @@ class Table:
         return all(name == _column_name(cell) for name, cell in named.items())
 
     def _quote_runs_on(self, span: range, cells: list[str]) -> bool:
-        """Whether a record of several lines comes from a stray quotation mark, not from a long
-        note: the mark is never closed, or it has swallowed a line that is itself a row."""
+        """Return whether a record of several lines comes from a stray quotation mark, not a long
+        note.
+
+        That is so if the mark is never closed, or if it has swallowed a line that is itself a row.
+        """
         inner = (line.split(self.delimiter) for cell in cells for line in cell.splitlines()[1:])
         return "".join(self.lines[span.start : span.stop]).count('"') % 2 == 1 or any(
             map(self._looks_like_a_row, inner)
@@ -125,7 +129,8 @@ def _count_wanted(cells: list[str]) -> int:
 
 
 def _required(table: Table) -> list[str]:
-    """A file gives the starts and lengths of its clips, or neither."""
+    """List the required columns. A file gives both the starts and the lengths of its clips, or
+    neither."""
     names = {*table.names}
     if table.kind != "preferred":
         return ["episode", table.kind, *["start", "length"] * bool(names & {"start", "length"})]

@@ -59,8 +59,8 @@ class ClipFinder:
         return rows[-1] < len(self._data) and clip_fingerprint(self._data, rows) == fingerprint
 
     def first_row(self, fingerprint: int, offsets: np.ndarray | None) -> int | None:
-        """Where this clip starts, within one episode. `offsets` are its rows less its first; None
-        stands for a whole episode."""
+        """Find where a clip starts. `offsets` are its rows relative to its first, or None for an
+        episode."""
         data = self._data
         rows = np.flatnonzero(self._heads == fingerprint >> 32)
         if offsets is None:
@@ -79,7 +79,7 @@ def name_some(names: Sequence[object]) -> str:
 
 
 def report_gone(where: str, gone: Sequence[str], found: int) -> None:
-    """Name the labels whose clips the data lacks. If it has none of the clips, it is other data."""
+    """Warn of the labels whose clips the data lacks, or refuse the data if it has none of them."""
     if gone and not found:
         raise LeaseError(
             f"The labels{where} were given on other data: none of their clips is in this "

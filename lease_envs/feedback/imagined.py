@@ -25,12 +25,13 @@ def _padded(steps: np.ndarray, length: int) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class ImaginedLabels:
-    """P pairs. They hold their own values, since no logs do."""
+    """P pairs of a logged and an imagined episode. They hold their own values, not rows of the
+    logs."""
 
     steps: np.ndarray = field(default_factory=lambda: np.zeros((0, 2, 1, 0), np.float32))
     """[P, 2, L, O + A]: the readings and actions of the `LOGGED` and the `IMAGINED` episode."""
     lengths: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), np.int64))
-    """[P, 2]. What an episode holds past its length is padding."""
+    """[P, 2]. The values past an episode's length are padding."""
     labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
     """[P]: 1 if the imagined episode is the better, 0 if the logged one is, and 0.5 for a tie."""
     checks: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -38,7 +39,7 @@ class ImaginedLabels:
 
     @classmethod
     def unanswered(cls, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Self:
-        """From each pair's logged and imagined steps."""
+        """Make unlabelled pairs from each pair's logged and imagined steps."""
         lengths = np.array([[*map(len, pair)] for pair in pairs], np.int64)
         steps = np.array([[_padded(side, lengths.max()) for side in pair] for pair in pairs], "f")
         number = int(fingerprint(steps)[:15], 16)
@@ -58,7 +59,7 @@ class ImaginedLabels:
         return self.steps[pair, side, : self.lengths[pair, side]]
 
     def merged(self, other: Self) -> Self:
-        """These labels and `other`'s. Its answers to a check take the place of earlier ones."""
+        """Join two sets of labels. Where both answer the same check, those of `other` are kept."""
         kept = self[~np.isin(self.checks, other.checks)]
         if not len(kept) or not len(other):
             return kept if len(kept) else other
@@ -72,7 +73,7 @@ class ImaginedLabels:
         return joined[np.argsort(joined.checks, kind="stable")]
 
     def after(self, labelled: SegmentPairs, states: Transitions) -> SegmentPairs:
-        """`labelled`, and then these pairs with the past that `states` have."""
+        """Append these pairs to `labelled`, with the same history as `states` have."""
         if not len(self):
             return labelled
         pairs = [self._thinned(pair, states) for pair in range(len(self))]
@@ -95,7 +96,7 @@ class ImaginedLabels:
         )
 
     def learned_steps(self, states: Transitions) -> np.ndarray:
-        """Those of all imagined episodes, one after the other."""
+        """Return the steps that a reward learns from, of all imagined episodes together."""
         episodes = (self._thinned(pair, states)[IMAGINED] for pair in range(len(self)))
         return np.vstack([states.inputs(slice(0)), *episodes])
 

@@ -22,9 +22,12 @@ _CONTENTS = {"preferred": "pairs", "rating": "ratings", "success": "success flag
 
 
 class _AnswerFile(Generic[Answer]):
-    """Every change rereads the file under a lock and replaces it whole. So several tabs or servers
-    can share it, a kill never leaves half a row, and all other lines keep their bytes. Reading
-    takes the lock too, since Windows cannot replace a file that is open."""
+    """A label file that several tabs or servers can share.
+
+    Every change rereads the file under a lock and replaces it whole. So a crash never leaves half a
+    row, and all other lines keep their bytes. Reading takes the lock too, since Windows cannot
+    replace a file that is open.
+    """
 
     kind: ClassVar[Kind]
     header: ClassVar[tuple[str, ...]]
@@ -67,7 +70,7 @@ class _AnswerFile(Generic[Answer]):
             self.path.chmod(mode)
 
     def rows(self) -> list[Answer]:
-        """Skips included, where their clips are in the data now. Those that are gone are not."""
+        """List the rows, skips included, whose clips are still in the data."""
         with self._reading() as (_, rows):
             return [*rows.values()]
 

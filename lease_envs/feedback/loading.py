@@ -1,4 +1,4 @@
-"""One door for every kind of label file."""
+"""Loading label files of every supported kind."""
 
 import warnings
 from collections.abc import Sequence
@@ -14,12 +14,12 @@ LabelPaths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
 
 def endings_path(labels: Path) -> Path:
-    """Where the page keeps what a person said of episodes' ends."""
+    """Return the file in which the page stores whether some episodes ended in success."""
     return labels.parent / f"{labels.stem}.endings.csv"
 
 
 def label_paths(paths: LabelPaths) -> list[Path]:
-    """In order, and each once. A file's endings come before it."""
+    """List the label files in order, each once. A file's endings come before it."""
     unique: dict[Path, Path] = {}
     for path in [paths] if isinstance(paths, str | PathLike) else paths:
         path = Path(path).expanduser()
@@ -70,10 +70,23 @@ def _warn_of_unlike_scales(parts: dict[Path, Preferences]) -> None:
 
 
 def load_preferences(path: LabelPaths, data: Transitions) -> Preferences:
-    """Read labels as rows of `data`, in order and without skips.
+    """Read label files, and find their clips in the logs. docs/labels.md describes the formats.
 
-    `path` is a CSV file of pairs, ratings, success flags or rankings; a label folder of Uni-RLHF
-    or Preference Transformer; or a list of these.
+    Args:
+        path: A CSV file of pairs, ratings, success flags or rankings; a label folder of Uni-RLHF or
+            Preference Transformer; or a list of these.
+        data: The logs that were labelled.
+
+    Returns:
+        The labels in the files' order, without skips.
+
+    Raises:
+        LeaseError: If a file cannot be read, a row is invalid, or the labels are of other logs.
+
+    Examples:
+        >>> _ = Path("stars.csv").write_text("episode,rating\\n0,5\\n1,2\\n")
+        >>> len(load_preferences("stars.csv", lease_envs.load_build("tank").data))
+        2
     """
     parts = {found: _read(found, data) for found in label_paths(path)}
     _warn_of_unlike_scales(parts)

@@ -1,4 +1,4 @@
-"""From the episode and step that a label file names to a clip of the data, and back."""
+"""Converting between a label file's episode and step numbers and the clips of the data."""
 
 import re
 from collections import defaultdict
@@ -7,13 +7,14 @@ from typing import Self
 
 import numpy as np
 
-from lease_envs.base.text import inert
+from lease_envs.base.text import escape_formula
 from lease_envs.data.transitions import Transitions
 
 
 @dataclass(frozen=True)
 class Clip:
-    """Episodes count from 0 in the order of loading, and steps from the episode's first."""
+    """Consecutive steps of one episode. Episodes count from 0 in the order of loading, and steps
+    from 0."""
 
     episode: int
     start: int
@@ -24,13 +25,13 @@ class Clip:
 
 
 def cells_of_clip(clip: Clip, data: Transitions) -> tuple[str, int]:
-    """Its episode and start, as the source has them."""
+    """Return a clip's episode and start, as the source numbers them."""
     name, step = data.place(int(clip.rows(data)[0]))
-    return inert(name) if isinstance(name, str) else str(name), step
+    return escape_formula(name) if isinstance(name, str) else str(name), step
 
 
 class Numbering:
-    """A source's episode is one piece of the data, or several where it was cut."""
+    """Finds a source's episodes in the data. An episode that was cut has several pieces."""
 
     def __init__(self, names: np.ndarray, first_steps: np.ndarray, lengths: np.ndarray) -> None:
         self._first_steps: list[int] = first_steps.tolist()
@@ -48,7 +49,7 @@ class Numbering:
 
     @classmethod
     def by_order(cls, data: Transitions) -> Self:
-        """As files of format 1 count, and as the page and its server do between themselves."""
+        """Number the episodes from 0 in the order of loading, as the page and its server do."""
         count = len(data.episode_lengths)
         return cls(np.arange(count), np.zeros(count, int), data.episode_lengths)
 
@@ -56,12 +57,13 @@ class Numbering:
         return name in self._pieces
 
     def spelled(self, text: str) -> str | None:
-        """The name that `text` stands for, if it needs no reading as a number."""
+        """Return the episode name that `text` matches literally, or None."""
         unguarded = re.sub(r"^'(?=[=+\-@])", "", text)
         return next((name for name in (text, unguarded) if name in self), None)
 
     def clip(self, name: str, start: int | None, length: int | None) -> Clip:
-        """Without a start and a length, the whole episode. A ValueError says why there is none."""
+        """Find a clip, or without a start and a length the whole episode. A ValueError says why
+        not."""
         if name not in self:
             names = [*self._pieces]
             raise ValueError(

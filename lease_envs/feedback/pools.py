@@ -1,4 +1,4 @@
-"""The clips that are worth a person's time: how long they are, and where they begin."""
+"""The pool of clips to ask about: how long they are, and where they begin."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -14,14 +14,14 @@ from lease_envs.feedback.teacher import random_starts
 POOL_SIZE = 1000
 MAX_SEGMENT_LENGTH = 400
 TIME_CONSTANTS = 3
-"""After this many, a step response has come 95% of its way."""
+"""After this many time constants, a step response is 95% complete."""
 JUMP = 0.25
-"""A set point steps if it moves by this many of its deviations at once."""
+"""A set point change is a move of more than this many of its standard deviations in one step."""
 ENDINGS = 6
 
 
 def clip_length(data: Transitions) -> int:
-    """Long enough for the slowest loop's step response, and short enough for most episodes."""
+    """Choose a clip length that covers the slowest loop's step response, and fits most episodes."""
     slowest = max(map(_time_constant, _gaps(data)), default=0)
     wanted = np.clip(-(-TIME_CONSTANTS * slowest // 10) * 10, SEGMENT_LENGTH, MAX_SEGMENT_LENGTH)
     usual = int(np.median(data.episode_lengths[data.episode_of_row[data.spread_rows(10_000)]]))
@@ -35,7 +35,7 @@ def _gaps(data: Transitions) -> list[np.ndarray]:
 
 
 def _time_constant(gaps: np.ndarray) -> int:
-    """The lag at which their autocorrelation has fallen to 1 / e."""
+    """Return the lag at which the set point error's autocorrelation has fallen to 1 / e."""
     centred = gaps - gaps.mean(dtype=float)
     lags = range(1, min(MAX_SEGMENT_LENGTH, len(gaps)))
     least = centred @ centred / np.e
@@ -45,7 +45,7 @@ def _time_constant(gaps: np.ndarray) -> int:
 @dataclass(frozen=True)
 class Pool:
     starts: np.ndarray
-    """First rows, ascending."""
+    """The clips' first rows, in ascending order."""
     lengths: np.ndarray
     whole: bool = False
     """Whether the clips are whole episodes."""
@@ -58,7 +58,8 @@ class Pool:
         rng: np.random.Generator,
         chosen: np.ndarray | bool = True,
     ) -> Self:
-        """Up to half begin just before a set point steps. `chosen` [E] says from which episodes."""
+        """Draw clips from the `chosen` [E] episodes. Up to half begin just before a set point
+        change."""
         starts = random_starts(data, POOL_SIZE, length, rng, chosen)
         if len(stepping := _before_steps(data, length, chosen)):
             stepping = rng.permutation(stepping)[: POOL_SIZE // 2]
@@ -97,8 +98,10 @@ def _before_steps(data: Transitions, length: int, chosen: np.ndarray | bool) -> 
 
 
 def unlike_endings(data: Transitions, chosen: np.ndarray | bool = True) -> list[int]:
-    """A few episodes that terminate: the most usual, and then each as unlike those before as can
-    be, so that a rare kind of end is among them."""
+    """Choose a few terminating episodes, so that a rare kind of ending is among them.
+
+    The first is the most typical, and each further one is the farthest from those before it.
+    """
     episodes = np.flatnonzero(data.terminations[data.episode_ends - 1] & chosen)
     if not len(episodes):
         return []

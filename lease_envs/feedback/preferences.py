@@ -1,6 +1,6 @@
 """Labels of every kind: as rows of a dataset, and as values to fit a reward to.
 
-A label is one fact: a pair with its answer, or one clip with its grade.
+A label is one answer: a pair with its preference, or one clip with its grade.
 """
 
 from collections import Counter, defaultdict
@@ -20,14 +20,15 @@ FIRST, TIE, SECOND = 0.0, 0.5, 1.0
 LABEL_WORDS = {"first": FIRST, "second": SECOND, "tie": TIE}
 
 PAIR, RATING, SUCCESS, RANKING = range(4)
-"""A label's scale. Grades compare within one scale, and each ranking is its own, from `RANKING`."""
+"""A label's scale. Grades are compared only within one scale, and each ranking is a scale of its
+own, numbered from `RANKING`."""
 
 MAX_LABELS = 10_000
 MAX_LABELLED_STEPS = 4_000_000
 """The number of labels times the longest segment."""
 SEGMENT_LENGTH = 50
-"""The steps in a clip, unless the user chooses another number. A graded clip counts as no more."""
-_MAX_RIVALS = 40
+"""The default number of steps in a clip. A graded clip counts as at most this long."""
+_MAX_COMPARED = 40
 
 _BLANKS = {
     "grades": np.nan,
@@ -37,7 +38,7 @@ _BLANKS = {
     "clip_fingerprints": UNKNOWN,
     "clip_starts": 0,
 }
-"""What an optional field holds for a label that it says nothing of."""
+"""The value of each optional field for a label that it does not apply to."""
 
 
 def check_label_count(count: int, length: int) -> None:
@@ -50,7 +51,8 @@ def check_label_count(count: int, length: int) -> None:
 
 
 class Comparisons(NamedTuple):
-    """Q pairs that labels state or imply. They measure a reward; nothing is fitted to them."""
+    """Q pairs that the labels state or imply. They score a reward, and nothing is fitted to
+    them."""
 
     first: np.ndarray
     """[Q]: the label whose first clip is the first here."""
@@ -63,9 +65,9 @@ class Comparisons(NamedTuple):
 class _Labels:
     first: np.ndarray
     second: np.ndarray
-    """A graded clip stands on both sides."""
+    """A graded clip is both the first and the second."""
     lengths: np.ndarray
-    """[P], of the first clips. What a clip holds past its length is padding."""
+    """[P]: the lengths of the first clips. The values past a clip's length are padding."""
     labels: np.ndarray
     """[P]: `FIRST`, `SECOND` or `TIE`; NaN for a graded clip."""
     second_lengths: np.ndarray | None = None
@@ -75,7 +77,8 @@ class _Labels:
     scales: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        """Equal labels get equal fields, however they were sliced or joined."""
+        """Normalise the fields, so that equal labels are equal however they were sliced or
+        joined."""
         if self.second_lengths is not None and (self.second_lengths == self.lengths).all():
             object.__setattr__(self, "second_lengths", None)
         if self.scales is not None and not self.scales.any():
@@ -93,7 +96,7 @@ class _Labels:
         return len(self.labels)
 
     def __getitem__(self, labels: slice | np.ndarray) -> Self:
-        """The labels that a slice, a mask or indices choose."""
+        """Return the labels that a slice, a mask or indices choose."""
         index = np.atleast_1d(np.arange(len(self))[labels])
         width = self.side_lengths[:, index].max(initial=0)
         chosen = {
@@ -110,13 +113,13 @@ class _Labels:
 
     @property
     def fingerprint(self) -> str:
-        """Of what the labels say, and not of the files that they came from."""
+        """A hash of what the labels say, which ignores the files that they came from."""
         said = (getattr(self, field.name) for field in fields(_Labels))
         return fingerprint(*(array for array in said if array is not None))
 
     @property
     def side_lengths(self) -> np.ndarray:
-        """[2, P]"""
+        """[2, P]: the lengths of the first and the second clips."""
         second = self.lengths if self.second_lengths is None else self.second_lengths
         return np.stack([self.lengths, second])
 
@@ -130,7 +133,7 @@ class _Labels:
         return self.label_scales != PAIR
 
     def by_scale(self) -> dict[int, np.ndarray]:
-        """The indices of the graded labels."""
+        """Return the indices of the graded labels, for each scale."""
         scales = self.label_scales
         return {s: np.flatnonzero(scales == s) for s in np.unique(scales[self.graded]).tolist()}
 
@@ -153,13 +156,13 @@ class _Labels:
         return ((np.arange(self.first.shape[1]) < lengths) * (counted / lengths)).astype(np.float32)
 
     def comparisons(self) -> Comparisons:
-        """The pairs, then each graded clip against the others of its scale, or a sample of them."""
+        """List the pairs, and then each graded clip against a sample of the others on its scale."""
         pairs = np.flatnonzero(~self.graded)
         found = [(pairs, pairs, self.labels[pairs])]
         for members in self.by_scale().values():
             assert self.grades is not None
             members = np.random.default_rng(0).permutation(members)
-            for gap in range(1, min(len(members), _MAX_RIVALS + 1)):
+            for gap in range(1, min(len(members), _MAX_COMPARED + 1)):
                 first, second = members[:-gap], members[gap:]
                 signs = np.sign(self.grades[second] - self.grades[first])
                 found.append((first[signs != 0], second[signs != 0], signs[signs != 0] > 0))
@@ -178,16 +181,29 @@ class SegmentPairs(_Labels):
 
 @dataclass(frozen=True, eq=False)
 class Preferences(_Labels):
-    """Pairs, ratings, success flags and rankings. `first` and `second` [P, L] hold the dataset
-    rows of each step."""
+    """P labels on some logs: pairs, ratings, success flags and rankings.
+
+    They can be counted with `len`, and sliced, as in `preferences[:100]`.
+
+    Attributes:
+        first: [P, L]: the dataset rows of each first clip, padded past its length.
+        second: [P, L]: the same for each second clip. A graded clip is on both sides.
+        lengths: [P]: the lengths of the first clips.
+        labels: [P]: 0 if the first is better, 1 if the second is, 0.5 for a tie, and NaN for a
+            grade.
+        second_lengths: [P]: the lengths of the second clips, or None if they equal `lengths`.
+        grades: [P]: a rating, 1 or 0 for success, or minus a rank. None if all labels are pairs.
+        scales: [P]: which grades are compared with each other.
+        files: [P, W]: the name of each label's file in UTF-8, padded with zeros.
+        lines: [P]: each label's line in that file.
+        clip_fingerprints: [P, 2]: hashes by which the clips are found again in changed logs.
+        clip_starts: [P, 2]: the step of its episode at which each clip starts.
+    """
 
     files: np.ndarray | None = None
-    """[P, W]: the name of each label's file in UTF-8, padded with zeros. See `place`."""
     lines: np.ndarray | None = None
     clip_fingerprints: np.ndarray | None = None
-    """[P, 2]"""
     clip_starts: np.ndarray | None = None
-    """[P, 2]: the step of its episode at which each clip starts."""
 
     @classmethod
     def from_starts(
@@ -198,7 +214,7 @@ class Preferences(_Labels):
         labels: np.ndarray,
         second_lengths: np.ndarray | None = None,
     ) -> Self:
-        """Segments of consecutive rows. Padding repeats a segment's last row."""
+        """Make pairs of clips of consecutive rows. Padding repeats a clip's last row."""
         lengths = np.broadcast_to(lengths, len(labels)).astype(np.int64)
         both = np.array([lengths, lengths if second_lengths is None else second_lengths], np.int64)
         longest = int(both.max(initial=0))
@@ -215,14 +231,14 @@ class Preferences(_Labels):
         grades: np.ndarray,
         scales: np.ndarray | int = RATING,
     ) -> Self:
-        """Single clips. Within a scale, the higher grade is the better."""
+        """Make labels on single clips. Within a scale, the higher grade is the better."""
         clips = cls.from_starts(starts, starts, lengths, np.full(len(grades), np.nan))
         scales = np.broadcast_to(scales, len(grades))
         return replace(clips, grades=np.asarray(grades, np.float64), scales=scales)
 
     @classmethod
     def joined(cls, parts: Sequence["Preferences"]) -> Self:
-        """All labels of all parts, in order."""
+        """Concatenate the labels of all parts, in order."""
         width = max(part.first.shape[1] for part in parts)
         check_label_count(sum(map(len, parts)), width)
         parts = [part for part in parts if len(part)] or parts[:1]
@@ -239,7 +255,8 @@ class Preferences(_Labels):
         return cls(**joined)
 
     def _identities(self) -> list[Hashable]:
-        """What each label is about, whatever it says and whichever side a clip is on."""
+        """Identify what each label is about, regardless of its answer and of which side a clip is
+        on."""
         sides = zip((self.first, self.second), self.side_lengths.tolist(), strict=True)
         clips = ([*zip(rows[:, :1].ravel().tolist(), n, strict=True)] for rows, n in sides)
         about = [frozenset(pair) for pair in zip(*clips, strict=True)]
@@ -250,8 +267,15 @@ class Preferences(_Labels):
         return [(kinds[scale], clip) for scale, clip in zip(scales, about, strict=True)]
 
     def merged(self, other: "Preferences") -> Self:
-        """These labels and `other`'s, which must be of the same data. Where both hold the same
-        pair, rated clip or ranked clips, `other`'s answer takes the place of this one's."""
+        """Join two sets of labels on the same logs.
+
+        Args:
+            other: The newer labels. Where both hold the same pair, rated clip or ranking, its
+                answer replaces the earlier one.
+
+        Returns:
+            The labels of both.
+        """
         mine = self._identities()
         theirs = other._identities()
         places = {key: i for i, key in enumerate(_numbered(mine))}
@@ -261,8 +285,10 @@ class Preferences(_Labels):
         return self.joined([self[np.array(kept, int)], other])[np.argsort(order, kind="stable")]
 
     def without_withdrawn(self, file: str, present: "Preferences") -> Self:
-        """Without the labels from this file that it no longer holds. One that lacks most of them
-        was begun afresh, and withdraws none."""
+        """Remove the labels from `file` that it no longer holds.
+
+        A file that lacks most of them is taken to have been started afresh, and withdraws none.
+        """
         places = map(self.place, range(len(self)))
         own = np.array([place is not None and place[0] == file for place in places], bool)
         held = {*present._identities()}
@@ -270,32 +296,41 @@ class Preferences(_Labels):
         return self[~withdrawn] if 2 * withdrawn.sum() <= own.sum() else self
 
     def from_file(self, name: str, lines: Sequence[int]) -> Self:
-        """These labels, each knowing where it stands. Lines count from 1."""
+        """Record the file and the lines, counted from 1, that these labels came from."""
         files = np.tile(np.frombuffer(name.encode(errors="replace"), np.uint8), (len(self), 1))
         return replace(self, files=files, lines=np.array(lines, np.int64))
 
     def place(self, index: int) -> tuple[str, int] | None:
-        """The name of the file that a label came from, and its line there."""
+        """Return the name of the file that a label came from, and its line there."""
         if self.files is None or self.lines is None or not self.lines[index]:
             return None
         return self.files[index].tobytes().rstrip(b"\0").decode(), int(self.lines[index])
 
     def _clips(self) -> list[tuple[int, int, np.ndarray]]:
-        """Each clip's label, side and rows."""
+        """List each clip's label, side and rows."""
         sides = (self.first, self.second)
         lengths = self.side_lengths
         return [(i, s, sides[s][i, : lengths[s, i]]) for i in range(len(self)) for s in (0, 1)]
 
     def given_on(self, data: Transitions) -> Self:
-        """These labels with the fingerprints of their clips in `data`, so that `on` can follow."""
+        """Record the fingerprints of the clips in `data`, so that `on` can find them again."""
         self._check_rows(data)
         found = [(clip_fingerprint(data, r), data.locate(r[0])[1]) for *_, r in self._clips()]
         prints, starts = np.array(found, np.int64).reshape(-1, 2, 2).transpose(2, 0, 1).copy()
         return replace(self, clip_fingerprints=prints, clip_starts=starts)
 
     def on(self, data: Transitions) -> Self:
-        """These labels as rows of `data`, in which episodes may have been added, moved or removed.
-        Labels whose clips are gone are left out with a warning, and other data is refused."""
+        """Find the labelled clips in logs whose episodes may have been added, moved or removed.
+
+        Args:
+            data: The changed logs.
+
+        Returns:
+            The labels as rows of `data`. Those whose clips are gone are left out, with a warning.
+
+        Raises:
+            LeaseError: If none of the clips is in `data`.
+        """
         if self.clip_fingerprints is None or self.clip_starts is None:
             return self.given_on(data)
         finder = ClipFinder(data)
@@ -337,7 +372,7 @@ class Preferences(_Labels):
 
 
 def _numbered(keys: list[Hashable]) -> list[tuple[Hashable, int]]:
-    """Each key with the number of times that it has come before."""
+    """Pair each key with the number of times that it has occurred before."""
     seen: Counter[Hashable] = Counter()
     numbered = []
     for key in keys:

@@ -1,4 +1,7 @@
-"""What published label sets share: pickled arrays that number the rows of one D4RL file."""
+"""Reading Uni-RLHF's and Preference Transformer's labels.
+
+Both are pickled arrays that index the rows of one D4RL file. They are loaded through an allow-list.
+"""
 
 import pickle
 import re
@@ -64,7 +67,7 @@ def read_array(path: Path) -> np.ndarray:
 
 
 def indexed_rows(data: Transitions) -> np.ndarray:
-    """The rows that D4RL's `qlearning_dataset` keeps, which are what the labels number."""
+    """Return the rows that D4RL's `qlearning_dataset` keeps, which are what the labels index."""
     return np.flatnonzero(~data.truncations[:-1])
 
 
@@ -88,7 +91,7 @@ def check_data(folder: Path, name: str, data: Transitions) -> None:
 
 
 def crowd_labels(answers: np.ndarray) -> np.ndarray:
-    """People's answers are stored as 0 for the first, 1 for the second and -1 for a tie."""
+    """Convert people's answers, which are 0 for the first, 1 for the second and -1 for a tie."""
     return np.where(answers == -1, TIE, answers)
 
 
@@ -130,7 +133,7 @@ def _label_files(folder: Path) -> dict[str, re.Match[str]]:
 
 
 def is_scripted(folder: Path) -> bool:
-    """Whether the folder holds Uni-RLHF's labels by true return, not its crowd's."""
+    """Return whether the folder holds Uni-RLHF's scripted labels rather than its crowd's."""
     return _label_files(folder)["label"]["role"] == "fake_label"
 
 

@@ -11,7 +11,7 @@ from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.preferences import Preferences, check_label_count
 
 Teacher = Callable[[np.ndarray, np.ndarray], ArrayLike]
-"""One segment's observations [L, O] and actions [L, A] to its rewards [L], or to one score.
+"""Maps one segment's observations [L, O] and actions [L, A] to its rewards [L], or to one score.
 Discrete actions come as whole numbers [L]."""
 
 
@@ -22,7 +22,7 @@ def random_starts(
     rng: np.random.Generator,
     chosen: np.ndarray | bool = True,
 ) -> np.ndarray:
-    """First rows of segments, uniform over all that lie within one of the `chosen` [E] episodes."""
+    """Draw the first rows of segments, uniformly over all that fit in the `chosen` [E] episodes."""
     lengths = data.episode_lengths * chosen
     room = np.maximum(lengths - length + 1, 0)
     if room.sum() < 2:
@@ -37,7 +37,7 @@ def random_starts(
 
 
 def segment_returns(data: Transitions, rows: np.ndarray, teacher: Teacher | None) -> np.ndarray:
-    """Rows [P, L] to returns [P], under `teacher` or else the source's own rewards."""
+    """Map rows [P, L] to returns [P], under `teacher` or else the source's own rewards."""
     if teacher is None:
         if data.rewards is None:
             raise LeaseError(
@@ -49,7 +49,7 @@ def segment_returns(data: Transitions, rows: np.ndarray, teacher: Teacher | None
 
 
 def clip_return(teacher: Teacher, steps: np.ndarray, channels: Channels) -> float:
-    """Of observations and actions side by side [L, O + A]."""
+    """Return the teacher's score for observations and actions side by side [L, O + A]."""
     observations, actions = np.split(steps.copy(), [-len(channels.actions)], axis=1)
     try:
         given = teacher(observations, actions.argmax(axis=1) if channels.discrete else actions)
@@ -70,14 +70,14 @@ def clip_return(teacher: Teacher, steps: np.ndarray, channels: Channels) -> floa
 def answer(
     data: Transitions, starts: np.ndarray, length: int, teacher: Teacher | None, wrong: np.ndarray
 ) -> np.ndarray:
-    """Labels for the pairs that begin at `starts` [2, P], reversed where `wrong`."""
+    """Label the pairs that begin at `starts` [2, P], and reverse the answers that are `wrong`."""
     first, second = (segment_returns(data, s[:, None] + np.arange(length), teacher) for s in starts)
     labels = (np.sign(second - first) + 1) / 2
     return np.where(wrong, 1 - labels, labels)
 
 
 def draw_mistakes(count: int, mistake_rate: float, rng: np.random.Generator) -> np.ndarray:
-    """Which answers to reverse: that share exactly, whatever the scale of the reward."""
+    """Choose exactly this share of the answers to reverse, whatever the scale of the reward."""
     return rng.permutation(count) < round(mistake_rate * count)
 
 
@@ -89,7 +89,7 @@ def scripted_preferences(
     teacher: Teacher | None = None,
     mistake_rate: float = 0.0,
 ) -> Preferences:
-    """Random pairs, labelled by return. Equal returns are ties."""
+    """Label random pairs by their returns. Equal returns are ties."""
     check_label_count(count, length)
     starts = random_starts(data, 2 * count, length, rng).reshape(2, count)
     labels = answer(data, starts, length, teacher, draw_mistakes(count, mistake_rate, rng))

@@ -1,4 +1,4 @@
-"""Whether a channel answers to the rest of the plant: a test in the manner of Granger's."""
+"""A test of Granger causality: whether the rest of the plant helps to predict a channel."""
 
 from typing import NamedTuple
 
@@ -10,24 +10,25 @@ from lease_envs.data.transitions import Transitions, spread
 
 ROWS = 12_000
 SPANS = (1, 3, 8, 20, 35, 55)
-"""The past is summed up as the mean over each of these numbers of steps."""
+"""The history is summarised by its mean over each of these numbers of steps."""
 AHEAD = (1, 5, 20)
-WAVES = 96
+FOURIER_FEATURES = 96
 BLOCKS = 10
 ROWS_A_REGRESSOR = 10
 CLEAR = 0.25
-"""A share that a linear fit shows needs no closer look."""
+"""If the linear model explains this share, the nonlinear test is skipped."""
 
 
 class Dependence(NamedTuple):
-    """Shares of what a channel's own past leaves unpredicted, which the rest predicts."""
+    """The share of a channel's autoregression error that the other channels explain."""
 
     next_step: float
     at_most: float
+    """The largest such share over all horizons."""
 
 
-def _error(inputs: np.ndarray, targets: np.ndarray, blocks: int = BLOCKS) -> np.ndarray:
-    """[T]: the mean squared error of ridge regression, on the blocks that it was not fitted to."""
+def _held_out_error(inputs: np.ndarray, targets: np.ndarray, blocks: int = BLOCKS) -> np.ndarray:
+    """Return ridge regression's mean squared error [T], by two-fold blocked cross-validation."""
     x = np.column_stack([inputs, np.ones(len(inputs))]).astype(np.float32)
     halves = np.arange(len(x)) * blocks // len(x) % 2
     errors = np.empty_like(targets)
@@ -38,9 +39,13 @@ def _error(inputs: np.ndarray, targets: np.ndarray, blocks: int = BLOCKS) -> np.
     return errors.mean(axis=0)
 
 
-def _waves(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    frequencies = rng.standard_normal((values.shape[1], WAVES)) * 1.5 / values.shape[1] ** 0.5
-    return np.cos(values @ frequencies + rng.uniform(0, 2 * np.pi, WAVES)).astype(np.float32)
+def _fourier_features(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    frequencies = (
+        rng.standard_normal((values.shape[1], FOURIER_FEATURES)) * 1.5 / values.shape[1] ** 0.5
+    )
+    return np.cos(values @ frequencies + rng.uniform(0, 2 * np.pi, FOURIER_FEATURES)).astype(
+        np.float32
+    )
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:
@@ -49,7 +54,7 @@ def _standardised(values: np.ndarray) -> np.ndarray:
 
 
 def _summaries(values: np.ndarray, rows: np.ndarray, ages: np.ndarray) -> np.ndarray:
-    """[rows, channels, 1 + spans]: the present, and how the mean of each span differs from it."""
+    """Return [rows, channels, 1 + spans]: the present value, and each span's mean minus it."""
     present = values[rows]
     total = np.zeros_like(present)
     columns = [present]
@@ -62,11 +67,13 @@ def _summaries(values: np.ndarray, rows: np.ndarray, ages: np.ndarray) -> np.nda
 
 
 def dependence(data: Transitions, columns: list[int]) -> dict[int, Dependence]:
-    """How far each of `columns` answers to the other ones and to the actions. A channel is left
-    out if the logs are too short to tell."""
+    """Measure how much each of `columns` depends on the other ones and on the actions.
+
+    The result is empty if the logs are too short to tell.
+    """
     rows = np.flatnonzero(data.has_next)
     rows = rows[spread(len(rows), ROWS)]
-    count = (len(columns) + data.actions.shape[1]) * (len(SPANS) + 1) + 2 * WAVES
+    count = (len(columns) + data.actions.shape[1]) * (len(SPANS) + 1) + 2 * FOURIER_FEATURES
     if len(rows) < ROWS_A_REGRESSOR * count:
         return {}
     rng = np.random.default_rng(0)
@@ -74,41 +81,43 @@ def dependence(data: Transitions, columns: list[int]) -> dict[int, Dependence]:
     everything = np.hstack([readings, _summaries(data.actions, rows, data.ages)])
     targets = np.stack([_futures(data, rows, column) for column in columns], axis=1)
     flat = everything.reshape(len(rows), -1)
-    linear_errors = _error(flat, targets.reshape(len(rows), -1)).reshape(len(columns), -1)
-    # One step's surprise says nothing of the next one's, so here rows can alternate. That finds
-    # what blocks miss in a few long and unlike episodes.
-    next_errors = _error(flat, targets[:, :, 0], blocks=len(rows))
+    linear_errors = _held_out_error(flat, targets.reshape(len(rows), -1)).reshape(len(columns), -1)
+    # One-step innovations are uncorrelated, so here the folds can alternate by row. That finds
+    # dependence which blocks miss when there are only a few long episodes that differ.
+    next_errors = _held_out_error(flat, targets[:, :, 0], blocks=len(rows))
     ages = np.log1p(data.ages[rows])[:, None] / 3  # Set points often change by the clock.
-    waves = _waves(everything[:, :, 0], rng)
+    nonlinear = _fourier_features(everything[:, :, 0], rng)
 
     found = {}
     for place, column in enumerate(columns):
         future = targets[:, place]
         floor = 1e-3 * future.var(axis=0) + 1e-12
         own = np.hstack([readings[:, place], ages])
-        next_alone = _error(own, future[:, :1], blocks=len(rows))[0]
-        # Of a channel that drifts, the best guess can be a simple one, or none.
-        simple = np.minimum(_error(own, future), future.var(axis=0))
-        own = np.hstack([own, _waves(own[:, [0, 1, -1]], rng)])
-        alone = np.minimum(_error(own, future), simple)
+        next_alone = _held_out_error(own, future[:, :1], blocks=len(rows))[0]
+        # For a drifting channel, a linear model or the mean can beat the nonlinear one.
+        simple = np.minimum(_held_out_error(own, future), future.var(axis=0))
+        own = np.hstack([own, _fourier_features(own[:, [0, 1, -1]], rng)])
+        alone = np.minimum(_held_out_error(own, future), simple)
         shares = (alone - linear_errors[place]) / (alone + floor)
         shares[0] = max(shares[0], (next_alone - next_errors[place]) / (next_alone + floor[0]))
         if shares.max() < CLEAR:
             others = np.delete(everything, place, axis=1).reshape(len(rows), -1)
-            others = np.hstack([others, waves])
-            # More regressors cost accuracy by themselves, so the rival has as many, out of step.
-            rival = _error(np.hstack([own, np.roll(others, len(rows) // 3, axis=0)]), future)
-            helped = _error(np.hstack([own, others]), future)
-            # Either baseline can be poor by chance, so the rival counts only as far as is usual.
+            others = np.hstack([others, nonlinear])
+            # The null model has the same regressors, shifted in time, so it overfits as much.
+            null_model = _held_out_error(
+                np.hstack([own, np.roll(others, len(rows) // 3, axis=0)]), future
+            )
+            helped = _held_out_error(np.hstack([own, others]), future)
+            # The null model can be poor by chance, so its error is capped at the expected one.
             usual = alone * (1 + 2 * others.shape[1] / len(rows))
-            baseline = np.minimum(rival, usual)
+            baseline = np.minimum(null_model, usual)
             shares = np.maximum(shares, (baseline - helped) / (baseline + floor))
         found[column] = Dependence(next_step=float(shares[0]), at_most=float(shares.max()))
     return found
 
 
 def _futures(data: Transitions, rows: np.ndarray, column: int) -> np.ndarray:
-    """[rows, 4]: how the channel moves over each span ahead, and whether it moves at once."""
+    """Return [rows, 4]: the channel's change over each horizon, and whether it changes at once."""
     last = data.episode_ends[data.episode_of_row[rows]] - 1
     later = [data.next_observations[np.minimum(rows + span - 1, last), column] for span in AHEAD]
     moves = np.column_stack(later) - data.observations[rows, column, None]

@@ -1,7 +1,8 @@
-"""How much of the past a model of these logs needs, by held-out error over several steps.
+"""Choosing the memory length (the model order) by held-out error over several steps.
 
-Each length is tried with a model that takes a moment to fit: linear in the past, and with random
-waves over the present, so that the past gets no credit for making up for a straight line.
+Each length is tried with a quick ridge regression. It is linear in the history and has random
+Fourier features of the present step, so that the history gets no credit for making up for a
+nonlinearity.
 """
 
 from dataclasses import replace
@@ -18,19 +19,21 @@ LENGTHS = (0, 1, 2, 4, 8, 12, 16, 20, 24, 32, 40, 48, 56)
 ROWS = 40_000
 STEPS_AHEAD = 20
 STARTS = 600
-WAVES = 256
+FOURIER_FEATURES = 256
 WORTH = 0.75
-"""Memory must bring the error below this share of what it is without."""
+"""Memory must bring the error below this share of the error without memory."""
 CLOSE = 0.15
 CLEAR = 0.4
-"""A model that stays further off than `CLOSE` deviations must gain more, to this share. The past
-of a gait helps any model that is too simple for it, though the present holds the whole state."""
+"""If the error stays above `CLOSE` standard deviations, it must fall to this share instead. The
+history of a gait helps any model that is too simple for it, even where the present holds the whole
+state."""
 EXACT = 0.005
 NEAR_BEST = 1.15
-"""The shortest memory is taken whose error is within this factor of the least."""
+"""The shortest memory is chosen whose error is within this factor of the smallest error."""
 
 
 def memory_length(data: Transitions) -> int:
+    """Return the number of past steps that a model of these logs needs."""
     errors = errors_by_length(data)
     if not errors:
         return 0
@@ -42,7 +45,10 @@ def memory_length(data: Transitions) -> int:
 
 
 def errors_by_length(data: Transitions) -> dict[int, float]:
-    """Empty if the logs are too short to tell. Where the present is enough, only that is tried."""
+    """Return the held-out error of each length, or nothing if the logs are too short to tell.
+
+    If the present step alone predicts almost exactly, no longer memory is tried.
+    """
     lengths = [length for length in LENGTHS if data.holds_past(length)]
     data = data.without_past().only(slice(ROWS))
     rows = np.flatnonzero(data.has_next)
@@ -54,7 +60,7 @@ def errors_by_length(data: Transitions) -> dict[int, float]:
     errors = {}
     for length in lengths:
         width = Memory(replace(data.channels, memory=length)).width
-        fits = len(train) >= 5 * (width + WAVES)
+        fits = len(train) >= 5 * (width + FOURIER_FEATURES)
         if fits and steps > 1 and len(starts) >= 50:
             tested = starts[spread(len(starts), STARTS)]
             errors[length] = _error(data.with_past(length), train, tested, steps)
@@ -64,8 +70,10 @@ def errors_by_length(data: Transitions) -> dict[int, float]:
 
 
 def _error(states: Transitions, train: np.ndarray, starts: np.ndarray, steps: int) -> float:
-    """The root mean square miss, as a share of each channel's deviation, without the worst 2%.
-    Where some channels follow set points, only those count."""
+    """Return the root mean square error in standard deviations, without the worst 2% of starts.
+
+    If some channels have set points, only those count.
+    """
     stepper = Stepper.of(states)
     present = Features.for_dynamics(replace(states.channels, memory=0))
     width = len(states.channels.readings)
@@ -73,14 +81,16 @@ def _error(states: Transitions, train: np.ndarray, starts: np.ndarray, steps: in
     scalers = moments(stepper.features(states.inputs(sample)))
     present_scalers = moments(present(np.hstack([states.readings[sample], states.actions[sample]])))
     rng = np.random.default_rng(0)
-    frequencies = rng.standard_normal((len(present), WAVES), np.float32) / len(present) ** 0.5
-    phases = rng.uniform(0, 2 * np.pi, WAVES).astype(np.float32)
+    frequencies = (
+        rng.standard_normal((len(present), FOURIER_FEATURES), np.float32) / len(present) ** 0.5
+    )
+    phases = rng.uniform(0, 2 * np.pi, FOURIER_FEATURES).astype(np.float32)
 
     def regressors(observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         linear = (stepper.features(np.hstack([observations, actions])) - scalers[0]) / scalers[1]
         now = present(np.hstack([observations[:, :width], actions]))
-        waves = np.cos((now - present_scalers[0]) / present_scalers[1] @ frequencies + phases)
-        return np.hstack([linear, 0.1 * waves, np.ones_like(linear[:, :1])])
+        fourier = np.cos((now - present_scalers[0]) / present_scalers[1] @ frequencies + phases)
+        return np.hstack([linear, 0.1 * fourier, np.ones_like(linear[:, :1])])
 
     memory = stepper.memory
     changes = memory.changes(states.observations[train], states.next_observations[train])
@@ -94,7 +104,7 @@ def _error(states: Transitions, train: np.ndarray, starts: np.ndarray, steps: in
         actions = states.actions[rows]
         change = regressors(observations, actions) @ weights
         observations = stepper.advance(observations, actions, change, rows)
-        misses = memory.changes(states.next_observations[rows], observations) / scale
-        squares.append((misses[:, watched] ** 2).mean(axis=1))
+        errors = memory.changes(states.next_observations[rows], observations) / scale
+        squares.append((errors[:, watched] ** 2).mean(axis=1))
     by_start = np.sort(np.mean(squares, axis=0))
     return float(by_start[: int(0.98 * len(by_start))].mean() ** 0.5)

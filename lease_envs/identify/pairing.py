@@ -1,4 +1,7 @@
-"""Which channels belong together in a picture. Nothing is learned from this."""
+"""Pairing channels for display: each loop with its actuator, and each x with its y.
+
+No model depends on these pairs.
+"""
 
 import re
 
@@ -22,7 +25,7 @@ def _correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def actuators(data: Transitions) -> dict[int, int]:
-    """From each measurement with a set point to the action that answers most to their gap."""
+    """Map each controlled variable to the action that correlates most with its set point error."""
     loops = data.channels.setpoints
     if not loops or data.discrete:
         return {}
@@ -41,7 +44,7 @@ def actuators(data: Transitions) -> dict[int, int]:
 
 
 def planar_pairs(data: Transitions) -> list[tuple[int, int]]:
-    """Readings that are the x and y of something: by their names, or else by the actions."""
+    """Find the readings that are x and y coordinates, by their names or else by the actions."""
     return (_by_name(data.channels.reading_names) or _by_targets(data))[:MAX_PATHS]
 
 
@@ -55,8 +58,10 @@ def _by_name(names: tuple[str, ...]) -> list[tuple[int, int]]:
 
 
 def _by_targets(data: Transitions) -> list[tuple[int, int]]:
-    """Where two actions say where to go, two readings follow them. Other neighbours that roam the
-    same area are places too."""
+    """Find coordinates where the two actions are a target position, which two readings follow.
+
+    Other adjacent readings that cover the same area count as positions too.
+    """
     if data.actions.shape[1] != 2 or data.discrete or data.channels.setpoints:
         return []
     rows = data.spread_rows(20_000)

@@ -1,4 +1,4 @@
-"""Roles that nobody stated, from the logs alone. Where the logs cannot tell, a channel is measured.
+"""Inferring the channels' roles from the logs. Where the logs cannot tell, a channel is measured.
 
 The order of the channels makes no difference, except between exact copies.
 """
@@ -18,22 +18,34 @@ from lease_envs.identify.granger import Dependence, dependence
 
 ROWS = 50_000
 HOLDS = 0.05
-"""A channel that moves in fewer of its steps than this holds its value between jumps."""
+"""A channel that changes in less than this share of its steps is piecewise constant."""
 INDEPENDENT = 0.06
-"""A channel is exogenous if the rest of the plant predicts less than this share of it."""
+"""A channel is exogenous if the rest of the plant explains less than this share of it."""
 FOLLOWS = 0.75
-"""A follower is this much nearer to its set point than to that set point at other times."""
+"""A controlled variable's mean distance from its set point is below this share of its distance from
+the shuffled set point."""
 IDLE = 0.07
-"""A channel may be idle if it covers less than this share of what its like usually cover."""
+"""An idle channel's range is below this share of the usual range of comparable channels."""
 SMALL = 0.05
-"""And less than this in its own unit, since one vector can mix metres with degrees."""
+"""Its range is also below this in its own unit, since one vector can mix metres with degrees."""
 MAX_SEARCHED = 64
-"""Among more channels than this, no sums are looked for."""
+"""With more channels than this, computed channels are not searched for."""
 
 
 def find_roles(data: Transitions) -> Transitions:
-    """`data` with the angles, set points, exogenous, computed and idle channels that it shows.
-    What was stated stays."""
+    """Infer the angles, set points, and exogenous, computed and idle channels, as a build does.
+
+    Args:
+        data: The logs. The roles that were stated when they were loaded are kept.
+
+    Returns:
+        The same steps, with the roles in their `channels`.
+
+    Examples:
+        >>> data = lease_envs.load_dataset("tank.csv", observations=["PV", "SP"], actions="Valve")
+        >>> find_roles(data).channels.setpoints
+        {0: 1}
+    """
     if "found" in data.channels.settled or not data.has_next.any():
         return data
     stated = data.channels.settled
@@ -63,7 +75,8 @@ def _found(channels: Channels, column: int, **changes: Any) -> Channels:
 
 
 def _with_angles(channels: Channels, now: np.ndarray, moves: np.ndarray) -> Channels:
-    """An angle stays within one turn, and its few large moves are nearly whole turns."""
+    """Mark the angles: they stay within one turn, and their few large jumps are nearly whole
+    turns."""
     for column, (values, steps) in enumerate(zip(now.T, moves.T, strict=True)):
         low, high = turn_of(values)
         turn = high - low
@@ -80,7 +93,7 @@ def _with_angles(channels: Channels, now: np.ndarray, moves: np.ndarray) -> Chan
 
 
 def _with_computed(channels: Channels, now: np.ndarray, moves: np.ndarray) -> Channels:
-    """Of channels that add up, the computed one is that which shares the others' jumps."""
+    """Among channels that are linearly dependent, mark the one that looks derived as computed."""
     varied = [c for c in range(now.shape[1]) if np.ptp(now[:, c]) and c not in channels.turns]
     if not 2 <= len(varied) <= MAX_SEARCHED or len(now) < 50:
         return channels
@@ -104,31 +117,35 @@ def _may_be_computed(channels: Channels, column: int) -> bool:
 
 
 def _derivedness(values: np.ndarray, steps: np.ndarray) -> tuple[bool, float]:
-    """A set point holds still. An error moves as far as its parts do, within a smaller range."""
+    """Score how derived a channel looks.
+
+    A set point is piecewise constant, whereas an error moves as far as its terms do within a
+    smaller range.
+    """
     return bool((steps != 0).mean() > HOLDS), round(float(steps.std() / values.std()), 3)
 
 
 def _with_sum(
     channels: Channels, column: int, terms: list[int], now: np.ndarray, moves: np.ndarray
 ) -> Channels:
-    """Only if the sum is exact but for rounding: small beside the channel's own moves too."""
+    """Mark `column` as a weighted sum of `terms`, if the residual is no more than rounding."""
     centred = now[:, terms] - now[:, terms].mean(axis=0)
     weights = np.linalg.lstsq(centred, now[:, column] - now[:, column].mean())[0]
     weights = np.where(abs(weights - weights.round()) < 2e-3, weights.round(), weights)
-    misses = now[:, column] - now[:, terms] @ weights
+    residuals = now[:, column] - now[:, terms] @ weights
     rounding = max(
         _resolution(now[:, c]) * abs(w)
         for c, w in zip([column, *terms], [1, *weights], strict=True)
     )
-    if not weights.all() or misses.std() > max(rounding, 0.01 * moves[:, column].std()):
+    if not weights.all() or residuals.std() > max(rounding, 0.01 * moves[:, column].std()):
         return channels
-    offset = 0.0 if abs(misses.mean()) < misses.std() else float(misses.mean())
+    offset = 0.0 if abs(residuals.mean()) < residuals.std() else float(residuals.mean())
     weighted = tuple(zip(terms, weights.tolist(), strict=True))
     return _found(channels, column, role="computed", terms=weighted, offset=offset)
 
 
 def _resolution(values: np.ndarray) -> float:
-    """The last decimal place that a table kept, or else float32's."""
+    """Return the size of the last decimal place in the values, or else float32's resolution."""
     exact = float(np.spacing(np.float32(abs(values).max())))
     for decimals in range(1, 5):
         if abs(values - values.round(decimals)).max() <= exact:
@@ -137,7 +154,7 @@ def _resolution(values: np.ndarray) -> float:
 
 
 def _nearness(now: np.ndarray, follower: int, setpoint: int, channels: Channels) -> float:
-    """The mean distance between two channels, as a share of what it is when they are unrelated."""
+    """Return the mean distance between two channels, divided by that when one is shuffled."""
     turn = channels.turns.get(follower)
     unrelated = np.random.default_rng(0).permutation(now[:, setpoint])
     distance = abs(shortest(now[:, follower] - now[:, setpoint], turn)).mean()
@@ -156,14 +173,18 @@ def _followers(
 def _with_exogenous(
     channels: Channels, now: np.ndarray, moves: np.ndarray, answers: dict[int, Dependence]
 ) -> Channels:
-    """A set point's jumps can be a little foreseen, since the plant shows how long it has held."""
+    """Mark the constant channels, the independent ones, and the set points as exogenous.
+
+    Set points need their own rule. Their jumps are slightly predictable, because the plant shows
+    how long they have held.
+    """
     found = channels
     for column in channels.measured:
         moving = (moves[:, column] != 0).mean()
         answer = answers.get(column)
         independent = answer is not None and answer.at_most < INDEPENDENT
         sudden = answer is None or answer.next_step < INDEPENDENT
-        # A flag that a measurement trips also holds, and is also near that measurement.
+        # A binary flag that a measurement trips would otherwise pass for its set point.
         has_levels = moving < HOLDS and len(np.unique(now[:, column])) > 2
         followed = has_levels and sudden and _followers(channels, now, moves, column)
         if (moving == 0 or independent or followed) and column not in channels.setpoints:
@@ -172,7 +193,7 @@ def _with_exogenous(
 
 
 def _with_setpoints(channels: Channels, now: np.ndarray, moves: np.ndarray) -> Channels:
-    """The nearest pairs first. A channel has one set point, and a set point one follower."""
+    """Pair controlled variables with set points one to one, beginning with the closest pair."""
     pairs = [
         (share, follower, setpoint)
         for setpoint in channels.exogenous
@@ -185,7 +206,8 @@ def _with_setpoints(channels: Channels, now: np.ndarray, moves: np.ndarray) -> C
 
 
 def _with_idle(channels: Channels, data: Transitions) -> Channels:
-    """Sizes compare only within one vector of named joints, or one stated unit."""
+    """Mark the idle channels. Ranges are compared only within one named vector or one stated
+    unit."""
     rows = data.spread_rows(ROWS)
     in_use = {*channels.setpoints, *channels.setpoints.values(), *channels.kept}
     for column in _idle(channels.readings, data.observations[rows]):

@@ -1,4 +1,5 @@
-"""d3rlpy, whose own `get_minari` shifts the observations of episode k by k rows (2.8.0, 2.8.1)."""
+"""Datasets for d3rlpy, whose `get_minari` shifts episode k's observations by k rows (2.8.0,
+2.8.1)."""
 
 import numpy as np
 
@@ -13,7 +14,17 @@ except ImportError as error:
 
 
 def to_d3rlpy(dataset: DatasetLike) -> ReplayBuffer:
-    """A replay buffer with one transition for each step of `dataset`, such as `lease/NAME-v0`."""
+    """Load a dataset as a d3rlpy replay buffer.
+
+    Args:
+        dataset: Anything that `load_dataset` takes, such as `lease/NAME-v0`.
+
+    Returns:
+        A buffer with one transition for each step.
+
+    Raises:
+        LeaseError: If the dataset has no rewards.
+    """
     data, rewards = load_with_rewards(dataset)
     episodes = []
     for start, end in zip(data.episode_starts, data.episode_ends, strict=True):

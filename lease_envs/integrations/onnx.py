@@ -19,8 +19,15 @@ IR_VERSION = 8
 
 
 def to_onnx(policy: Policy) -> ModelProto:
-    """From `observations` [N, O] to `actions`, and `familiarity` [N] if the policy has it. A policy
-    with memory also takes `state`, zeros at first, and gives `next_state`."""
+    """Convert a policy to an ONNX model.
+
+    Args:
+        policy: The policy.
+
+    Returns:
+        A model from `observations` [N, O] to `actions` [N, A] and `familiarity` [N]. If the policy
+        has a memory, it also takes `state`, which is zeros at first, and gives `next_state`.
+    """
     policy = policy.without_logged_rows()
     graph = Graph()
     describe = helper.make_tensor_value_info
@@ -82,6 +89,21 @@ def _is_ours(path: Path) -> bool:
 
 
 def write_onnx(policy: Policy, path: str | PathLike[str]) -> None:
+    """Write a policy as one ONNX file. Each of its `doubts` is a warning, and goes into the
+    metadata.
+
+    Args:
+        policy: The policy, such as `load_policy` returns.
+        path: A .onnx file in a folder that exists.
+
+    Raises:
+        LeaseError: If the path is invalid, or holds a file that is not one of our policies.
+
+    Examples:
+        >>> write_onnx(lease_envs.load_build("tank").guide, "guide.onnx")
+        >>> Path("guide.onnx").exists()
+        True
+    """
     path = Path(path).expanduser()
     if path.suffix.lower() != ".onnx" or not path.parent.is_dir():
         raise LeaseError(f"Will not write {path}. Name a .onnx file in a folder that exists.")

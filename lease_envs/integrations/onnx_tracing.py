@@ -1,4 +1,5 @@
-"""Array code, recorded as an ONNX graph. So the file runs the very code that the library does."""
+"""Tracing array code into an ONNX graph, so that the file runs the very code that the library
+does."""
 
 from collections.abc import Sequence
 from functools import partialmethod
@@ -9,7 +10,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 
 class Graph:
-    """Its methods are NumPy's functions of the same names."""
+    """An ONNX graph under construction. Its methods mirror NumPy's functions of the same names."""
 
     def __init__(self) -> None:
         self.nodes: list[NodeProto] = []
@@ -21,7 +22,7 @@ class Graph:
         return Symbol(self, name)
 
     def add(self, operator: str, *inputs: object, name: str = "", **attributes: Any) -> "Symbol":
-        """A node. Inputs that are not symbols become float32 constants."""
+        """Add a node. Inputs that are not symbols become float32 constants."""
         symbols = [x if isinstance(x, Symbol) else self.constant(x) for x in inputs]
         name = name or f"{operator}_{len(self.nodes)}"
         self.nodes.append(
@@ -55,7 +56,7 @@ class Graph:
 
 
 class Symbol:
-    """Stands for a batch of rows."""
+    """A traced value: a batch of rows, whose operators add nodes to its graph."""
 
     ndim = 2
     __array_ufunc__ = None
@@ -81,7 +82,7 @@ class Symbol:
         return self._apply("Equal", self.operations.constant(choices, np.int64))
 
     def __getitem__(self, index: tuple[slice, slice | list[int]]) -> "Symbol":
-        """All rows, and some columns."""
+        """Take some columns of all rows."""
         graph = self.operations
         columns = index[1]
         if not isinstance(columns, slice):

@@ -32,7 +32,13 @@ except ImportError as error:
 
 
 class ModelVecEnv(VecEnv):
-    """`num_envs` learned envs, stepped as one batch. `options` go to `ModelVectorEnv`."""
+    """A build's batched env, as a stable-baselines3 `VecEnv`.
+
+    Args:
+        name: The build's name.
+        num_envs: The number of envs.
+        **options: Further arguments of `ModelVectorEnv`, such as `guided=True`.
+    """
 
     def __init__(self, name: str, num_envs: int = 1, **options: Any) -> None:
         self.env = ModelVectorEnv(name, num_envs, autoreset_mode=AutoresetMode.SAME_STEP, **options)
@@ -86,10 +92,13 @@ class ModelVecEnv(VecEnv):
 
 
 class RefineCallback(BaseCallback):
-    """Runs `refiner` on the learner's policy, counting env steps.
+    """A callback that runs a `Refiner` on the learner's policy, counting env steps.
 
     The training envs (`ModelVecEnv`, `ModelEnv`, or any under `LearnedReward`) start on the
     pretrained reward and switch once to the refined one. A replay buffer is relabelled then.
+
+    Args:
+        refiner: The refiner, whose `total_steps` are env steps.
     """
 
     def __init__(self, refiner: Refiner) -> None:
@@ -99,7 +108,7 @@ class RefineCallback(BaseCallback):
     def _on_training_start(self) -> None:
         if not self.training_env.has_attr("set_reward"):
             raise LeaseError(
-                "The training env does not pay a learned reward. Train in a LEASE env, or wrap "
+                "The training env does not have a learned reward. Train in a LEASE env, or wrap "
                 "yours in lease_envs.LearnedReward."
             )
         if self.training_env.env_is_wrapped(LearnedReward)[0] and self.refiner.channels.memory:
@@ -107,18 +116,20 @@ class RefineCallback(BaseCallback):
                 "This build's rollouts have a memory, which a real env's observations lack. Refine "
                 "in a LEASE env, or build with --memory 0."
             )
-        self._view = _View(self.training_env, self.refiner.settings.selection.horizon)
+        self._translator = _WrapperTranslator(
+            self.training_env, self.refiner.settings.selection.horizon
+        )
         self.training_env.env_method("set_reward", self.refiner.reward)
 
     def _act(self, observations: np.ndarray) -> np.ndarray:
-        outputs = self.model.predict(self._view.seen(observations), deterministic=False)[0]
-        return self._view.raw_actions(observations, outputs)
+        outputs = self.model.predict(self._translator.seen(observations), deterministic=False)[0]
+        return self._translator.raw_actions(observations, outputs)
 
     def _on_step(self) -> bool:
         return True
 
     def _on_rollout_end(self) -> None:
-        """Between rollouts, every step that was paid the old reward is already in the buffer."""
+        """Refine between rollouts, when every step with the old reward is already in the buffer."""
         old = self.refiner.reward
         if self.refiner.step(self.num_timesteps, self._act) is None:
             return
@@ -131,25 +142,25 @@ class RefineCallback(BaseCallback):
                     return {key: rows(part) for key, part in stored.items()}
                 return stored.reshape(-1, *stored.shape[2:])[:count]
 
-            observations = self._view.raw(rows(buffer.observations), count)
+            observations = self._translator.raw(rows(buffer.observations), count)
             actions = rows(buffer.actions)
             continuous = isinstance(self.model.action_space, Box)
             actions = self.model.policy.unscale_action(actions) if continuous else actions[:, 0]
-            actions = self._view.raw_actions(observations, actions)
-            # Adding the difference keeps any penalty that the step paid.
+            actions = self._translator.raw_actions(observations, actions)
+            # Adding the difference keeps any penalty that the step had.
             change = self.refiner.reward(observations, actions) - old(observations, actions)
             buffer.rewards[: buffer.size()] += change.reshape(buffer.size(), -1)
 
 
-class _View:
-    """Between the learner's observations and actions, and those that the reward is paid on."""
+class _WrapperTranslator:
+    """Converts between the learner's observations and actions, and those that the reward takes."""
 
     def __init__(self, envs: VecEnv, horizon: int) -> None:
         def attribute(name: str, default: Any) -> Any:
             return envs.get_attr(name, 0)[0] if envs.has_attr(name) else default
 
-        self.paid_observations, self.paid_actions = attribute("paid_spaces", None)
-        self.order = attribute("paid_order", slice(None))
+        self.reward_observations, self.reward_actions = attribute("reward_spaces", None)
+        self.order = attribute("reading_order", slice(None))
         self.guide = attribute("guide", None)
         self.wrappers: list[VecEnv] = []
         self.horizon = horizon
@@ -159,10 +170,10 @@ class _View:
             envs = envs.venv
         self.space = envs.observation_space
         self.actions = envs.action_space
-        flattened = isinstance(self.paid_observations, Dict) and not isinstance(self.space, Dict)
-        self.order = column_order(self.paid_observations) if flattened else self.order
-        known = (self.paid_observations, flatten_space(self.paid_observations))
-        rescaled = self.actions != self.paid_actions
+        flattened = isinstance(self.reward_observations, Dict) and not isinstance(self.space, Dict)
+        self.order = column_order(self.reward_observations) if flattened else self.order
+        known = (self.reward_observations, flatten_space(self.reward_observations))
+        rescaled = self.actions != self.reward_actions
         if self.space not in known or (rescaled and not envs.env_is_wrapped(RescaleAction)[0]):
             raise LeaseError(
                 "A wrapper changes the observations or actions between the learner and the learned "
@@ -172,7 +183,8 @@ class _View:
         self.stacks: dict[int, StackedObservations] = {}
 
     def seen(self, observations: np.ndarray) -> Any:
-        """One step of a batch of rollouts of `horizon` steps, as the learner would see it."""
+        """Convert one step of a batch of rollouts of `horizon` steps to what the learner would
+        see."""
         seen: Any = np.empty_like(observations)
         seen[:, self.order] = observations
         if isinstance(self.space, Dict):
@@ -205,7 +217,8 @@ class _View:
         return seen
 
     def raw(self, stored: Any, count: int) -> np.ndarray:
-        """A replay buffer's observations, which are stacked but not normalised, as [count, O]."""
+        """Convert a replay buffer's observations, which are stacked but not normalised, to [count,
+        O]."""
 
         def newest(frames: np.ndarray, space: Any) -> np.ndarray:
             return frames[..., -space.shape[-1] :]
@@ -217,7 +230,7 @@ class _View:
 
     def raw_actions(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         own = self.actions
-        paid = self.paid_actions
+        paid = self.reward_actions
         if isinstance(own, Box) and own != paid:
             actions = paid.low + (actions - own.low) / (own.high - own.low) * (paid.high - paid.low)
         actions = self.guide(observations, actions) if self.guide else actions

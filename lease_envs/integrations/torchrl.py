@@ -1,4 +1,4 @@
-"""TorchRL, whose own `MinariExperienceReplay` returns zeros for every value (0.11 to 0.15)."""
+"""Datasets for TorchRL, whose `MinariExperienceReplay` returns only zeros (0.11 to 0.15)."""
 
 import numpy as np
 import torch
@@ -14,7 +14,18 @@ except ImportError as error:
 
 
 def to_torchrl(dataset: DatasetLike, batch_size: int = 256) -> TensorDictReplayBuffer:
-    """A replay buffer over the steps of `dataset`, such as `lease/NAME-v0`, in TorchRL's layout."""
+    """Load a dataset as a TorchRL replay buffer.
+
+    Args:
+        dataset: Anything that `load_dataset` takes, such as `lease/NAME-v0`.
+        batch_size: The number of steps in a sample.
+
+    Returns:
+        A buffer with one entry for each step, in TorchRL's layout.
+
+    Raises:
+        LeaseError: If the dataset has no rewards.
+    """
     data, rewards = load_with_rewards(dataset)
     columns = {
         "observation": data.observations,

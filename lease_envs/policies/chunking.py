@@ -11,30 +11,53 @@ from lease_envs.data.memory import shortest, wrapped
 from lease_envs.data.transitions import Transitions
 
 NEAR = 0.5
-"""An action is a position if its gap to some reading varies by less than this share of itself."""
+"""An action is a target position if its difference from some reading varies by less than this share
+of its own variation."""
 
 
 @dataclass(frozen=True)
 class Chunking:
+    """How a policy plans several actions at once. Pass it to `Policy.from_network`.
+
+    Attributes:
+        steps: How many actions of a plan are taken before the next plan.
+        anchors: For each action that is a target position, the reading that it is relative to.
+    """
+
     steps: int
-    """How many actions of a plan are taken."""
     anchors: tuple[int | None, ...]
-    """For each action that is a position, the reading that it is planned relative to."""
 
     @classmethod
     def of(cls, data: Transitions, steps: int) -> Self:
-        """With the anchors that `data` shows."""
+        """Find the anchors in the logs.
+
+        Args:
+            data: The logs.
+            steps: How many actions of a plan are to be taken.
+
+        Returns:
+            The chunking.
+        """
         rows = data.spread_rows(20_000)
         found = (_anchor(data.channels, data.readings[rows], a) for a in data.actions[rows].T)
         return cls(steps, tuple(found))
 
     @property
     def queue_size(self) -> int:
-        """A queue holds how many actions are left, and then those. At first it is zeros."""
+        """The size of the queue: the number of actions left, and then those actions."""
         return 1 + self.steps * len(self.anchors)
 
     def offsets(self, channels: Channels, readings: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """What a network is to give for `actions` [N, T, A], at `readings` [N, O]."""
+        """Compute the network's regression targets.
+
+        Args:
+            channels: The logs' channels.
+            readings: [N, O]: the readings when each plan is made.
+            actions: [N, T, A]: the actions that followed.
+
+        Returns:
+            [N, T, A]: the actions, each relative to its anchor if it has one.
+        """
         offsets = actions.copy()
         for action, anchor in enumerate(self.anchors):
             if anchor is not None:
@@ -43,7 +66,7 @@ class Chunking:
         return offsets
 
     def plans(self, channels: Channels, readings: Array, offsets: Array) -> Array:
-        """The reverse, with each plan in one row [N, steps x A]."""
+        """Invert `offsets`, with each plan in one row [N, steps x A]."""
         size = len(self.anchors)
         columns = []
         for action, anchor in enumerate(self.anchors):
@@ -59,7 +82,7 @@ class Chunking:
         return namespace(offsets).concatenate(columns, axis=1)[:, by_step.tolist()]
 
     def follow(self, plans: Array, queue: Array) -> tuple[Array, Array]:
-        """The next actions and the next queue. A new plan is taken up once none is left."""
+        """Return the next actions and the next queue. A new plan begins once the queue is empty."""
         xp = namespace(plans)
         size = len(self.anchors)
         left = queue[:, :1]

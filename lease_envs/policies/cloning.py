@@ -1,4 +1,4 @@
-"""Behaviour cloning. One trainer gives the clone of the good episodes and the logs' imitator."""
+"""Behaviour cloning. One trainer fits both the guide and the model of the logging policy."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -29,15 +29,17 @@ class Network:
 
 
 class Design(NamedTuple):
+    """The architecture and the loss of one kind of clone."""
+
     title: str
     width: int
     learning_rate: float
     styles: int
-    """How many values are learned for each episode, as further inputs."""
+    """The size of a learned embedding of each episode, which is a further input."""
     outputs: int
-    """For each action."""
+    """The number of outputs for each action."""
     loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-    """Of outputs and continuous targets."""
+    """Maps the outputs and the continuous targets to the loss."""
 
 
 def _squared_error(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -74,7 +76,7 @@ IMITATOR = Design(
 
 
 def _targets(data: Transitions, rows: np.ndarray) -> np.ndarray:
-    """In [-1, 1], or one-hot."""
+    """Return the actions scaled to [-1, 1], or one-hot."""
     if data.discrete:
         return data.actions[rows]
     return (data.actions[rows] - data.action_low) / (data.action_high - data.action_low) * 2 - 1
@@ -89,7 +91,7 @@ def _fit(
     rng: np.random.Generator,
     device: torch.device,
 ) -> tuple[Network, np.ndarray]:
-    """The network, and each episode's style."""
+    """Return the trained network, and each episode's embedding."""
     inputs = torch.tensor(data.standardised(data.observations[rows]), device=device)
     targets = torch.tensor(_targets(data, rows), device=device)
     episodes = torch.tensor(data.episode_of_row[rows], device=device)
@@ -129,11 +131,11 @@ def clone_policy(
     rng: np.random.Generator,
     device: torch.device = CPU,
 ) -> Policy:
-    """A deterministic clone of `rows`. Its `reach` is the deviation of the actions around it."""
+    """Fit a deterministic clone to `rows`. Its `reach` is the root mean square action residual."""
     network, _ = _fit(GUIDE, data, rows, steps=steps, rng=rng, device=device)
     some = rows[:20_000]
-    misses = np.tanh(network(data.standardised(data.observations[some]))) - _targets(data, some)
-    reach = np.sqrt(np.mean(misses**2, axis=0))
+    residuals = np.tanh(network(data.standardised(data.observations[some]))) - _targets(data, some)
+    reach = np.sqrt(np.mean(residuals**2, axis=0))
     layers = [(w[0].T, b[0, 0]) for w, b in zip(network.weights, network.biases, strict=True)]
     policy = Policy.from_layers(layers, data, derived=True)
     return replace(policy, reach=np.ones_like(reach) if data.discrete else reach)
@@ -141,8 +143,10 @@ def clone_policy(
 
 @dataclass(frozen=True)
 class Imitator:
-    """Acts as a given logged episode did, noise included. Logs often mix several controllers, so
-    each episode has a small learned vector, its style, as an input of the network."""
+    """A stochastic model of the logging (behaviour) policy, conditioned on the episode.
+
+    Logs often mix several controllers, so each episode has a small learned embedding, its style.
+    """
 
     data: Transitions
     network: Network
@@ -151,7 +155,8 @@ class Imitator:
     def __call__(
         self, observations: np.ndarray, episodes: np.ndarray, rng: np.random.Generator | None
     ) -> np.ndarray:
-        """Actions [N, A] in the styles of `episodes` [N]. Without `rng`, the likeliest ones."""
+        """Sample actions [N, A] in the styles of `episodes` [N]. Without `rng`, return the
+        modes."""
         data = self.data
         outputs = self.network(np.hstack([data.standardised(observations), self.styles[episodes]]))
         centre, log_std = np.split(outputs, 2, axis=1)

@@ -1,4 +1,4 @@
-"""How often to draw from each logged episode."""
+"""Return-weighted sampling: how often to draw from each logged episode."""
 
 import numpy as np
 
@@ -6,19 +6,35 @@ from lease_envs.data.transitions import Transitions
 from lease_envs.rewards.reward import scale_and_offset
 
 CENTRED = 0.05
-"""A reward whose mean is nearer to 0 than this many deviations counts as centred."""
-MIN_EPISODES = 20
-"""Weights leave this many effective episodes, or a third of the data's if that is fewer."""
+"""A reward whose mean is within this many standard deviations of 0 counts as centred."""
+MIN_EFFECTIVE_EPISODES = 20
+"""The weights leave this many effective episodes, or a third of the data's if that is fewer."""
 
 
 def effective_episodes(weights: np.ndarray, lengths: np.ndarray) -> float:
-    """How many equally likely episodes would be as varied as drawing steps by these weights."""
+    """Compute the effective sample size of a weighting, in episodes.
+
+    Args:
+        weights: [E]: the sampling weight of a step in each episode.
+        lengths: [E]: the episodes' lengths.
+
+    Returns:
+        The number of equally likely episodes that would be as varied.
+
+    Examples:
+        >>> effective_episodes(np.array([1, 1, 0]), np.array([50, 50, 50]))
+        2.0
+    """
     shares = weights * lengths
     return float(shares.sum() ** 2 / np.square(shares).sum())
 
 
 def _beyond_length(means: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """A way that every episode covers gives a mean reward that goes as one over the length."""
+    """Remove the trend with length from mean rewards.
+
+    If every episode covers the same distance, for example, its mean reward falls as one over its
+    length.
+    """
     trends = np.column_stack([np.ones(len(lengths)), np.log(lengths), lengths.min() / lengths])
     return means - trends @ np.linalg.lstsq(trends, means, rcond=1e-6)[0] + means.mean()
 
@@ -26,14 +42,21 @@ def _beyond_length(means: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 def episode_weights(
     rewards: np.ndarray, data: Transitions, temperature: float = 0.1, transform: str | None = None
 ) -> np.ndarray:
-    """Each episode's weight, exp(return / temperature), with returns scaled to [0, 1].
+    """Weight each episode by exp(return / temperature), as Hong et al. (2023) do.
 
-    This is the return weighting of Hong et al. (2023). An episode that was cut off is credited
-    with the data's mean reward for the steps that it lacks; one that terminated gets nothing for
-    them. `transform` is that of the reward's build: a `raw` reward has an arbitrary offset, and is
-    first made positive. Under a `centred` one an end has no known reason, so length must not
-    count, and episodes go by their mean reward, less its trend with length.
-    The temperature is raised as far as the floor on effective episodes needs.
+    Returns are scaled to [0, 1]. A truncated episode is credited with the data's mean reward for
+    the steps that it lacks, and a terminated one gets nothing for them.
+
+    Args:
+        rewards: [N]: each step's reward.
+        data: The logs.
+        temperature: It is raised as far as needed to leave enough effective episodes.
+        transform: The `reward_transform` of the reward's build. A `raw` reward is first made
+            positive. Under a `centred` one the reason for terminations is unknown, so episodes are
+            compared by their mean reward, without its trend with length.
+
+    Returns:
+        [E]: the weights, of which the largest is 1.
     """
     rewards = rewards.astype(np.float64)
     lengths = data.episode_lengths
@@ -58,7 +81,7 @@ def episode_weights(
     if spread <= 1e-9 * abs(returns).max():
         return np.ones(len(returns))
     scaled = (returns - returns.max()) / spread
-    floor = min(MIN_EPISODES, effective_episodes(np.ones(len(lengths)), lengths) / 3)
+    floor = min(MIN_EFFECTIVE_EPISODES, effective_episodes(np.ones(len(lengths)), lengths) / 3)
     while effective_episodes(weights := np.exp(scaled / temperature), lengths) < floor:
         temperature *= 1.05
     return weights

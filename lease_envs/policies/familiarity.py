@@ -1,4 +1,4 @@
-"""Which readings the logs cover, told without any logged row."""
+"""Familiarity: an out-of-distribution score, from the distance to anonymised logged readings."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -19,8 +19,10 @@ _KNOWN: WeakKeyDictionary[Transitions, "Coverage"] = WeakKeyDictionary()
 
 @dataclass(frozen=True, eq=False)
 class Coverage:
+    """Reference points that cover the logged readings. None of them is a logged row."""
+
     points: np.ndarray
-    """[K, F]: standardised. Each is the mean of some logged readings, moved at random."""
+    """[K, F], standardised. Each is the mean of some neighbouring readings, moved at random."""
     radius: np.ndarray
     """[1]: 99% of logged readings lie this close to a point from another episode."""
     mean: np.ndarray
@@ -38,7 +40,8 @@ class Coverage:
         return replace(self, points=self.points + offsets.astype(np.float32))
 
     def familiarity(self, features: Array) -> Array:
-        """[N, F] to [N]: near 1 amid the logs, 0.5 at the radius, and near 0 far beyond."""
+        """Score features [N, F]: near 1 within the logs, 0.5 at the radius, and near 0 far
+        beyond."""
         xp = namespace(features)
         if xp is np and len(features) > 4096:
             return np.concatenate(
@@ -69,5 +72,5 @@ def _cover(data: Transitions) -> Coverage:
 
 
 def _seed(points: np.ndarray) -> list[int]:
-    """From what no file holds, so that the moves cannot be drawn again and undone."""
+    """Derive a seed from values that no file holds, so that the random moves cannot be undone."""
     return points.view(np.uint32).ravel()[:: points.size // 64 + 1].tolist()

@@ -1,4 +1,4 @@
-"""A build's guide: a clone of its good episodes, which a guided agent corrects."""
+"""A build's guide: a clone of its good episodes, and the base policy for residual RL."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -14,11 +14,11 @@ from lease_envs.policies.policy import Policy
 from lease_envs.settings import Settings
 
 REACH = 2.0
-"""A correction of 1 moves an action by this many deviations of the logged ones from the clone."""
+"""A correction of 1 moves an action by this many standard deviations of the clone's residuals."""
 STARTS = 15_000
 FIRST_STARTS = 5_000
-"""A real episode begins at a first state and must get going, so many imagined do. Like a
-deployed policy, they begin without a past."""
+"""This many further starts are episodes' first states, because a real episode must start up from
+one. Like a deployed policy, they begin without a history."""
 
 
 def guide_recipe(settings: Settings) -> dict[str, float]:
@@ -29,7 +29,8 @@ def guide_recipe(settings: Settings) -> dict[str, float]:
 def train_guide(
     data: Transitions, world: WorldModel, settings: Settings, device: str | None
 ) -> Arrays:
-    """The clone's layers and reach, rows to start from, and the logs' usual disagreement."""
+    """Train the clone, draw the guided env's starts, and measure the ensemble's usual
+    disagreement."""
     from lease_envs.base.devices import choose_device  # Using a guide needs no torch.
     from lease_envs.policies.cloning import ROWS, clone_policy
 
@@ -57,16 +58,18 @@ def train_guide(
 
 @dataclass(frozen=True)
 class Guidance:
+    """Everything that the guided env needs."""
+
     policy: Policy
     starts: np.ndarray
-    """Logged observations, drawn as an agent draws its batches."""
+    """Logged observations, drawn with the episode weights."""
     start_rows: np.ndarray
     usual_disagreement: float
-    """The 99th percentile on the logs."""
+    """The 99th percentile of the ensemble's disagreement on the logs."""
 
     @classmethod
     def of(cls, arrays: Arrays, data: Transitions, starts: np.ndarray, rows: np.ndarray) -> Self:
-        """From what `train_guide` made. Format 1 kept its starts without their rows."""
+        """Assemble it from the arrays of `train_guide`, and from the starts with their rows."""
         layers = [(arrays[f"w.{depth}"], arrays[f"b.{depth}"]) for depth in range(3)]
 
         firsts = np.resize(data.episode_starts, FIRST_STARTS)
@@ -78,5 +81,6 @@ class Guidance:
         )
 
     def reaching(self, deviations: float) -> Policy:
+        """Return the guide with corrections that reach this many standard deviations."""
         assert self.policy.reach is not None
         return replace(self.policy, reach=self.policy.reach * (deviations / REACH))

@@ -1,4 +1,4 @@
-"""The one kind of network that a policy holds: a chain of linear layers with one activation."""
+"""The one kind of network that a stored policy holds: an MLP with a single activation function."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,8 +27,10 @@ def outputs(layers: Layers, activation: str, x: Array) -> Array:
 
 
 def layers_of(network: Any, inputs: np.ndarray, size: int) -> tuple[Layers, str]:
-    """A torch network's layers, and the activation with which they give its first `size` outputs
-    on `inputs`."""
+    """Extract a torch network's layers, and find the activation that reproduces its outputs.
+
+    Only its first `size` outputs on `inputs` are compared and kept.
+    """
     import torch  # Running a policy needs no torch.
 
     network = deepcopy(network).cpu().eval().requires_grad_(False)

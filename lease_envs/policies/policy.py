@@ -1,4 +1,4 @@
-"""The policy that every agent ends with, run with NumPy alone."""
+"""The stored policy that every agent ends with. It runs on NumPy alone."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -26,41 +26,62 @@ from lease_envs.policies.remembering import Remembering, state_size
 
 Observations = ArrayLike | Mapping[str, ArrayLike]
 LARGEST_READING = 1e18
-"""A sensor that gives more is as broken as one that gives NaN."""
+"""A larger reading counts as a broken sensor, as NaN does."""
 LARGEST_INPUT = 1e4
-"""In standard deviations. No sum in the network can then overflow."""
+"""Standardised inputs are clipped to this, so that no sum in the network can overflow."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """A deterministic network from the plant's readings to actions, in the data's own units."""
+    """A deterministic controller from the plant's readings to actions, in the data's own units.
+
+    Get one from `load_policy`, `Build.guide` or `Policy.from_network`. Call `reset` whenever an
+    episode begins.
+
+    Attributes:
+        channels: The names, roles and limits of its readings and actions.
+        layers: Each layer's weight [out, in] and bias [out].
+        observation_mean: The mean that standardises the network's inputs.
+        observation_std: Their standard deviation.
+        action_low: [A]: the actions' lower limits.
+        action_high: [A]: the actions' upper limits.
+        derived: Whether those inputs are derived features, rather than the observation itself.
+        squash: How outputs become actions. `tanh` and `clip` bring them into [-1, 1], which is then
+            scaled to the limits. `argmax` picks a discrete action.
+        activation: `relu`, `tanh` or `silu`.
+        reach: [A]: how far a correction of 1 moves the squashed output, or a discrete logit.
+        correction: A residual network, whose outputs are clipped to [-1, 1] and scaled by `reach`.
+        chunking: If it is set, the outputs are a plan of several actions, and are not squashed.
+        coverage: The reference points of `familiarity`.
+        usual_readings: [O]: what the ONNX file substitutes for a broken sensor.
+        holds_logged_rows: Whether those points are logged rows, which an export must disguise.
+        doubts: The reasons not to deploy it.
+
+    Examples:
+        >>> policy = lease_envs.load_build("tank").guide
+        >>> policy.reset()
+        >>> policy(np.array([[50, 60], [55, 40]])).shape
+        (2, 1)
+        >>> float(policy.familiarity({"PV": 500, "SP": 60}))
+        0.0
+    """
 
     channels: Channels
     layers: Layers
     observation_mean: Array
-    """With `observation_std`, what standardises the network's inputs."""
     observation_std: Array
     action_low: Array
     action_high: Array
     derived: bool = False
-    """Whether those inputs are the observation's derived features, or the observation itself."""
     squash: str = "tanh"
-    """How outputs become actions. `tanh` and `clip` bring them into [-1, 1], which is then scaled
-    to the bounds; `argmax` picks a discrete action."""
     activation: str = "relu"
     reach: Array | None = None
-    """[A]: how far a correction of 1 moves the squashed output, or a discrete action's logit."""
     correction: Layers | None = None
-    """A second network, whose outputs are clipped to [-1, 1] and applied as corrections."""
     chunking: Chunking | None = None
-    """With it, the outputs are a plan of several actions, and are not squashed."""
     coverage: Coverage | None = None
     usual_readings: np.ndarray | None = None
-    """What the ONNX file puts in a broken sensor's place."""
     holds_logged_rows: bool = False
-    """Format 2 told its coverage by logged rows."""
     doubts: tuple[str, ...] = ()
-    """Why it is not safe to deploy."""
 
     def __post_init__(self) -> None:
         check_choice("activation", self.activation, ACTIVATIONS)
@@ -75,12 +96,23 @@ class Policy:
         derived: bool = False,
         chunking: Chunking | None = None,
     ) -> Self:
-        """The stored form of a torch actor, checked against the actor on logged observations.
+        """Convert a torch actor, and verify the copy against it on logged observations.
 
-        `network` takes observations standardised by `data.observation_moments`, or if `derived`,
-        `data.standardised(observations)`. Its first outputs are the actions before `squash`, or
-        the logits of discrete ones. It is made of `torch.nn.Linear` layers, or is a stack of one
-        in `weights` [1, in, out] and `biases`. With `chunking`, they are its `offsets`, in a row.
+        Args:
+            network: A chain of `torch.nn.Linear` layers, or an ensemble of one member in `weights`
+                [1, in, out] and `biases`. Its first outputs are the actions before `squash`, or the
+                logits of discrete ones.
+            data: The logs that it was trained on.
+            squash: `tanh` or `clip`.
+            derived: Whether it takes `data.standardised(observations)`, rather than observations
+                that are standardised by `data.observation_moments`.
+            chunking: If it is given, the outputs are its flattened `offsets`.
+
+        Returns:
+            The policy.
+
+        Raises:
+            LeaseError: If the format cannot hold the network, or its weights are not finite.
         """
         bare = cls.from_layers([], data, squash=squash, derived=derived)
         if chunking is not None and not bare.memory.steps:
@@ -113,7 +145,7 @@ class Policy:
         )
 
     def with_correction(self, network: Any, data: Transitions) -> Self:
-        """This policy under an agent from the guided env. `network` takes `self.inputs`."""
+        """Add a residual network from the guided env. `network` takes `self.inputs`."""
         layers, activation = layers_of(network, self._probes(data), len(data.action_low))
         if self.reach is None or activation != self.activation:
             raise LeaseError(f"Correct a build's `guide`, with a {self.activation} network.")
@@ -124,10 +156,12 @@ class Policy:
 
     @property
     def observation_names(self) -> tuple[str, ...]:
+        """The names of the readings that it takes, in order."""
         return self.channels.reading_names
 
     @property
     def action_names(self) -> tuple[str, ...]:
+        """The names of the actions that it gives, in order."""
         return self.channels.action_names
 
     @cached_property
@@ -140,7 +174,7 @@ class Policy:
 
     @cached_property
     def reading_features(self) -> Features:
-        """What its coverage is told in."""
+        """The features in which familiarity is measured."""
         return Features.of_readings(self.channels)
 
     @cached_property
@@ -149,21 +183,31 @@ class Policy:
 
     @property
     def state_size(self) -> int:
-        """Of the ONNX file's `state`: the past, and then any queue of actions. 0 if it has none."""
+        """The width of the ONNX file's `state`: the history, and any queued actions. 0 if it has
+        none."""
         queue = self.chunking.queue_size if self.chunking else 0
         return state_size(self.memory) + queue if self.memory.steps else 0
 
     def reset(self) -> None:
-        """Call it when an episode begins. It does nothing for a policy without memory."""
+        """Forget the history. Call it when an episode begins."""
         self._past.reset()
 
     def __call__(
         self, observations: Observations, corrections: ArrayLike | None = None
     ) -> np.ndarray:
-        """Readings [..., O], or dicts of them by name, to actions [..., A] or indices [...].
+        """Choose actions. A policy with memory keeps a history for each row.
 
-        A policy with memory keeps it for each row. It also takes the env's observations, which
-        hold their own past. A build's `guide` takes a guided agent's outputs as `corrections`.
+        Args:
+            observations: Readings [..., O], or dicts or a data frame of them by name. The env's
+                observations, which hold their own history, work too.
+            corrections: [..., A]: a guided agent's outputs. Only a build's `guide` takes them.
+
+        Returns:
+            Actions [..., A] within their limits, or indices [...] of discrete ones.
+
+        Raises:
+            LeaseError: If a reading is missing or not finite, or the number of rows has changed
+                since the last `reset`.
         """
         x = as_rows(observations, self.channels)
         leading = x.shape[:-1]
@@ -184,14 +228,16 @@ class Policy:
         return actions.reshape(leading + actions.shape[1:])[()]
 
     def inputs(self, observations: Array) -> Array:
-        """The networks' inputs, from the env's observations."""
+        """Compute the networks' inputs from the env's observations."""
         values = self._features(observations) if self.derived else observations
         standardised = (values - self.observation_mean) / self.observation_std
         return standardised.clip(-LARGEST_INPUT, LARGEST_INPUT)
 
     def act(self, observations: Array, corrections: Array | None = None) -> Array:
-        """The env's observations [N, O] to actions, without checks, on arrays or on tensors.
-        With `chunking`, to plans."""
+        """Map the env's observations [N, O] to actions, or to plans under `chunking`.
+
+        It validates nothing and keeps no state, and it runs on arrays or on tensors.
+        """
         xp = namespace(observations)
         x = self.inputs(observations)
         y = outputs(self.layers, self.activation, x)
@@ -210,17 +256,27 @@ class Policy:
         return within_max_change(self.memory, observations, actions)
 
     def convert(self, convert: Callable[[Array], Array]) -> Self:
-        """The same clone on other arrays, such as tensors on a GPU, for `act`."""
+        """Move a guide to another kind of array, such as tensors on a GPU, for `act`."""
         names = ("observation_mean", "observation_std", "action_low", "action_high", "reach")
         layers = [(convert(weight), convert(bias)) for weight, bias in self.layers]
         return replace(self, layers=layers, **{n: convert(getattr(self, n)) for n in names})
 
     def familiarity(self, observations: Observations) -> np.ndarray:
-        """[...]: from about 1 amid the logs towards 0. Below 0.5, the policy has left its data:
-        only one logged step in a hundred is as unusual. A broken sensor gives 0."""
+        """Score how far readings lie within the training data: an out-of-distribution score.
+
+        Args:
+            observations: Readings [..., O], in any form that the policy takes.
+
+        Returns:
+            [...]: about 1 within the logs, and falling towards 0 outside them. Only one logged step
+            in a hundred scores below 0.5. A reading that is not finite gives 0.
+
+        Raises:
+            LeaseError: If the policy was saved without its reference points.
+        """
         if self.coverage is None:
             raise LeaseError(
-                "This policy was saved without the extent of its data. Run its agent with "
+                "This policy was saved without a record of its training data. Run its agent with "
                 "--resume and the run's folder, which saves it again."
             )
         x = as_rows(observations, self.channels)
@@ -235,10 +291,18 @@ class Policy:
         return replace(self, coverage=self.coverage.blurred(), holds_logged_rows=False)
 
     def save(self, path: str | PathLike[str], **provenance: str) -> None:
-        """Write to a file, or into a run's folder."""
+        """Store the policy, for `load_policy` and the commands.
+
+        Args:
+            path: A file, or a run's folder.
+            **provenance: Texts to add to the file's metadata.
+
+        Raises:
+            LeaseError: If a weight is not finite.
+        """
         policy_file.write(vars(self.without_logged_rows()), path, provenance)
 
 
 def read_policy(run_folder: str | PathLike[str]) -> Policy:
-    """The policy that an agent saved in `run_folder`. The policy file's own path works too."""
+    """Read a policy file alone. `load_policy` adds the doubts that the rest of its run holds."""
     return Policy(**policy_file.read(run_folder))

@@ -1,4 +1,4 @@
-"""policy.safetensors, to and from the fields of a `Policy`."""
+"""Reading and writing policy.safetensors, as the fields of a `Policy`."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Keeping the recent past for a policy, so that it can be given the plant's readings alone."""
+"""Keeping a policy's history, so that it can be called with the plant's readings alone."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,12 +15,12 @@ from lease_envs.policies.chunking import Chunking
 
 
 def state_size(memory: Memory) -> int:
-    """A state holds 1, the last observation and the last action. At first it is zeros."""
+    """Return the size of a state: a flag of 1, the last observation and the last action."""
     return 1 + memory.width + len(memory.channels.actions)
 
 
 def recall(memory: Memory, readings: Array, state: Array) -> Array:
-    """The observations [N, O] that the env would give."""
+    """Combine new readings with the state, into the observations [N, O] that the env would give."""
     xp = namespace(readings)
     first = xp.concatenate([readings, readings[:, :1] * 0 + memory.blank], axis=1)
     later = memory.advance(state[:, 1 : 1 + memory.width], state[:, 1 + memory.width :], readings)
@@ -28,7 +28,7 @@ def recall(memory: Memory, readings: Array, state: Array) -> Array:
 
 
 def next_state(channels: Channels, observations: Array, actions: Array) -> Array:
-    """Discrete `actions` are indices [N]."""
+    """Return the state after these actions. Discrete `actions` are indices [N]."""
     xp = namespace(observations)
     zeros = observations[:, :1] * 0
     if channels.discrete:
@@ -43,10 +43,20 @@ def within_limits(memory: Memory, observations: Array, actions: Array) -> Array:
 
 
 class Remembering:
-    """A function of the env's observations, as a controller that takes raw readings.
+    """Turns a function of the env's observations into a controller that takes raw readings.
 
-    Call `reset()` when an episode begins. In a batch, row i must stay episode i. With `chunking`,
-    the function gives plans.
+    Call `reset` whenever an episode begins. In a batch, row i must stay episode i.
+
+    Args:
+        act: Maps the env's observations, which include their history, to actions.
+        channels: The build's channels.
+        chunking: If it is given, `act` returns plans of several actions.
+
+    Examples:
+        >>> built = lease_envs.load_build("tank")
+        >>> controller = Remembering(built.guide.act, built.channels)
+        >>> controller([50, 60]).shape
+        (1,)
     """
 
     def __init__(
@@ -59,16 +69,29 @@ class Remembering:
         self._queue: np.ndarray | None = None
 
     def reset(self) -> None:
+        """Forget the history. Call it when an episode begins."""
         self._state = None
         self._queue = None
 
     def __call__(self, readings: Any) -> np.ndarray:
+        """Choose actions, and add this step to the history.
+
+        Args:
+            readings: [..., O], or dicts or a data frame of them by name.
+
+        Returns:
+            Actions [..., A] within their limits, or indices [...] of discrete ones.
+
+        Raises:
+            LeaseError: If the number of rows has changed since the last `reset`.
+        """
         rows = as_rows(readings, self._memory.channels)
         actions = self.step(rows.reshape(-1, rows.shape[-1]), self._act)
         return actions.reshape(rows.shape[:-1] + actions.shape[1:])
 
     def step(self, rows: np.ndarray, act: Callable[[np.ndarray], Any]) -> np.ndarray:
-        """Rows that hold a past of their own are taken as they are, and not remembered."""
+        """Act on readings. Rows that already hold a history are used as they are, and not
+        remembered."""
         memory = self._memory
         channels = memory.channels
         remembers = rows.shape[1] < memory.width

@@ -1,4 +1,7 @@
-"""Active queries: ask about the pair whose answer would teach the Bayesian reward most."""
+"""Active learning: which clips to ask about next, and when to stop asking.
+
+The next pair is the one whose answer has the most mutual information with the Bayesian reward.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,18 +19,18 @@ from lease_envs.rewards.metrics import with_mistakes
 from lease_envs.rewards.relations import with_relations
 
 CANDIDATE_PAIRS = 4000
-RIVALS = 20
+OPPONENTS = 20
 SAMPLES = 128
 RANDOM_FIRST = 4
-"""Until there are this many labels, the posterior is too vague to choose by."""
+"""Pairs are random until there are this many labels, since the posterior is too vague before."""
 
 MIN_LABELS = 30
-MIN_CHECKS = 15
+MIN_PREDICTIONS = 15
 STEADY = 0.95
-"""The share of pairs that the reward must order as it did with a quarter fewer labels."""
+"""The reward has settled if it orders this share of pairs as it did with a quarter fewer labels."""
 SURE = 3.3
 HOPEFUL = 1.65
-"""In standard deviations above chance. The first is high, as it is tried after every answer."""
+"""Two z-scores against chance. The first is high because it is tested after every answer."""
 
 
 def _entropy(p: np.ndarray) -> np.ndarray:
@@ -36,27 +39,30 @@ def _entropy(p: np.ndarray) -> np.ndarray:
 
 
 def information_gain(probabilities: np.ndarray) -> np.ndarray:
-    """The mutual information [P] between an answer and the reward, from each posterior sample's
-    probability [S, P] of that answer. High where samples are each sure, and disagree."""
+    """Return the mutual information [P] between an answer and the reward (BALD).
+
+    `probabilities` [S, P] are those of the answer under each posterior sample.
+    """
     return _entropy(probabilities.mean(axis=0)) - _entropy(probabilities).mean(axis=0)
 
 
 @dataclass(frozen=True)
 class PoolPosterior:
-    """What the answers so far say of the segments in a sampler's pool."""
+    """The posterior over the returns of the clips in a sampler's pool."""
 
     returns: np.ndarray
-    """[S, pool]: under each posterior sample."""
+    """[S, pool]: each clip's return under each posterior sample."""
     mistake_rate: float
 
     def answers(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """Each sample's probability [S, P] of the answer "second", for indices into the pool."""
+        """Return each sample's probability [S, P] of the answer "second", for indices into the
+        pool."""
         clear = sigmoid(self.returns[:, second] - self.returns[:, first])
         return with_mistakes(clear, self.mistake_rate)
 
 
 class ActiveSampler:
-    """Proposes clips from a pool that is drawn once, so a proposal's cost does not grow with the
+    """Proposes clips from a pool that is drawn once, so that its cost does not grow with the
     data."""
 
     def __init__(self, data: Transitions, pool: Pool, rng: np.random.Generator) -> None:
@@ -70,7 +76,7 @@ class ActiveSampler:
         )
 
     def learn(self, preferences: Preferences, rng: np.random.Generator) -> PoolPosterior | None:
-        """From labels of any kind. None while there are too few to choose by."""
+        """Fit the posterior to labels of any kind. Return None while there are too few."""
         if len(preferences) < RANDOM_FIRST:
             return None
         weights, mistakes = self._posterior(preferences, rng)
@@ -83,18 +89,23 @@ class ActiveSampler:
     def most_informative(
         self, posterior: PoolPosterior, starts: np.ndarray, rng: np.random.Generator
     ) -> int:
-        """Of these first rows, that of the clip whose rating would teach most. A rating is taken
-        as a comparison with random others."""
+        """Among the clips at `starts`, return the first row of the most informative one to rate.
+
+        A rating is treated as a comparison with random other clips.
+        """
         clips = np.searchsorted(self.pool.starts, starts)
-        rivals = rng.integers(len(self.pool.starts), size=(RIVALS, 1))
-        gains = sum(information_gain(posterior.answers(rival, clips)) for rival in rivals)
+        opponents = rng.integers(len(self.pool.starts), size=(OPPONENTS, 1))
+        gains = sum(information_gain(posterior.answers(opponent, clips)) for opponent in opponents)
         return int(starts[np.argmax(gains)])
 
     def propose(
         self, posterior: PoolPosterior | None, asked: set[frozenset[int]], rng: np.random.Generator
     ) -> np.ndarray | None:
-        """The first rows [2], in random order, of the most informative pair that is not in `asked`;
-        of a random one without a `posterior`. Its clips share no step. None if none is left."""
+        """Return the first rows [2] of the most informative pair that is not in `asked`.
+
+        Its clips share no step, and come in random order. Without a `posterior` the pair is random.
+        If no pair is left, the result is None.
+        """
         starts = self.pool.starts
         pairs = rng.integers(len(starts), size=(CANDIDATE_PAIRS, 2))
         pairs = pairs[self.pool.ends[pairs].min(axis=1) <= starts[pairs].max(axis=1)]
@@ -104,7 +115,7 @@ class ActiveSampler:
         return next(fresh, None)
 
     def probability(self, posterior: PoolPosterior, starts: np.ndarray) -> float:
-        """That the answer to a proposed pair will be "second"."""
+        """Return the probability that the answer to a proposed pair will be "second"."""
         return float(posterior.answers(*np.searchsorted(self.pool.starts, starts)).mean())
 
 
@@ -116,7 +127,7 @@ def active_preferences(
     teacher: Teacher | None = None,
     mistake_rate: float = 0.0,
 ) -> Preferences:
-    """As `scripted_preferences`, but each pair is chosen in the light of the answers so far."""
+    """Label pairs as `scripted_preferences` does, but choose each from the answers so far."""
     check_label_count(count, length)
     sampler = ActiveSampler(data, Pool.of_clips(data, length, rng), rng)
     wrong = draw_mistakes(count, mistake_rate, rng)
@@ -137,37 +148,46 @@ def active_preferences(
     return Preferences.from_starts(starts[0], starts[1], length, labels).given_on(data)
 
 
-class Checks(NamedTuple):
-    """How the reward's guesses on random questions compare with the answers that followed."""
+class Predictions(NamedTuple):
+    """How well the reward predicted the answers to random test questions, before they were
+    given."""
 
     made: int
     above_chance: float
-    """In standard deviations."""
+    """A z-score."""
     text: str
 
 
-class Advice(NamedTuple):
+class StoppingAdvice(NamedTuple):
     stop: bool
     advice: str
     evidence: str
 
 
 def agreement(before: np.ndarray, now: np.ndarray) -> float:
-    """The share of pairs of clips that two lists of returns put in the same order."""
+    """Return the share of pairs of clips that two lists of returns put in the same order."""
     first, second = np.triu_indices(len(now), 1)
     return float(np.mean((before[first] > before[second]) == (now[first] > now[second])))
 
 
-def advise(labels: int, steadiness: float | None, checks: Checks) -> Advice:
-    """A person who errs holds the checks down for ever, so those only have to rule out chance."""
+def advise(labels: int, steadiness: float | None, predictions: Predictions) -> StoppingAdvice:
+    """Say whether to stop labelling: once the reward beats chance and new labels no longer change
+    it.
+
+    A person's own mistakes cap the accuracy of the predictions, so no fixed accuracy is required.
+    """
     if labels < MIN_LABELS or steadiness is None:
-        return Advice(False, "Keep going: it is too early to tell", checks.text)
-    evidence = f"{checks.text} The latest labels reordered {1 - steadiness:.0%} of pairs."
-    if checks.made >= MIN_CHECKS and checks.above_chance < HOPEFUL:
+        return StoppingAdvice(False, "Keep going: it is too early to tell", predictions.text)
+    evidence = f"{predictions.text} The latest labels reordered {1 - steadiness:.0%} of pairs."
+    if predictions.made >= MIN_PREDICTIONS and predictions.above_chance < HOPEFUL:
         cause = "If they are consistent, the logs may lack a channel that you judge by."
-        return Advice(False, "The reward cannot predict your answers", f"{cause} {checks.text}")
+        return StoppingAdvice(
+            False, "The reward cannot predict your answers", f"{cause} {predictions.text}"
+        )
     if steadiness < STEADY:
-        return Advice(False, "More labels will help: the reward is still changing", evidence)
-    if checks.above_chance < SURE:
-        return Advice(False, "Keep going: the reward needs more checks", evidence)
-    return Advice(True, "You can stop: the reward has settled", evidence)
+        return StoppingAdvice(
+            False, "More labels will help: the reward is still changing", evidence
+        )
+    if predictions.above_chance < SURE:
+        return StoppingAdvice(False, "Keep going: the reward needs more testing", evidence)
+    return StoppingAdvice(True, "You can stop: the reward has settled", evidence)

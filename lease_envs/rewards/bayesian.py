@@ -1,4 +1,4 @@
-"""Fitting the default reward: features from the data, then their weights from the labels."""
+"""Fitting the default reward: a fixed basis of features, and a posterior over their weights."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -15,33 +15,35 @@ from lease_envs.rewards.posterior import Density, Groups, sample
 from lease_envs.rewards.reward import BayesianModel
 
 KNOTS = 5
-WAVES = 128
+FOURIER_FEATURES = 128
 MEMBERS = 64
 SETPOINT_LEVEL = 2.0
 POOLED_LEVELS = (7.0, 5.0)
-"""The log of how much more than any other input, before any label, these are expected to matter:
-the distance from one set point, and the two sums of `_pooled`."""
+"""Prior log weights, relative to any other input: `SETPOINT_LEVEL` for the distance from one set
+point, and these for the two sums of `_pooled`."""
 _FORECAST_KINDS = ("value", "sine", "cosine")
 LENGTH_LEVEL = 0.0
-"""Before any label, clip length is expected to matter about as much as all inputs together."""
+"""Under the prior, a clip's length matters about as much as all inputs together."""
 _STATISTICS_ROWS = 4096
 
 
 class Samples(NamedTuple):
+    """Draws from the posterior."""
+
     weights: np.ndarray
-    """[S, F], on a basis's scaled features."""
+    """[S, F]: the weights of the basis's scaled features."""
     mistake_rate: float
     contrasts: np.ndarray
-    """[P, F]: what each label is about, as in `Basis.contrasts`."""
+    """[P, F]: each label's feature difference, as in `Basis.contrasts`."""
 
 
 @dataclass(frozen=True)
 class Basis:
-    """A model's features, and what it takes to give each group of them unit variance."""
+    """A model's features, and the scales that give each group of them unit variance."""
 
     model: BayesianModel
     inputs: Features
-    """What the model sees of a step."""
+    """The model's inputs, which are derived from a step."""
     pooled: np.ndarray
     """[F, E]: further features, as sums of the model's own."""
     mean: np.ndarray
@@ -50,6 +52,7 @@ class Basis:
 
     @classmethod
     def draw(cls, data: Transitions, inputs: Features, rng: np.random.Generator) -> Self:
+        """Place the knots at quantiles of the data, and draw the random Fourier features."""
         rows = data.spread_rows(_STATISTICS_ROWS)
         seen = inputs(data.inputs(rows))
         ranges = [column_range(inputs(data.inputs(part))) for part in chunks(len(data), 1 << 16)]
@@ -72,10 +75,10 @@ class Basis:
             high=high,
             forecast=forecast.astype(np.float32),
             knots=knots.astype(np.float32),
-            frequencies=(rng.standard_normal((len(mean), WAVES)) / len(mean) ** 0.5).astype(
-                np.float32
-            ),
-            phases=rng.uniform(0, 2 * np.pi, WAVES).astype(np.float32),
+            frequencies=(
+                rng.standard_normal((len(mean), FOURIER_FEATURES)) / len(mean) ** 0.5
+            ).astype(np.float32),
+            phases=rng.uniform(0, 2 * np.pi, FOURIER_FEATURES).astype(np.float32),
             weights=unfitted,
             biases=unfitted,
             mean_weights=unfitted,
@@ -86,7 +89,11 @@ class Basis:
 
     @classmethod
     def of(cls, model: BayesianModel, data: Transitions, inputs: Features) -> Self:
-        """Three kinds of group: one input or forecast, one input's bends, and all the waves."""
+        """Group the features for the prior.
+
+        A group is one linear term, one input's hinge features, or all the Fourier features
+        together.
+        """
         width, knots = model.knots.shape
         pooled = _pooled(model, inputs)
         counts = [sum(model.forecast.shape), width, 1, pooled.shape[1]]
@@ -115,7 +122,8 @@ class Basis:
         )
 
     def sums(self, segments: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        """Segments [P, L, D] to scaled features, summed with the weights `mask` [P, L]."""
+        """Sum the scaled features of segments [P, L, D] over their steps, with the weights `mask`
+        [P, L]."""
         sums = np.empty((len(segments), len(self.pooled)), np.float32)
         for part in chunks(len(segments), max(1, 512 // mask.shape[1])):
             features = self.model.features(
@@ -126,7 +134,8 @@ class Basis:
         return np.hstack([sums, sums @ self.pooled]) / self.scale
 
     def contrasts(self, labelled: SegmentPairs) -> np.ndarray:
-        """[P, F]: a pair's second clip less its first, or a graded clip less its scale's mean."""
+        """Return [P, F]: a pair's second clip minus its first, or a graded clip minus its scale's
+        mean."""
         weights = labelled.step_weights
         pairs = ~labelled.graded
         contrasts = self.sums(labelled.second, weights[1])
@@ -136,10 +145,7 @@ class Basis:
         return contrasts
 
     def posterior(self, labelled: SegmentPairs, rng: np.random.Generator) -> Samples:
-        """`pseudo` are pseudo-labelled pairs, with a rate of mistakes that is fixed for them.
-
-        The prior is stated for a clip of the labels' typical length.
-        """
+        """Sample the weights. The prior is stated for a clip of the labels' typical length."""
         contrasts = self.contrasts(labelled)
         length = labelled.typical_length
         groups = self.groups
@@ -157,9 +163,10 @@ class Basis:
         return Samples(weights[:, : len(self.scale)] / length, float(rates.mean()), contrasts)
 
     def fitted(self, samples: Samples) -> BayesianModel:
+        """Turn posterior samples into a model with `MEMBERS` members."""
         weights, mistakes, differences = samples
-        # Clear labels bound sharpness only from below. At one common sharpness, the members differ
-        # in what they prefer and not in magnitude, and no large sample rules the mean.
+        # Consistent labels bound the reward's scale only from below. With one scale for all, the
+        # samples differ only in what they prefer, and no large one dominates the mean.
         magnitudes = np.sqrt(np.mean((weights @ differences.T) ** 2, axis=1, keepdims=True)) + 1e-12
         weights = weights * (np.median(magnitudes) / magnitudes) / self.scale
         own, pooled = np.split(weights, [len(self.pooled)], axis=1)
@@ -178,7 +185,7 @@ class Basis:
 
 
 def _to_setpoints(inputs: Features) -> np.ndarray:
-    """[D]: which inputs are a channel's distance from its set point."""
+    """Return which inputs are a channel's distance from its set point [D]."""
     setpoints = inputs.channels.setpoints
     return np.array(
         [f.kind == "distance" and setpoints.get(f.column) == f.other for f in inputs.listed]
@@ -186,17 +193,20 @@ def _to_setpoints(inputs: Features) -> np.ndarray:
 
 
 def _pooled(model: BayesianModel, inputs: Features) -> np.ndarray:
-    """[F, 2]: the sum of the distances from all set points, and the sum of their logarithms, for
-    whoever minds a small gap nearly as much as a large one. [F, 0] without set points.
+    """Return [F, 2]: the sum of all set point distances, and the sum of their logarithms.
 
-    Who cares about one set point likely cares about all. With only a term for each, a hundred
-    labels often give one of them all the weight, and a policy neglects the rest.
+    The logarithm suits a person who minds a small error nearly as much as a large one. Without set
+    points the result is [F, 0].
+
+    Someone who cares about one set point probably cares about all. With only a separate term for
+    each, a hundred labels often give one of them all the weight, and a policy then neglects the
+    rest.
     """
-    first_bend = sum(model.forecast.shape)
-    pooled = np.zeros((first_bend + model.knots.size + len(model.phases), 2), np.float32)
+    first_hinge = sum(model.forecast.shape)
+    pooled = np.zeros((first_hinge + model.knots.size + len(model.phases), 2), np.float32)
     places = np.flatnonzero(_to_setpoints(inputs))
     sizes = model.input_std[places]
-    # Distances of like size are taken to share a unit. Others count by their deviations.
+    # Distances of similar size are assumed to share a unit. Others are standardised.
     pooled[places, 0] = sizes / sizes.mean() if len(sizes) and sizes.max() < 3 * sizes.min() else 1
     for place in places:
         least, most = (
@@ -206,7 +216,7 @@ def _pooled(model: BayesianModel, inputs: Features) -> np.ndarray:
         steps = np.maximum(np.diff(gaps), 1e-6)
         slopes = np.diff(np.log(gaps + max(gaps[1], 1e-3))) / steps
         pooled[place, 1] = (slopes[0] + slopes[-1]) / 2
-        pooled[first_bend + place * KNOTS + np.arange(KNOTS), 1] = np.diff(slopes) / 2
+        pooled[first_hinge + place * KNOTS + np.arange(KNOTS), 1] = np.diff(slopes) / 2
     return pooled[:, pooled.any(axis=0)]
 
 

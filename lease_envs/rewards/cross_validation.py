@@ -1,7 +1,7 @@
-"""Splitting labels so that a test shares no episode with its training, and counting its evidence.
+"""Cross-validating a reward on its own labels, and scoring it on held-out ones.
 
-Labels on one episode are not independent: a person who likes it says so in each of them. So the
-units that are dealt into folds are episodes, and not labels.
+Labels on one episode are not independent, because a person who likes it says so in each of them. So
+the folds are groups of episodes, and a test label shares no episode with its training labels.
 """
 
 from collections.abc import Iterator
@@ -37,8 +37,8 @@ from lease_envs.settings import Settings
 
 MIN_UNITS = 10
 FOLD_DEPENDENCE = 2
-"""Each fold is tested on what trains the others, so a chance pattern that two folds share counts
-in both. That can double the variance of the accuracy."""
+"""Each fold is tested on labels that train the others, so a chance pattern that two folds share
+counts in both. That can double the variance of the accuracy."""
 
 FURTHER_FOLDS = 10
 ENOUGH_TESTS = 100
@@ -46,8 +46,11 @@ TRAINING_SHARE = 0.6
 
 
 def clip_units(preferences: Preferences, data: Transitions) -> np.ndarray:
-    """[2, P]: the unit of each clip, from 0. That is the episode which holds its middle step.
-    With too few episodes it is a stretch of one, and at the last the clip itself."""
+    """Return each clip's group [2, P], numbered from 0.
+
+    That is the episode which holds its middle step. With too few episodes it is a stretch of an
+    episode, or in the end the clip itself.
+    """
     labels = np.arange(len(preferences))
     lengths = preferences.side_lengths
     sides = zip((preferences.first, preferences.second), lengths, strict=True)
@@ -63,8 +66,11 @@ def clip_units(preferences: Preferences, data: Transitions) -> np.ndarray:
 def assign_folds(
     preferences: Preferences, units: np.ndarray, count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """[2, P]: the fold of each clip. Folds are about equally large, keep the two clips of as many
-    pairs together as they can, and each get low and high ratings."""
+    """Return each clip's fold [2, P].
+
+    The folds are about equally large, keep the two clips of as many pairs together as they can, and
+    each get low and high ratings.
+    """
     size = units.max() + 1
     compared = preferences.comparisons()
     scales = preferences.label_scales[compared.first]
@@ -79,29 +85,31 @@ def assign_folds(
     if preferences.grades is not None:
         grades[units[0]] = np.nan_to_num(preferences.grades)
     count = max(min(count, size // 2), 1)
-    luck = rng.random(size)
-    turns = np.lexsort([luck, grades]).argsort() % count
+    noise = rng.random(size)
+    turns = np.lexsort([noise, grades]).argsort() % count
     folds = np.full(size, count - 1)
-    dealt = 0
+    assigned = 0
     waiting = np.ones(size, bool)
     for fold in range(count - 1):
         # The share of a unit's pairs that are in this fold already; small terms break the ties.
-        pull = np.where(waiting, 1e-6 * (luck + (turns == fold)), -np.inf)
+        affinity = np.where(waiting, 1e-6 * (noise + (turns == fold)), -np.inf)
         while waiting.any():
-            unit = int(pull.argmax())
-            if dealt >= loads.sum() * (fold + 1) / count and pull[unit] < 1:
+            unit = int(affinity.argmax())
+            if assigned >= loads.sum() * (fold + 1) / count and affinity[unit] < 1:
                 break
             folds[unit] = fold
             waiting[unit] = False
-            pull[unit] = -np.inf
-            dealt += loads[unit]
-            np.add.at(pull, neighbours[unit], 1 / degrees[neighbours[unit]])
+            affinity[unit] = -np.inf
+            assigned += loads[unit]
+            np.add.at(affinity, neighbours[unit], 1 / degrees[neighbours[unit]])
     return folds[units]
 
 
 def further_folds(units: np.ndarray, waiting: np.ndarray) -> Iterator[np.ndarray]:
-    """Sets of units to hold out, so that the `waiting` labels [P] are tested too: most pairs of
-    many episodes lie across two folds. Each set leaves most labels to train on."""
+    """Yield further sets of units to hold out, so that the `waiting` labels [P] are tested too.
+
+    With many episodes most pairs straddle two folds. Each set leaves most labels to train on.
+    """
     waiting = waiting.copy()
     for _ in range(FURTHER_FOLDS):
         held = np.zeros(units.max() + 1, bool)
@@ -118,10 +126,11 @@ def further_folds(units: np.ndarray, waiting: np.ndarray) -> Iterator[np.ndarray
 
 
 def independent_count(ends: np.ndarray, labels: np.ndarray, probabilities: np.ndarray) -> float:
-    """How many independent tosses of a coin would vary as much as the accuracy on these decided
-    comparisons between the units `ends` [2, Q], had the units been put in a random order.
+    """Return the effective sample size of comparisons between the units `ends` [2, Q].
 
-    Then two comparisons that share both units have a correlation of 1, and 1/3 if they share one.
+    It is the number of independent coin tosses that would vary as much as the accuracy does when
+    the units are put in a random order. Two comparisons then have a correlation of 1 if they share
+    both units, and of 1/3 if they share one.
     """
     _, same, repeats = np.unique(
         np.sort(ends, axis=0), axis=1, return_inverse=True, return_counts=True
@@ -137,7 +146,7 @@ def independent_count(ends: np.ndarray, labels: np.ndarray, probabilities: np.nd
 
 
 def wilson_interval(share: float, count: float) -> tuple[float, float]:
-    """The 95% interval for a share of `count` trials."""
+    """Return the Wilson 95% interval for a proportion of `count` tosses."""
     z2 = 1.96**2 / count
     half = (z2 * share * (1 - share) + z2**2 / 4) ** 0.5
     return (share + z2 / 2 - half) / (1 + z2), (share + z2 / 2 + half) / (1 + z2)
@@ -149,18 +158,19 @@ class Score(TypedDict):
     accuracy: float
     interval: list[float]
     decided: int
-    """The decided comparisons, stated or implied, that share no episode with their training."""
+    """The number of comparisons, ties left out, that share no episode with their training
+    labels."""
     independent: float
-    """How many independent ones those are worth. The interval is for this number."""
+    """Their effective sample size, on which the interval is based."""
     log_loss: float
-    """Of the answers as given, so with the rate of mistakes."""
+    """The log loss of the answers as they were given, which allows for the rate of mistakes."""
     better_than_chance: bool
 
 
 def cross_validation_record(
     answers: np.ndarray, labels: np.ndarray, ends: np.ndarray, unseen: np.ndarray
 ) -> Score:
-    """From the probability [Q] of each answer under a reward fitted without it, or NaN.
+    """Score each answer's probability [Q] under a reward that was fitted without it, or NaN.
 
     `ends` [2, Q] are the clips' units, and `unseen` says where that fit saw neither of them.
     """
@@ -185,7 +195,8 @@ def cross_validation_record(
 
 
 class HeldOut(TypedDict):
-    """The first two are by reward: `pretrained`, `refined` and `selected`."""
+    """Scores on the test labels. The first two are by reward: `pretrained`, `refined`,
+    `selected`."""
 
     accuracy: dict[str, float | None]
     log_loss: dict[str, float]
@@ -294,7 +305,7 @@ def measure(
     test: Preferences,
     settings: Settings,
 ) -> RewardResults:
-    """`results` with the scores of `rewards` added. Nothing is chosen by them."""
+    """Return `results` with the rewards' scores on test labels added. No choice depends on them."""
     results = results.copy()
     results["main_inputs"] = main_inputs(rewards["selected"], data, settings.stream("inputs"))
     if len(labels := test.comparisons().labels):

@@ -1,7 +1,7 @@
-"""Why episodes end, and the sign that the reward gets for it.
+"""Inferring why episodes terminate, which gives the reward its sign.
 
-Comparisons of equally long clips cannot fix a reward's offset. Where episodes can end, that offset
-decides whether ending is good.
+Comparisons of equally long clips cannot determine a reward's offset. Where episodes can terminate,
+that offset decides whether terminating is good.
 """
 
 from typing import Literal, NamedTuple
@@ -22,11 +22,12 @@ TRANSFORMS: dict[Reason, str] = {
     "unknown": "centred",
 }
 LIKED = (0.6, 0.75)
-"""Ends may be goals if three in four, and half, follow a step that beats these shares of all."""
+"""Terminations may be successes if the lower quartile and the median of their last steps' reward
+percentiles exceed these."""
 SURE = 2.5
-"""And if their mean standing is this many standard errors above chance."""
+"""Their mean percentile must also be this many standard errors above chance."""
 DISLIKED = 0.25
-"""Ends are failures if three in four come after a step that is worse than all but this share."""
+"""Terminations are failures if the upper quartile of those percentiles is below this."""
 EXTREME = 0.03
 MIN_ENDS = 3
 
@@ -46,7 +47,8 @@ UNKNOWN = Ending("unknown", "nothing")
 
 
 def stated_ending(data: Transitions, transform: str | None) -> Ending | None:
-    """None if nothing says. Asking for a transform is one way of saying."""
+    """Return the reason that the logs or the user state, or None. Choosing a transform implies
+    one."""
     reasons = {*data.end_reasons.tolist()} - {"cut off"}
     if not reasons:
         return Ending("none", "the logs")
@@ -64,7 +66,8 @@ def stated_ending(data: Transitions, transform: str | None) -> Ending | None:
 
 
 def flagged_ending(data: Transitions, labels: Preferences) -> Ending | None:
-    """By the success flags of clips that terminate. None if there are too few to say."""
+    """Return the reason that the success flags of terminating clips show, or None if they are too
+    few."""
     lasts = labels.first[np.arange(len(labels)), labels.lengths - 1]
     flagged = (labels.label_scales == SUCCESS) & data.terminations[lasts]
     if labels.grades is None or flagged.sum() < MIN_ENDS:
@@ -77,7 +80,8 @@ def flagged_ending(data: Transitions, labels: Preferences) -> Ending | None:
 def find_ending(
     data: Transitions, reward: Reward, labels: Preferences, transform: str | None = None
 ) -> Ending:
-    """As stated or flagged, or else by where the last steps stand among all under `reward`."""
+    """Return the stated or flagged reason, or else infer it from the last steps' learned
+    rewards."""
     if stated := stated_ending(data, transform) or flagged_ending(data, labels):
         return stated
     rows = data.spread_rows(10_000)
@@ -85,18 +89,18 @@ def find_ending(
     if len(ends) < MIN_ENDS:
         return UNKNOWN
     usual = reward(data.observations[rows], data.actions[rows])
-    standings = _standings(reward(data.observations[ends], data.actions[ends]), usual)
-    if np.quantile(standings, 0.75) < DISLIKED:
+    percentiles = _percentiles(reward(data.observations[ends], data.actions[ends]), usual)
+    if np.quantile(percentiles, 0.75) < DISLIKED:
         return Ending("failure", BY_LABELS)
-    are_liked = (np.quantile(standings, [0.25, 0.5]) > LIKED).all()
-    is_sure = (standings.mean() - 0.5) * (12 * len(ends)) ** 0.5 > SURE
+    are_liked = (np.quantile(percentiles, [0.25, 0.5]) > LIKED).all()
+    is_sure = (percentiles.mean() - 0.5) * (12 * len(ends)) ** 0.5 > SURE
     if are_liked and is_sure and not _has_another_cause(data, rows, usual):
         return Ending("success", BY_LABELS)
     return UNKNOWN
 
 
-def _standings(values: np.ndarray, usual: np.ndarray) -> np.ndarray:
-    """The share of `usual` that lies below each of `values`, with ties as a half."""
+def _percentiles(values: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """Return the share of `usual` that lies below each of `values`, with ties counted as a half."""
     ordered = np.sort(usual)
     below = np.searchsorted(ordered, values)
     up_to = np.searchsorted(ordered, values, "right")
@@ -104,14 +108,16 @@ def _standings(values: np.ndarray, usual: np.ndarray) -> np.ndarray:
 
 
 def _has_another_cause(data: Transitions, rows: np.ndarray, rewards: np.ndarray) -> bool:
-    """Whether ends come at the extreme of a channel that the reward has little to do with. A
-    runner is fastest as it topples forwards, but its pitch is what ends the episode."""
+    """Return whether episodes terminate at the extreme of a channel that hardly affects the reward.
+
+    A runner is fastest as it topples forwards, for example, but its pitch is what ends the episode.
+    """
     finals = data.next_observations[data.terminations]
     for column in data.channels.measured:
         values = data.observations[rows, column]
-        standings = _standings(finals[:, column], values)
-        if np.median(np.minimum(standings, 1 - standings)) < EXTREME:
-            bins = np.minimum(_standings(values, values) * 20, 19).astype(int)
+        percentiles = _percentiles(finals[:, column], values)
+        if np.median(np.minimum(percentiles, 1 - percentiles)) < EXTREME:
+            bins = np.minimum(_percentiles(values, values) * 20, 19).astype(int)
             means = np.bincount(bins, rewards) / np.maximum(np.bincount(bins), 1)
             if means[bins].var() < 0.3 * rewards.var():
                 return True

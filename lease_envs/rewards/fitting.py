@@ -1,4 +1,4 @@
-"""Fit either reward model to labelled pairs."""
+"""Fitting either reward model to labels, and choosing its inputs."""
 
 import math
 from dataclasses import replace
@@ -20,9 +20,9 @@ from lease_envs.rewards.reward import NetworkModel, Reward, RewardModel
 from lease_envs.settings import Settings
 
 MIN_RELATION_SHARE = 0.05
-"""A relation stays among the reward's inputs only if it moves this share of the reward."""
+"""A derived input is kept only if it accounts for this share of the reward's variation."""
 MIN_RELATION_GAIN = 0.025
-"""And only if relations lower the held-out loss by this many nats a label."""
+"""The derived inputs together must also lower the held-out loss by this many nats a label."""
 RELATION_FOLDS = 5
 RELATION_ROWS = 1_000_000
 STRETCH = 1000
@@ -35,10 +35,26 @@ def fit_reward(
     model: str = "bayesian",
     **settings: object,
 ) -> Reward:
-    """Learn a reward from labels alone, without refinement.
+    """Learn a reward from labels alone, without a transition model or a stored build.
 
-    The result maps raw `observations` [N, O] and `actions` [N, A] to rewards [N]. `model="paper"`
-    gives the paper's ensemble of networks. `settings` are those of `build`.
+    Args:
+        data: The logs.
+        preferences: Labels on those logs, as `load_preferences` returns them.
+        seed: Seeds the fit.
+        model: `bayesian`, or `paper` for the paper's ensemble of networks.
+        **settings: Any of the reward settings of `build`.
+
+    Returns:
+        A function from raw observations [N, O] and actions [N, A] to rewards [N].
+
+    Raises:
+        LeaseError: If the labels are of other data, or none of them prefers one clip to another.
+
+    Examples:
+        >>> built = lease_envs.load_build("tank")
+        >>> reward = fit_reward(built.data, built.preferences)
+        >>> bool(reward([60, 60], [50]) > reward([45, 60], [50]))
+        True
     """
     resolved = Settings().updated(seed=seed, model=model, **settings).for_task(None)
     labels = preferences.on(data)
@@ -59,9 +75,12 @@ def choose_features(
     settings: Settings,
     imagined: ImaginedLabels = NO_IMAGINED,
 ) -> Features:
-    """What the reward is to see. Among so many relations some fit by chance, so they are kept only
-    if they predict labels that they were not fitted to. With a change among them, the features'
-    channels have a memory of at least one step."""
+    """Choose the reward's inputs.
+
+    Among many derived inputs some fit by chance, so they are kept only if they improve the held-out
+    loss. If a kept input is a change over time, the returned channels have a memory of at least one
+    step.
+    """
     stated = stated_features(data.channels)
     if settings.structure == "stated" or settings.reward.model == "paper":
         return stated
@@ -79,12 +98,14 @@ def choose_features(
         if feature not in stated.listed and share > MIN_RELATION_SHARE
     ]
     if len(imagined):
-        # A policy is smoother than noisy logs. That it failed its check is no wish for chatter.
+        # A policy is smoother than noisy logs, and a failed check must not reward chatter.
         asked = [f for f in asked if f.kind != "travel" or not _rises_with(reward, states, f)]
     if not asked:
         return stated
-    rivals = every, replace(stated, channels=states.channels)
-    with_them, without = (_held_out_loss(states, pairs, settings, features) for features in rivals)
+    alternatives = every, replace(stated, channels=states.channels)
+    with_them, without = (
+        _held_out_loss(states, pairs, settings, features) for features in alternatives
+    )
     if not with_them < without - MIN_RELATION_GAIN:
         return stated
     chosen = Features(data.channels, (*stated.listed, *asked))
@@ -96,8 +117,10 @@ def choose_features(
 def thinned(
     data: Transitions, labels: Preferences, rows: int = RELATION_ROWS
 ) -> tuple[Transitions, Preferences]:
-    """Stretches from all over the logs, of about `rows` steps at most, and the labelled clips with
-    the step before each. All of long logs, with a past, would double a build's peak memory."""
+    """Subsample the logs to about `rows` steps, in stretches, keeping every labelled clip.
+
+    Adding a history to all of very long logs would double a build's peak memory.
+    """
     kept = np.arange(len(data)) // STRETCH % math.ceil(len(data) / rows) == 0
     labelled = np.append(labels.first, labels.second)
     kept[labelled] = True
@@ -110,7 +133,7 @@ def thinned(
 
 def _rises_with(reward: Reward, states: Transitions, feature: Feature) -> bool:
     assert reward.features is not None
-    inputs = reward.seen(states.inputs(states.spread_rows(2000)))
+    inputs = reward.model_inputs(states.inputs(states.spread_rows(2000)))
     without = inputs.copy()
     without[:, reward.features.listed.index(feature)] = 0
     return bool(reward.model.mean(inputs).mean() > reward.model.mean(without).mean())
@@ -154,7 +177,8 @@ def pretrain(
     features: Features,
     device: str = "cpu",
 ) -> Reward:
-    """Line 3 of Algorithm 1. Only the paper's networks train on `device`."""
+    """Fit the reward to the labels: line 3 of Algorithm 1. Only the paper's networks use
+    `device`."""
     check_labels(pairs)
     rng = settings.stream("reward")
     model: RewardModel
@@ -179,7 +203,7 @@ def refit(
     settings: Settings,
     device: str = "cpu",
 ) -> Reward:
-    """Line 11 of Algorithm 1."""
+    """Refit the paper's reward to the labelled and the selected pairs: line 11 of Algorithm 1."""
     from lease_envs.rewards import networks
 
     assert isinstance(pretrained.model, NetworkModel)

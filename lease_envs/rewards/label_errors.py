@@ -1,4 +1,4 @@
-"""TODO"""
+"""Finding the labels that the other labels contradict, which may be mistakes."""
 
 from typing import Any, NotRequired
 
@@ -11,10 +11,12 @@ from lease_envs.feedback.preferences import RANKING, SUCCESS, TIE, Preferences
 SUSPECT_BELOW = 0.25
 """A label is suspect if a reward fitted without it gives it less than this probability."""
 GRADE_SUSPECT_BELOW = 0.4
-"""A grade is suspect if its comparisons with the others get less than this on average."""
+"""A grade is suspect if its comparisons with other clips get less than this on average."""
 
 
 class Suspect(TypedDict):
+    """A pair whose answer the other labels contradict."""
+
     index: int
     first_episode: int | float | str
     first_start: int
@@ -26,7 +28,7 @@ class Suspect(TypedDict):
     second_length: NotRequired[int]
     file: NotRequired[str]
     line: NotRequired[int]
-    """In `file`, from 1. Scripted labels have neither."""
+    """The line in `file`, counted from 1. Scripted labels have neither."""
 
 
 class SuspectGrade(TypedDict):
@@ -37,18 +39,21 @@ class SuspectGrade(TypedDict):
     start: int
     length: int
     kind: str
-    """rating, success or rank."""
+    """`rating`, `success` or `rank`."""
     given: float
     too: str
-    """high or low: whether the clip seems to be graded too well or too badly."""
+    """`high` or `low`: whether the clip seems to be graded too well or too badly."""
     probability: float
     file: NotRequired[str]
     line: NotRequired[int]
 
 
 def _support(probabilities: np.ndarray, preferences: Preferences) -> np.ndarray:
-    """[2, Q]: the probability of each comparison's answer. It is NaN for ties, and for clips of
-    unlike length, where the person may have judged by length as the reward does not."""
+    """Return the probability [2, Q] of each comparison's answer.
+
+    It is NaN for ties, and for clips of different lengths, where the person may have judged by
+    length.
+    """
     first, second, labels = preferences.comparisons()
     lengths = preferences.side_lengths
     alike = abs(np.log(lengths[0, first] / lengths[1, second])) < 0.25
@@ -68,8 +73,11 @@ def _where(preferences: Preferences, index: int) -> dict[str, str | int]:
 def suspected_mistakes(
     probabilities: np.ndarray, preferences: Preferences, data: Transitions
 ) -> list[Suspect]:
-    """All pairs that the other labels contradict, worst first. `probabilities` [2, Q] are from the
-    fits without each comparison's first clip, and without its second."""
+    """List the pairs that the other labels contradict, worst first.
+
+    `probabilities` [2, Q] come from the fits without each comparison's first clip, and without its
+    second.
+    """
     pairs = np.flatnonzero(~preferences.graded)
     support = np.fmax(*_support(probabilities, preferences))[: len(pairs)]
     suspects = []
@@ -86,7 +94,7 @@ def suspected_mistakes(
 def suspected_grades(
     probabilities: np.ndarray, preferences: Preferences, data: Transitions
 ) -> list[SuspectGrade]:
-    """As `suspected_mistakes`, for clips that are compared with at least three others."""
+    """List the contradicted grades, among clips that are compared with at least three others."""
     if (grades := preferences.grades) is None:
         return []
     first, second, labels = preferences.comparisons()
@@ -96,9 +104,11 @@ def suspected_grades(
     def total(values: np.ndarray) -> np.ndarray:
         return np.bincount(np.stack([first, second])[known], values[known], len(preferences))
 
-    rivals = total(known)
-    flattered = total((1 - support) * np.stack([1 - 2 * labels, 2 * labels - 1]))
-    means = np.where(preferences.graded & (rivals >= 3), total(support) / np.maximum(rivals, 1), 1)
+    compared = total(known)
+    overrated = total((1 - support) * np.stack([1 - 2 * labels, 2 * labels - 1]))
+    means = np.where(
+        preferences.graded & (compared >= 3), total(support) / np.maximum(compared, 1), 1
+    )
     suspects = []
     for index in _worst_first(means, GRADE_SUSPECT_BELOW):
         row: Any = _where(preferences, index)
@@ -108,6 +118,6 @@ def suspected_grades(
         row["kind"] = "rank" if scale >= RANKING else "success" if scale == SUCCESS else "rating"
         row["length"] = int(preferences.lengths[index])
         row["given"] = -grade if scale >= RANKING else grade
-        row["too"] = "high" if flattered[index] > 0 else "low"
+        row["too"] = "high" if overrated[index] > 0 else "low"
         suspects.append(row | {"probability": float(means[index])})
     return suspects

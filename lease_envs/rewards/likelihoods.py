@@ -1,8 +1,9 @@
-"""The likelihoods of graded clips, under which a rating is one fact and a ranking of K clips K - 1.
+"""The likelihoods of ratings and rankings. A rating is one observation, and a ranking of K is K -
+1.
 
 Each takes the scores [C, n] of its clips under C chains, its own parameters [C, size] as standard
-normals, and twice the rate of mistakes [C, 1]. With two levels or two clips, each is the pairs'
-`mistakes + (1 - 2 x mistakes) x sigmoid`.
+normals, and twice the rate of mistakes [C, 1]. With two levels or two clips, each reduces to the
+likelihood of a pair, `mistakes + (1 - 2 x mistakes) x sigmoid`.
 """
 
 from typing import NamedTuple
@@ -16,13 +17,13 @@ MAX_LEVELS = 12
 LOG_PRECISION = (1.5, 1.0)
 """The prior of how much more sharply a rater tells levels apart than the two clips of a pair."""
 CUTOFF_SPREAD = 2.0
-"""In log-odds."""
+"""The prior standard deviation of a cutoff, in log-odds."""
 SLIP = 0.15
-"""A wrong rating is this many times as likely for each further level that it is off."""
+"""The probability of a wrong rating falls by this factor for each further level that it is off."""
 
 
 class Fit(NamedTuple):
-    """A log likelihood [C], and its derivatives."""
+    """A log likelihood [C], and its derivative with respect to each argument."""
 
     value: np.ndarray
     by_score: np.ndarray
@@ -99,14 +100,16 @@ class Rankings:
         self.members = members.ravel()
         own = grades[:, :, None]
         other = grades[:, None, :]
-        self.rivals = other <= own
+        self.choice_sets = other <= own
         """[R, K, K]: the clips that each clip was chosen from, itself included."""
         self.weights = (1 / (other == own).sum(axis=-1)).astype(np.float32)
-        self._guess = (1 / self.rivals.sum(axis=-1)).astype(np.float32)
+        self._guess = (1 / self.choice_sets.sum(axis=-1)).astype(np.float32)
 
     def fit(self, scores: np.ndarray, own: np.ndarray, doubled: np.ndarray) -> Fit:
-        rivals = np.where(self.rivals, scores.reshape(len(scores), len(self.rivals), 1, -1), -1e30)
-        shares = _softmax(rivals)
+        choice_sets = np.where(
+            self.choice_sets, scores.reshape(len(scores), len(self.choice_sets), 1, -1), -1e30
+        )
+        shares = _softmax(choice_sets)
         doubled = doubled[..., None]
         clear = np.diagonal(shares, axis1=-2, axis2=-1)
         chance = (1 - doubled) * clear + doubled * self._guess
@@ -124,8 +127,10 @@ Likelihood = Ratings | Rankings
 
 
 def likelihoods(labelled: SegmentPairs | Preferences) -> list[Likelihood]:
-    """One for each scale of ratings with two levels or more, and one for each size of ranking.
-    Their `members` index `labelled`."""
+    """Make a likelihood for each rating scale with two or more levels, and each size of ranking.
+
+    Their `members` are indices into `labelled`.
+    """
     if (grades := labelled.grades) is None:
         return []
     scales = labelled.by_scale()
@@ -137,10 +142,11 @@ def likelihoods(labelled: SegmentPairs | Preferences) -> list[Likelihood]:
 
 
 def length_feature(labelled: SegmentPairs) -> np.ndarray | None:
-    """[P]: the log of each pair's second length over its first, or of a graded clip's length over
-    its scale's usual one, at unit size. None if no clips of different lengths are compared.
+    """Return a nuisance feature [P] for clip length, or None if all compared clips are equally
+    long.
 
-    A fit gives it a weight, which takes up any liking for long or short clips and is then dropped.
+    It is the log ratio of a pair's lengths, or of a graded clip's length to the median on its
+    scale. Its weight absorbs any liking for long or short clips, and is dropped after the fit.
     """
     first, second = np.log(labelled.side_lengths)
     feature = second - first

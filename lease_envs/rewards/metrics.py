@@ -1,4 +1,4 @@
-"""How well a reward predicts labels, and how far to trust it without a true one."""
+"""Measures of a reward: its accuracy on labels, and the importance of each of its inputs."""
 
 import numpy as np
 from typing_extensions import TypedDict
@@ -12,20 +12,22 @@ LISTED = 10
 
 
 def accuracy(probabilities: np.ndarray, labels: np.ndarray) -> float | None:
-    """The share of decided pairs predicted rightly. Ties are left out; None if all are."""
+    """Return the share of pairs that are predicted correctly, without ties. None if all are
+    ties."""
     decided = labels != TIE
     right = (probabilities > 0.5) == (labels > TIE)
     return float(right[decided].mean()) if decided.any() else None
 
 
 def log_loss(probabilities: np.ndarray, labels: np.ndarray) -> float:
-    """Cross-entropy in nats, ties as 0.5, with probabilities kept 1e-6 from certainty."""
+    """Return the cross-entropy in nats, with ties as 0.5 and probabilities clipped at 1e-6."""
     p = np.clip(probabilities, 1e-6, 1 - 1e-6)
     return float(-np.mean(labels * np.log(p) + (1 - labels) * np.log(1 - p)))
 
 
 def correlation(reward: Reward, data: Transitions, true_rewards: np.ndarray) -> float | None:
-    """Pearson's, step by step. None if either reward is constant."""
+    """Return the Pearson correlation with the true rewards over steps, or None if one is
+    constant."""
     rows = data.spread_rows(50_000)
     learned = reward(data.observations[rows], data.actions[rows])
     true = true_rewards[rows]
@@ -35,18 +37,18 @@ def correlation(reward: Reward, data: Transitions, true_rewards: np.ndarray) -> 
 class InputShare(TypedDict):
     input: str
     column: int
-    """Among the reward's features."""
+    """The index among the reward's features."""
     share: float
 
 
 def with_mistakes(probabilities: np.ndarray, mistake_rate: float) -> np.ndarray:
-    """From the probability that the second clip is better, that of a person saying so."""
+    """Turn the probability that the second clip is better into that of a person saying so."""
     return mistake_rate + (1 - 2 * mistake_rate) * probabilities
 
 
 def feature_shares(reward: Reward, data: Transitions, rng: np.random.Generator) -> np.ndarray:
-    """How much each of the model's inputs moves the reward when shuffled, as a share of all."""
-    inputs = reward.seen(data.inputs(data.spread_rows(2000)))
+    """Return each input's permutation importance for the reward, as a share of the total."""
+    inputs = reward.model_inputs(data.inputs(data.spread_rows(2000)))
     rewards = reward.model.mean(inputs)
     order = rng.permutation(len(inputs))
     effects = np.zeros(inputs.shape[1])

@@ -1,4 +1,7 @@
-"""Training the paper's reward: pretraining by Eq. 3, and the one refit by Eq. 9."""
+"""Training the paper's reward networks: pretraining by Eq. 3, and the one refit by Eq. 9.
+
+`MixedLoss` extends the paper's loss to ratings, rankings and clips of unequal length.
+"""
 
 from collections import deque
 
@@ -50,7 +53,7 @@ def pretrain(
     rng: np.random.Generator,
     device: str,
 ) -> NetworkModel:
-    """Train in shuffled passes, until the members get `reward_accuracy` of a pass right."""
+    """Train in shuffled epochs, until an epoch's accuracy reaches `reward_accuracy`."""
     sizes = [pairs.first.shape[-1], *[settings.reward_width] * settings.reward_depth, 1]
     model = to_tensors(
         NetworkModel(*new_layers(settings.reward_members, sizes, rng), *scalers), device
@@ -128,22 +131,23 @@ def refit(
 
 
 def is_mixed(labelled: SegmentPairs) -> bool:
+    """Return whether the labels need `MixedLoss`."""
     return labelled.grades is not None or labelled.second_lengths is not None
 
 
 def step_rewards(model: NetworkModel, steps: np.ndarray) -> torch.Tensor:
-    """Steps [..., O + A] to rewards [M, ...]. The networks run on their device, and their outputs
-    come back to the CPU, where the labels are."""
+    """Map steps [..., O + A] to each member's rewards [M, ...], on the CPU, where the labels
+    are."""
     inputs = torch.from_numpy(steps).flatten(0, -2).to(model.input_mean.device)
     return model.members(inputs).unflatten(1, steps.shape[:-1]).cpu()
 
 
 class MixedLoss:
-    """Each call gives a tensor with the gradient of the mean loss a label, summed over members.
+    """The loss for labels of any kind. Its gradient is that of the mean loss, summed over members.
 
-    It takes a batch of the pairs and all graded clips, and of a long clip a sample of its steps.
-    The weight of length and the ratings' cutoffs are fitted first, so that the networks are left
-    with what those cannot explain.
+    Each call takes a batch of the pairs and all graded clips, and a sample of a long clip's steps.
+    The weight of clip length and the ratings' cutoffs are fitted first, so that the networks learn
+    only what those cannot explain.
     """
 
     def __init__(
@@ -163,13 +167,13 @@ class MixedLoss:
         self._lengths = torch.zeros(len(labelled)) if lengths is None else torch.from_numpy(lengths)
         sizes = [1, *(max(found.size - 1, 0) for found in self._likelihoods)]
         self._extras = [torch.zeros(members, size, requires_grad=True) for size in sizes]
-        """As standard normals: the weight of length, then each likelihood's cutoffs."""
+        """The weight of length and then each likelihood's cutoffs, as standard normals."""
         self._optimiser = torch.optim.Adam(self._extras, 0.05)
         self._right: deque[np.ndarray] = deque(maxlen=len(self._pairs) // batch_size + 1)
 
     @property
     def accuracy(self) -> float:
-        """On the comparisons of about the last pass; 0 before there has been one."""
+        """The training accuracy over about the last epoch, or 0 during the first one."""
         right = np.hstack(self._right)
         return float(right.mean()) if right.size and len(self._right) == self._right.maxlen else 0
 

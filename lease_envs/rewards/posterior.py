@@ -22,13 +22,14 @@ from lease_envs.rewards.likelihoods import Fit, Likelihood
 
 CHAINS = 16
 ITERATIONS = 80
-LEAPS = 20
+LEAPFROG_STEPS = 20
 
 # The mean and deviation of three normal priors.
 LOG_SPARSITY = (1.0, 0.5)
 LOG_SHARPNESS = (3.5, 1.2)
 MISTAKE_LOGIT = (-2.5, 1.5)
-"""Of twice the rate of mistakes: a median rate of 4%, and 20% is within two deviations."""
+"""The logit of twice the rate of mistakes. The median rate is 4%, and 20% is within two
+deviations."""
 KIND_SPREAD = 2.0
 
 
@@ -39,20 +40,20 @@ class Groups:
     kinds: np.ndarray
     """[G]: each group's kind, from 0."""
     levels: np.ndarray
-    """[G]: the log of each group's share before any draw."""
+    """[G]: the log of each group's prior share."""
 
     @property
     def starts(self) -> np.ndarray:
         return self.sizes.cumsum() - self.sizes
 
     def with_one_more(self, level: float) -> "Groups":
-        """With a last group of one feature, of a kind of its own."""
+        """Append a group of one feature, of a kind of its own."""
         kinds = np.r_[self.kinds, self.kinds.max() + 1]
         return Groups(np.r_[self.sizes, 1], kinds, np.r_[self.levels, level])
 
 
 class Parameters(NamedTuple):
-    """What the standard normals of C chains stand for."""
+    """The model's parameters in C chains, after their transform from standard normals."""
 
     weights: np.ndarray
     scales: np.ndarray
@@ -64,15 +65,17 @@ class Parameters(NamedTuple):
 
 
 class Density:
-    """The log posterior over chains [C, size], whose columns hold: F weights, G heavy-tailed
-    terms, one shift a kind, the graded likelihoods' own, sparsity, sharpness, mistakes.
+    """The log posterior density of chains [C, size], and its gradient.
+
+    The columns hold F weights, G heavy-tailed terms, one shift for each kind, the parameters of the
+    graded likelihoods, the sparsity, the sharpness and the rate of mistakes.
 
     Args:
-        differences: [P, F], the second segment's features less the first's.
-        counts: [P], how many labels each pair counts as.
-        graded: Each likelihood, with the features [n, F] of its clips.
-        fixed_mistakes: [P], a pair's own rate of mistakes, which keeps it from speaking to the
-            sampled rate; NaN for the pairs that do.
+        differences: [P, F]: the second segment's features minus the first's.
+        labels: [P]: the probability that the second segment is the better one.
+        counts: [P]: how many labels each pair counts as.
+        groups: The features' groups under the prior.
+        graded: Each likelihood of grades, with the features [n, F] of its clips.
     """
 
     def __init__(
@@ -123,7 +126,7 @@ class Density:
         return Parameters(scales * x[:, : self.features], scales, doubled, shares, tails, slopes)
 
     def value(self, x: np.ndarray) -> np.ndarray:
-        """[C], up to a constant."""
+        """Return the log density [C], up to a constant."""
         p = self.parameters(x)
         lean = (1 - p.doubled_mistakes) * np.tanh(0.5 * (p.weights @ self.transposed))
         fit = np.log1p(lean) @ self.seconds + np.log1p(-lean) @ self.firsts
@@ -131,7 +134,8 @@ class Density:
         return fit - 0.5 * (x * x).sum(axis=1)
 
     def gradient(self, x: np.ndarray) -> np.ndarray:
-        """Of `value`. Written out, since automatic differentiation costs several times as much."""
+        """Return the gradient of `value`. It is written out, since autograd costs several times as
+        much."""
         p = self.parameters(x)
         tanh = np.tanh(0.5 * (p.weights @ self.transposed))
         honest = 1 - p.doubled_mistakes
@@ -159,14 +163,14 @@ class Density:
         return np.concatenate(parts, axis=1) - x
 
 
-def _leap(
+def _leapfrog(
     density: Density, x: np.ndarray, step: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each chain's proposal, and its chance of being accepted."""
+    """Return each chain's proposal, and its probability of acceptance."""
     momentum = rng.standard_normal(x.shape, np.float32)
     before = density.value(x) - 0.5 * (momentum * momentum).sum(axis=1)
     step = step * (0.5 + rng.random(step.shape, np.float32))
-    for _ in range(LEAPS):
+    for _ in range(LEAPFROG_STEPS):
         x = x + 0.5 * step * momentum
         momentum += step * density.gradient(x)
         x += 0.5 * step * momentum
@@ -177,15 +181,16 @@ def _leap(
 def sample(
     density: Density, rng: np.random.Generator, effort: float = 1
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Weights [S, F] and rates of mistakes [S], oldest first. `effort` scales the iterations."""
+    """Draw weights [S, F] and rates of mistakes [S], oldest first. `effort` scales the
+    iterations."""
     iterations = round(effort * ITERATIONS)
     x = 0.1 * rng.standard_normal((CHAINS, density.size), np.float32)
-    x[:, -2:] = -2, 1  # A blunt, forgiving start, from which the strongest features rise first.
+    x[:, -2:] = -2, 1  # Low sharpness and many mistakes, so the strongest features rise first.
     step = np.full((CHAINS, 1), 0.03, np.float32)
     draws = []
     for iteration in range(iterations):
         with np.errstate(all="ignore"):  # A proposal that overflows is rejected like any other.
-            proposal, chance = _leap(density, x, step, rng)
+            proposal, chance = _leapfrog(density, x, step, rng)
         x = np.where((rng.random(CHAINS) < chance)[:, None], proposal, x)
         if iteration < iterations // 2:
             step *= np.exp(0.4 * (chance[:, None] - 0.7))

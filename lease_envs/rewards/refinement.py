@@ -1,4 +1,4 @@
-"""Lines 6 to 11 of Algorithm 1: roll out pairs, pseudo-label them, select, and refit once."""
+"""Lines 8 to 11 of Algorithm 1: pseudo-label generated pairs, select some, and refit once."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, Required
@@ -29,26 +29,27 @@ def unlabelled(first: np.ndarray, second: np.ndarray) -> SegmentPairs:
 
 @dataclass(frozen=True)
 class PseudoLabels:
-    """What the pretrained ensemble says of P generated pairs."""
+    """The pretrained ensemble's label, confidence and uncertainty for each of P generated pairs."""
 
     labels: np.ndarray
     confidence: np.ndarray
     uncertainty: np.ndarray
 
     def tests(self, limits: Selection) -> tuple[np.ndarray, np.ndarray]:
-        """The two factors of Eq. 8: which pairs are confident, and which are certain."""
+        """Return the two factors of Eq. 8: which pairs are confident, and which are certain."""
         return self.confidence > limits.min_confidence, self.uncertainty < limits.max_uncertainty
 
 
 def pseudo_label(probabilities: np.ndarray) -> PseudoLabels:
-    """Eq. 5 and 7, from each member's probability [M, P] that the second segment is better."""
+    """Apply Eq. 5 and 7 to each member's probability [M, P] that the second segment is better."""
     mean = probabilities.mean(axis=0)
     labels = (mean > 0.5).astype(np.float32)
     return PseudoLabels(labels, np.maximum(mean, 1 - mean), probabilities.std(axis=0, ddof=1))
 
 
 def select(pseudo: PseudoLabels, limits: Selection, refinement: str) -> np.ndarray:
-    """Eq. 8 under `lease`. `surf` leaves out the test of uncertainty, and `fresh` both tests."""
+    """Apply Eq. 8 under `lease`. `surf` leaves out the test of uncertainty, and `fresh` both
+    tests."""
     confident, certain = pseudo.tests(limits)
     return {
         "lease": confident & certain,

@@ -1,4 +1,4 @@
-"""What a reward may depend on beside the channels themselves: distances and changes."""
+"""The reward's candidate inputs beyond the raw channels: distances between them, and changes."""
 
 from itertools import combinations
 
@@ -11,12 +11,12 @@ from lease_envs.data.transitions import Transitions
 
 MAX_DISTANCES = 24
 FEW_CHANNELS = 6
-"""Among more, or beside set points, two measured channels are not compared with each other."""
+"""With more channels than this, or with set points, no two measured channels are compared."""
 MAX_CHANGES = 16
 
 
 def stated_features(channels: Channels) -> Features:
-    """The channels that do more than jitter, and the distance from each set point."""
+    """List the channels that are not idle, and the distance from each set point."""
     readings = [column for column, channel in enumerate(channels.readings) if not channel.idle]
     actions = [a for a in action_features(channels) if not channels.actions[a.column].idle]
     distances = [Feature("distance", *pair) for pair in channels.setpoints.items()]
@@ -24,8 +24,8 @@ def stated_features(channels: Channels) -> Features:
 
 
 def with_relations(data: Transitions) -> Features:
-    """Also the distances between channels that could be meant to be near each other. The prior
-    picks among them as among any inputs."""
+    """Add the distances between channels whose ranges overlap. The sparse prior selects among
+    them."""
     channels = data.channels
     stated = stated_features(channels)
     low, high = np.quantile(data.readings[data.spread_rows(10_000)], [0.05, 0.95], axis=0)
@@ -46,8 +46,11 @@ def with_relations(data: Transitions) -> Features:
 
 
 def with_changes(states: Transitions, features: Features) -> Features:
-    """Also how far each action moved, and each measured channel's change unless the present step
-    shows it anyway, as a speed shows a position's. `states` have a past."""
+    """Add each action's travel, and each measured channel's change.
+
+    A change is left out if the present step already predicts it, as a velocity does for a position.
+    `states` must have a history.
+    """
     channels = states.channels
     travels = [Feature("travel", a.column) for a in features.listed if a.kind == "action"]
     changes = [Feature("change", c) for c in channels.measured if not channels.readings[c].idle]

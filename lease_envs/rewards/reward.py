@@ -1,4 +1,4 @@
-"""The two reward models: our Bayesian default, and the paper's ensemble of networks."""
+"""A learned reward: the two ensemble models, and the affine transform that gives them a scale."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -14,19 +14,22 @@ from lease_envs.data.transitions import Transitions, one_hot
 from lease_envs.feedback.preferences import SegmentPairs
 
 KEEP_WIDTH = 0.1
-"""In a reading's standard deviations."""
+"""How far inside a `--keep` bound its penalty begins, in the reading's standard deviations."""
 
 
 @dataclass(frozen=True, eq=False)
 class BayesianModel:
-    """For D inputs, O of them observed, there are F = D + O + K x D + R features: each
-    standardised input, a linear forecast of the next observation, each input's distances from K
-    knots, and R random waves over all inputs together."""
+    """The default reward: M posterior samples of the weights on a fixed basis of features.
+
+    For D inputs, O of them observed, there are F = D + O + K x D + R features: each standardised
+    input, a linear forecast of the next observation, each input's distance from K knots, and R
+    random Fourier features.
+    """
 
     input_mean: Array
     input_std: Array
     low: Array
-    """[D]. Inputs are held to the data's range, so the reward cannot be grown by leaving it."""
+    """[D]. Inputs are clipped to the data's range, so a policy gains nothing by leaving it."""
     high: Array
     forecast: Array
     """[D, O]. People judge a step by where it leads as much as by where it starts."""
@@ -47,15 +50,15 @@ class BayesianModel:
     """[1]: how many of the last inputs are one one-hot action. None for continuous actions."""
 
     def features(self, inputs: Array) -> Array:
-        """Raw observations and actions [N, D] to [N, F]."""
+        """Map the inputs [N, D] to the features [N, F]."""
         xp = namespace(inputs)
         z = (xp.minimum(xp.maximum(inputs, self.low), self.high) - self.input_mean) / self.input_std
-        bends = abs(z[:, :, None] - self.knots).reshape(len(z), -1)
-        waves = xp.cos(z @ self.frequencies + self.phases)
-        return xp.concatenate([z, z @ self.forecast, bends, waves], axis=1)
+        hinges = abs(z[:, :, None] - self.knots).reshape(len(z), -1)
+        fourier = xp.cos(z @ self.frequencies + self.phases)
+        return xp.concatenate([z, z @ self.forecast, hinges, fourier], axis=1)
 
     def members(self, inputs: Array) -> Array:
-        """[N, D] to each member's reward [M, N]."""
+        """Map the inputs [N, D] to each member's reward [M, N]."""
         return self.weights @ self.features(inputs).T + self.biases
 
     def mean(self, inputs: Array) -> Array:
@@ -64,6 +67,8 @@ class BayesianModel:
 
 @dataclass(frozen=True, eq=False)
 class NetworkModel:
+    """The paper's reward: an ensemble of M MLPs, each with a tanh output."""
+
     weights: list[Array]
     biases: list[Array]
     input_mean: Array
@@ -71,7 +76,7 @@ class NetworkModel:
     action_count: Array | None = None
 
     def members(self, inputs: Array) -> Array:
-        """Raw observations and actions [N, O + A] to each member's reward [M, N]."""
+        """Map the inputs [N, D] to each member's reward [M, N]."""
         x = forward((inputs - self.input_mean) / self.input_std, self.weights, self.biases, relu)
         return namespace(x).tanh(x[..., 0])
 
@@ -86,23 +91,37 @@ MODELS: dict[str, type[RewardModel]] = {"paper": NetworkModel, "bayesian": Bayes
 
 @dataclass(frozen=True)
 class Reward:
-    """`scale` x the mean of the model's members + `offset`."""
+    """A learned reward function: `scale` times the mean of an ensemble, plus `offset`.
+
+    Attributes:
+        model: The ensemble: posterior samples of the Bayesian model, or the paper's networks.
+        scale: Multiplies the ensemble's mean.
+        offset: Is added to that.
+        caution: How many of the ensemble's standard deviations are subtracted. See `lowered`.
+        features: The model's inputs, or None for the raw observation and action.
+        keep_widths: For each reading that `--keep` bounds, how far inside its penalty begins.
+    """
 
     model: RewardModel
     scale: float = 1.0
     offset: float = 0.0
     caution: float = 0.0
-    """How many of the members' standard deviations are taken off."""
     features: Features | None = None
-    """What the model sees of a step. None is the step itself."""
     keep_widths: tuple[float, ...] = ()
-    """For each reading that is to be kept within limits: how far inside them its cost begins."""
 
     def __call__(self, observations: ArrayLike, actions: ArrayLike) -> np.ndarray:
-        """Raw observations [..., O] and actions [..., A] to rewards [...].
+        """Compute the rewards of some steps.
 
-        Discrete actions may be whole numbers [...] or [..., 1], or one-hot. A reward that depends
-        on changes takes readings without their past as consecutive steps, in rows.
+        Args:
+            observations: [..., O], in the data's own units. If the reward depends on changes and
+                these have no history, their rows are taken as consecutive steps.
+            actions: [..., A]. Discrete actions may be indices [...] or [..., 1], or one-hot.
+
+        Returns:
+            The rewards [...].
+
+        Raises:
+            LeaseError: If the shapes do not fit the logs that the reward was learned from.
         """
         observed = np.atleast_1d(np.asarray(observations, np.float32))
         leading = observed.shape[:-1]
@@ -126,65 +145,78 @@ class Reward:
 
     @property
     def _widths(self) -> list[int]:
-        """Of a step, without its past and with it."""
+        """The number of values in a step, without its history and with it."""
         if self.features is None:
             return [len(self.model.input_mean)]
         channels = self.features.channels
         observed = len(channels.readings), self.features.memory.width
         return [width + len(channels.actions) for width in observed]
 
-    def seen(self, steps: Array) -> Array:
-        """Observations and actions side by side [..., O + A], as the model's inputs."""
+    def model_inputs(self, steps: Array) -> Array:
+        """Map observations and actions side by side [..., O + A] to the model's inputs."""
         return steps if self.features is None else self.features(steps)
 
     def of(self, steps: Array) -> Array:
-        """Observations and actions side by side [N, O + A], as arrays or tensors, to [N]."""
+        """Compute the rewards [N] of observations and actions side by side, as arrays or
+        tensors."""
         if self.caution:
-            members = self.model.members(self.seen(steps))
+            members = self.model.members(self.model_inputs(steps))
             learned = members.mean(0) - self.caution * _deviation(members)
         else:
-            learned = self.model.mean(self.seen(steps))
+            learned = self.model.mean(self.model_inputs(steps))
         rewards = learned * self.scale + self.offset
         return rewards - self._cost_of_limits(steps) if self.keep_widths else rewards
 
     def _cost_of_limits(self, steps: Array) -> Array:
-        """It is 0 a width inside a limit, and at the limit as large as all that the labels tell."""
+        """Penalise readings near their bounds: by 0 one width inside, and by the reward's whole
+        range at the bound."""
         assert self.features is not None
         beyond = excesses(self.features.channels, steps)
         near = [relu(beyond[:, i] / width + 1) for i, width in enumerate(self.keep_widths)]
         return sum(namespace(steps).log2(1 + part) for part in near)
 
     def lowered(self, deviations: float) -> Self:
-        """This reward less `deviations` times its uncertainty, so that steps which the labels
-        leave in doubt pay less."""
+        """Make a pessimistic reward, which pays less for steps that the labels leave uncertain.
+
+        Args:
+            deviations: How many posterior standard deviations to subtract.
+
+        Returns:
+            The lowered reward.
+
+        Raises:
+            LeaseError: If `deviations` is negative or not finite.
+        """
         if not 0 <= deviations < np.inf:
             raise LeaseError(f"Cannot lower a reward by {deviations} deviations. Pass 0 or more.")
         return replace(self, caution=self.caution + deviations)
 
     def uncertainty(self, steps: Array) -> Array:
-        """[N]: the members' standard deviation (n - 1), on the reward's scale."""
-        return _deviation(self.model.members(self.seen(steps))) * self.scale
+        """Return the members' sample standard deviation [N], on the reward's scale."""
+        return _deviation(self.model.members(self.model_inputs(steps))) * self.scale
 
     def member_scores(self, labelled: SegmentPairs) -> np.ndarray:
-        """[2, M, P]: each member's score for the first and the second clip of each label."""
+        """Return each member's score [2, M, P] for the first and the second clip of each label."""
         scores = []
         weights = labelled.step_weights
         for part in chunks(len(labelled), max(1, 1024 // labelled.first.shape[1])):
             steps = np.stack([labelled.first[part], labelled.second[part]])
-            rewards = self.model.members(self.seen(steps.reshape(-1, steps.shape[-1])))
+            rewards = self.model.members(self.model_inputs(steps.reshape(-1, steps.shape[-1])))
             rewards = rewards.reshape(-1, *steps.shape[:-1])
             scores.append((rewards * weights[:, part]).sum(-1, dtype=float))
         return np.concatenate(scores, axis=-1).swapaxes(0, 1)
 
     def member_probabilities(self, labelled: SegmentPairs) -> np.ndarray:
-        """Eq. 2: each member's probability [M, Q] that the second segment is the better one, for
-        each of `labelled.comparisons()`. Those of pairs are the pairs themselves."""
+        """Apply Eq. 2: each member's probability [M, Q] that the second segment is the better one.
+
+        There is one column for each of `labelled.comparisons()`.
+        """
         first, second = self.member_scores(labelled)
         compared = labelled.comparisons()
         return sigmoid(second[:, compared.second] - first[:, compared.first])
 
     def probabilities(self, labelled: SegmentPairs) -> np.ndarray:
-        """[Q]: the probability that the second segment is the better one."""
+        """Return the probability [Q] that the second segment is the better one."""
         return self.member_probabilities(labelled).mean(axis=0)
 
     @property
@@ -193,7 +225,8 @@ class Reward:
         return self.model.mistake_rate.item() if isinstance(self.model, BayesianModel) else 0.0
 
     def transformed(self, data: Transitions, transform: str | None) -> Self:
-        """Comparisons of equally long segments fix neither scale nor offset, so this does."""
+        """Set the scale and the offset, which comparisons of equally long segments leave
+        undetermined."""
         rows = data.spread_rows(10_000)
         bare = Reward(self.model, features=self.features)
         scale, offset = scale_and_offset(
@@ -209,7 +242,7 @@ def _deviation(members: Array) -> Array:
 
 
 def scale_and_offset(raw: np.ndarray, transform: str | None) -> tuple[float, float]:
-    """What `transform` does to a reward that has these values on the data."""
+    """Return the scale and the offset that `transform` gives a reward with these logged values."""
     if transform == "raw":
         return 1.0, 0.0
     low, high = np.quantile(raw, [0.01, 0.99]).tolist()
@@ -217,5 +250,5 @@ def scale_and_offset(raw: np.ndarray, transform: str | None) -> tuple[float, flo
     scale = 1 / (high - low) if high > low else 1.0
     if transform == "centred":
         return scale, -scale * float(raw.mean())
-    # The half keeps the sign on rare steps too, such as a robot's first ones from standing.
+    # The margin of 0.5 keeps the sign on rare steps too, such as a robot's first ones.
     return scale, -0.5 - scale * high if transform == "negative" else 0.5 - scale * low

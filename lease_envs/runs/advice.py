@@ -1,4 +1,5 @@
-"""In plain words: whether to trust the reward, whether to trust the model, and what to do next."""
+"""The report's advice: whether to trust the reward and the model, what to deploy, and what is
+next."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ KEEP = "Keep the present controller"
 
 @dataclass(frozen=True)
 class Advice:
+    """One box at the top of the report. It only words what `evaluation.verdict` has decided."""
+
     level: Literal["good", "doubt", "bad", "next"]
     headline: str
     reason: str
@@ -30,12 +33,12 @@ class Advice:
 
 
 def on_reward(build: Build) -> Advice:
-    """From the user's labels alone. True rewards and scripted test labels have no say."""
+    """Say how far to trust the reward, from the user's labels alone and never from true rewards."""
     score = build.manifest["results"]["cross_validation"].get("pretrained")
     if score is None:
         return Advice(
             "doubt",
-            "This reward is unchecked",
+            "This reward is not validated",
             "Its labels were not cross-validated: there are too few, or --folds was 0.",
         )
     low, high = score["interval"]
@@ -52,7 +55,7 @@ def on_reward(build: Build) -> Advice:
 
 
 def reach(model: np.ndarray, still: np.ndarray) -> int:
-    """For how many steps ahead the model's error stays under half that of guessing no change.
+    """Return for how many steps the model's error stays under half that of guessing no change.
 
     A gait returns to where it began, so the guess counts with its worst error so far. Sensor noise
     can hide the model's lead in the first steps, so the count ends where a lead is first lost.
@@ -63,7 +66,8 @@ def reach(model: np.ndarray, still: np.ndarray) -> int:
 
 
 def on_model(build: Build, model: np.ndarray, still: np.ndarray) -> Advice:
-    """`model` and `still` are the errors by horizon."""
+    """Say how far to trust the model, from its errors by horizon and those of guessing no
+    change."""
     record = build.manifest["results"]["dynamics"]
     steps = reach(model, still)
     if not record["held_out_error"] < record["no_change_error"]:
@@ -111,7 +115,7 @@ def next_step(build: Build, reward: Advice, model: Advice, trained: bool = False
 
 
 def _gains(found: Estimate, logs: Estimate) -> Iterator[str]:
-    """In the user's units, wherever the channels give any."""
+    """Describe a policy's gains, in the user's units wherever the channels give any."""
     titles = shown_titles(logs.measures)
     for title in titles:
         yield f"{title}: {logs.measures[title].amount} in the logs, {found.measures[title].amount}"
@@ -120,7 +124,8 @@ def _gains(found: Estimate, logs: Estimate) -> Iterator[str]:
 
 
 def on_runs(build: Build, estimates: Estimates | None) -> Advice:
-    """`estimates` are by run folder. Neither their order nor their company matters."""
+    """Say which run to deploy, if any. `estimates` are by run folder, and their order does not
+    matter."""
     if not estimates:
         return Advice("doubt", KEEP, "None of these runs could be judged on this build.")
     better = [run for run, found in estimates.items() if found.decision.recommended]

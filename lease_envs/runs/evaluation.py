@@ -1,4 +1,4 @@
-"""Judging on a build: policies by its judge, which is trained once and kept, and real trials."""
+"""Evaluating policies on a build: by its judge, by a blind check, or by a real trial."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
@@ -42,7 +42,8 @@ from lease_envs.runs.folder import load_policy
 from lease_envs.runs.policy_adapters import adapt_policy
 
 PAIRS = 54
-"""More than a check can take, since a person may skip some."""
+"""The number of pairs to prepare. It exceeds what a check can take, since a person may skip
+some."""
 USES_OF_AN_EPISODE = 2
 
 
@@ -55,6 +56,7 @@ def _arrays(judge: Judge) -> Arrays:
 
 
 def judge_of(build: Build, device: torch.device) -> Judge:
+    """Load the build's judge. It is trained on first use, and then kept in the build's folder."""
     settings = judge_settings(build.settings)
     recipe = asdict(settings.dynamics) | {
         "seed": settings.seed,
@@ -93,11 +95,30 @@ def judge_of(build: Build, device: torch.device) -> Judge:
 def evaluate(
     name: str | Build, policies: Mapping[str, object], *, seed: int = 0, device: str | None = None
 ) -> Estimates:
-    """Estimate each policy's return under the learned reward of the build `name`.
+    """Estimate each policy's return under a build's learned reward, without a simulator.
 
-    A policy is a function from raw readings [N, O] to actions [N, A], a run's folder, or a
-    stable-baselines3 or d3rlpy model. One with `reset()` may keep state: row i stays episode i.
-    The first call on a build finishes its judge.
+    This is model-based off-policy evaluation. The first call on a build trains its judge.
+
+    Args:
+        name: A build, or its name.
+        policies: By name. Each is a function from raw readings [N, O] to actions [N, A], a run's
+            folder, a `Policy`, or a stable-baselines3 or d3rlpy model. A function with `reset()`
+            may keep state: row i stays episode i.
+        seed: Seeds the rollouts.
+        device: The torch device. By default CUDA where present.
+
+    Returns:
+        An `Estimate` for each policy, with those of the logs and of their clone.
+
+    Raises:
+        LeaseError: If a policy fails, returns another shape or NaN, or has other channels.
+
+    Examples:
+        >>> def proportional(readings):
+        ...     return readings[:, 1:] + 2 * (readings[:, 1:] - readings[:, :1])
+        >>> estimates = evaluate("tank", {"mine": proportional})
+        >>> estimates["mine"].value > estimates.logs.value
+        True
     """
     build = load_or_build(name)
     adapted = _adapted(policies, build)  # A bad one is refused before the judge trains.
@@ -108,7 +129,16 @@ def evaluate(
 def evaluator(
     name: str | Build, *, seed: int = 0, device: str | None = None
 ) -> Callable[[Mapping[str, object]], Estimates]:
-    """`evaluate` for policies that come one after another. What they share is computed once."""
+    """Prepare to evaluate policies one after another, validating the judge only once.
+
+    Args:
+        name: A build, or its name.
+        seed: Seeds the rollouts.
+        device: The torch device. By default CUDA where present.
+
+    Returns:
+        A function that takes policies by name, and returns what `evaluate` would.
+    """
     build = load_or_build(name)
     place = choose_device(device)
     judge = judge_of(build, place).evaluator(seed, place)
@@ -124,7 +154,7 @@ def _adapted(policies: Mapping[str, object], build: Build) -> dict[str, Act]:
 def _with_run_records(
     estimates: Estimates, policies: Mapping[str, object], build: Build
 ) -> Estimates:
-    """With what the runs among `policies` have on record."""
+    """Add to each run's evidence what its folder has on record: its doubts and its blind check."""
     runs = {title: run for title, run in policies.items() if isinstance(run, str | PathLike)}
     for title, run in runs.items():
         evidence = replace(estimates[title].evidence, run_problems=load_policy(run).doubts)
@@ -145,7 +175,21 @@ def trial(
 ) -> Trial:
     """Compare a controller's real episodes with the logs, under the build's learned reward.
 
-    `dataset` is read as the build's logs were, unless `read` or its fields say otherwise.
+    Args:
+        name: A build, or its name.
+        dataset: The new episodes, in any form that `load_dataset` takes.
+        read: How to read them, where that differs from the build's logs.
+        **reading: Fields of `ReadOptions`, for the same purpose.
+
+    Returns:
+        The gain over the logs, with its interval and its verdict.
+
+    Raises:
+        LeaseError: If the episodes cannot be read, or have other channels.
+
+    Examples:
+        >>> print(trial("tank", "tank.csv").verdict)
+        cannot tell
     """
     build = load_or_build(name)
     tried = read_new_logs(build, dataset, (read or ReadOptions()).updated(**reading))
@@ -172,7 +216,8 @@ def new_check(build: Build, policy: object, seed: int, device: str | None) -> Ch
 
 
 def open_check(build: Build, run: Path, seed: int, device: str | None = None) -> Path:
-    """Where a person's check of this run is. One that was begun goes on, and is never redrawn."""
+    """Return the path of a person's check of this run. One that was begun is continued, never
+    redrawn."""
     path = check_path(run, scripted=False)
     with locked(path):
         if path.exists():
@@ -192,10 +237,28 @@ def check(
     seed: int = 0,
     device: str | None = None,
 ) -> Check:
-    """The blind check of `lease label --check`, answered by a script.
+    """Run the blind check of `lease label --check`, with a script in the person's place.
 
-    `policy` is anything that `evaluate` takes; a run's folder also keeps the result. `teacher`
-    is as for `build`, and each of its answers is reversed with the chance `mistake_rate`.
+    Args:
+        name: A build, or its name.
+        policy: Anything that `evaluate` takes. A run's folder also stores the result.
+        teacher: Maps an episode's observations [L, O] and actions [L, A] to rewards [L], or to one
+            score.
+        mistake_rate: The probability that an answer is reversed.
+        seed: Seeds the rollouts and the mistakes.
+        device: The torch device. By default CUDA where present.
+
+    Returns:
+        The finished check, with its verdict and its answers.
+
+    Raises:
+        LeaseError: If there is no teacher, or the teacher or the policy fails.
+
+    Examples:
+        >>> def teacher(observations, actions):
+        ...     return -abs(observations[:, 0] - observations[:, 1])
+        >>> print(check("tank", lambda readings: 0 * readings[:, :1], teacher=teacher).verdict)
+        worse than the logs
     """
     if teacher is None:
         raise LeaseError(

@@ -178,7 +178,9 @@ def _from_stable_baselines(model: Any, build: Build) -> AdaptedPolicy:
         raise LeaseError(f"It takes {space}, and the build has {widths[1]} values. {_AS_FUNCTION}")
     envs = model.get_env()
     order = (
-        envs.get_attr("paid_order", 0)[0] if envs and envs.has_attr("paid_order") else slice(None)
+        envs.get_attr("reading_order", 0)[0]
+        if envs and envs.has_attr("reading_order")
+        else slice(None)
     )
     recurrent: dict[str, Any] = {}
 

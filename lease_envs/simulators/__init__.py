@@ -1,1 +1,4 @@
-"""The tasks' simulators as D4RL had them. Stored datasets name these modules, so they stay put."""
+"""The tasks' simulators as D4RL had them.
+
+Stored Minari datasets name these modules as their entry points, so they cannot move into `tasks`.
+"""

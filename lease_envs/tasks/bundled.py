@@ -23,7 +23,8 @@ _COLUMNS = ("observations", "actions", "next_observations", "rewards", "terminal
 def load_bundled(
     task: Task, load_policy: Callable[[Path], Act], steps_per_policy: int
 ) -> Transitions:
-    """The task's policies' episodes, one policy after the other. Recordings are kept for reuse."""
+    """Record the episodes of the task's policies, one policy after the other. Recordings are
+    cached."""
     if not task.bundled_policies:
         raise LeaseError(f"{task.name} has no bundled data. Use --source d4rl or --dataset.")
     parts = [
@@ -51,7 +52,7 @@ def _recording(
 
 
 def _record(task: Task, policy: Act, name: str, steps: int) -> dict[str, np.ndarray]:
-    """Whole episodes, until there are at least `steps` steps."""
+    """Record whole episodes, until there are at least `steps` steps."""
     rng = np.random.default_rng(list(name.encode()))
     act = with_noise(policy, ACTION_NOISE, rng)
     rows: list[tuple] = []

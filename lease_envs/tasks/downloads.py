@@ -29,7 +29,8 @@ def is_d4rl_file(path: Path, task: Task) -> bool:
 
 
 def fetch_dataset(task: Task) -> Path:
-    """The task's HDF5 file: from D4RL's own cache if it is whole there, else downloaded."""
+    """Return the task's HDF5 file, from D4RL's own cache if it is intact there, or else
+    downloaded."""
     cache = Path(os.environ.get("D4RL_DATASET_DIR", "~/.d4rl/datasets")).expanduser()
     cached = cache / PurePosixPath(task.d4rl_file).name
     if is_d4rl_file(cached, task):
@@ -43,7 +44,7 @@ def fetch_dataset(task: Task) -> Path:
 
 
 def fetch_labels(task: Task) -> Path:
-    """The folder of the crowd's labels for a locomotion task."""
+    """Download the crowd's labels for a locomotion task, and return their folder."""
     folder = f"crowdsource_human_labels/{task.name}-v2_human_labels/"
     base = os.environ.get("LEASE_UNI_RLHF_URL", UNI_RLHF_URL)
     remedy = "If you have a copy of its folder, pass it with --labels FOLDER --num-labels 100."

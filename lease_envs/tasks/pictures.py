@@ -1,4 +1,7 @@
-"""Robots as flat shapes, without OpenGL: MuJoCo places the parts, a projection flattens them."""
+"""Drawing the tasks' robots as flat shapes, without OpenGL, and calling a user's drawing function.
+
+MuJoCo places the parts, and an orthographic projection flattens them.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -32,7 +35,7 @@ GROUND, MARK = "#dde2e9", "#9aa5b4"
 _GEOM = mujoco.mjtGeom
 
 Draw = Callable[[np.ndarray], np.ndarray]
-"""One observation [O] to an RGB image [height, width, 3] of bytes."""
+"""Maps one observation [O] to an RGB image [height, width, 3] of bytes."""
 
 
 class Shape(NamedTuple):
@@ -45,7 +48,7 @@ class Shape(NamedTuple):
 
 
 def paint(shapes: list[Shape]) -> np.ndarray:
-    """An RGB image [HEIGHT, WIDTH, 3], with later shapes on top."""
+    """Draw an RGB image [HEIGHT, WIDTH, 3], with later shapes on top."""
     image = Image.new("RGB", (WIDTH * _OVERSAMPLE, HEIGHT * _OVERSAMPLE), BACKGROUND)
     pen = ImageDraw.Draw(image)
     for shape in shapes:
@@ -71,7 +74,7 @@ class View:
     """For a hand: the logged key, the model's field and the body that differ between episodes.
     None for a robot that is drawn from its observations."""
     recover: Callable[["Renderer", np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
-    """For a hand whose state follows from an observation."""
+    """Recovers a hand's simulator state from an observation, if that is possible."""
 
 
 VIEWS = {
@@ -122,11 +125,12 @@ class Renderer:
                 self._colours[geom] = BODY_COLOURS.get(body.name, ROBOT if own else OBJECT)
 
     def advance(self, observations: np.ndarray) -> np.ndarray:
-        """How far the robot moves in each step: its observations hold speed, but not place."""
+        """Return how far the robot moves in each step. Its observations hold its speed but not its
+        position."""
         return observations[..., self._model.nq - 1] * self._robot.seconds_per_step
 
     def runner(self, observation: np.ndarray, distance: float) -> list[Shape]:
-        """A locomotion robot, held in the middle, over ground that has moved by `distance`."""
+        """Draw a locomotion robot in the middle, over ground that has moved by `distance`."""
         self._data.qpos[:] = 0, *observation[: self._model.nq - 1]
         floor = HEIGHT / 2 + self.view.centre[2] * self._scale
         ground = Shape(GROUND, 0, [[0, floor], [WIDTH, floor], [WIDTH, HEIGHT], [0, HEIGHT]])
@@ -141,7 +145,7 @@ class Renderer:
         return paint(self.runner(observation, distance))
 
     def hand(self, positions: np.ndarray, placement: np.ndarray) -> list[Shape]:
-        """An Adroit scene, from the simulator's `qpos` and the value of `view.placed`."""
+        """Draw an Adroit scene, from the simulator's `qpos` and the value of `view.placed`."""
         assert self.view.placed is not None
         _, field, body = self.view.placed
         getattr(self._model, field)[self._model.body(body).id] = placement
@@ -149,8 +153,11 @@ class Renderer:
         return self._parts()
 
     def door_state(self, observation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What `hand` takes, from the door task's observation. That lacks the arm's slide and the
-        door's place, but holds where they put the palm and the handle."""
+        """Recover the arguments of `hand` from the door task's observation.
+
+        That lacks the arm's slide and the door's position, but holds where they put the palm and
+        the handle.
+        """
         model = self._model
         data = self._data
         data.qpos[:] = 0, *observation[:27], observation[28], observation[27]
@@ -197,7 +204,8 @@ Frames = Callable[[slice], list[list[Shape]]]
 
 
 def robot_frames(data: Transitions, task: Task | None) -> Frames | None:
-    """What draws the robot in some rows of `data`, if the data holds enough to do so."""
+    """Return a function that draws the robot in some rows of `data`, if the data holds enough for
+    that."""
     if task is None:
         return None
     view = VIEWS[task.robot.name]
@@ -221,7 +229,7 @@ def robot_frames(data: Transitions, task: Task | None) -> Frames | None:
 
 
 def _logged_states(path: Path | None, keys: Sequence[str], steps: int) -> list[np.ndarray] | None:
-    """The simulator's states, as D4RL's HDF5 files keep them."""
+    """Read the simulator's states from one of D4RL's HDF5 files."""
     if path is None or not h5py.is_hdf5(path):
         return None
     with h5py.File(path, "r") as file:

@@ -21,14 +21,36 @@ def simulator_spec(robot: Robot) -> EnvSpec:
 
 
 def make_simulator(task: str, **kwargs: Any) -> gymnasium.Env:
-    """The task's real simulator, with its true reward. `kwargs` go to `gymnasium.make`."""
+    """Make a task's real simulator, with D4RL's physics and its true reward.
+
+    Args:
+        task: The task's name.
+        **kwargs: Further arguments of `gymnasium.make`.
+
+    Returns:
+        The env.
+
+    Raises:
+        LeaseError: If there is no such task, or its simulator needs the `adroit` extra.
+
+    Examples:
+        >>> make_simulator("hopper-medium").observation_space.shape
+        (11,)
+    """
     return gymnasium.make(simulator_spec(get_task(task).robot), **kwargs)
 
 
 def episode_returns(act: Act, envs: Sequence[gymnasium.Env], seed: int) -> np.ndarray:
-    """One episode in each env, with one call of `act` ([N, O] to [N, A]) a step for all.
+    """Run one episode in each env, with one batched call of the policy at every step.
 
-    A policy with `reset` has it called. Row i stays episode i, also after it has ended.
+    Args:
+        act: Maps observations [N, O] to actions [N, A]. Its `reset` is called if it has one. Row i
+            stays episode i, also after that has ended.
+        envs: The N envs.
+        seed: Env i is reset with `seed + i`.
+
+    Returns:
+        [N]: each episode's return under the env's own reward.
     """
     getattr(act, "reset", lambda: None)()
     observations = np.stack([flatten(env.reset(seed=seed + i)[0]) for i, env in enumerate(envs)])

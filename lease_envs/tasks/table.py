@@ -8,7 +8,7 @@ from lease_envs.base.options import check_choice
 
 
 def hopper_fell(observations: Array) -> Array:
-    """Next observations [N, 11] to terminations [N], or one to one. NaN counts as a fall."""
+    """Map next observations [N, 11], or a single one, to terminations. NaN counts as a fall."""
     values = observations.T
     upright = (values[0] > 0.7) & (abs(values[1]) < 0.2)
     return ~(upright & (abs(values[1:]) < 100).all(0))
@@ -41,7 +41,7 @@ class Robot:
     random_return: float
     expert_return: float
     segment_length: int
-    """Steps in a labelled segment, in the paper."""
+    """The number of steps in a labelled segment, in the paper."""
     expectile: float
     """IQL's expectile, in the paper."""
     seconds_per_step: float = 0.01
@@ -49,7 +49,7 @@ class Robot:
     """Whether an observation is enough to draw the robot."""
 
     def score(self, episode_return: float) -> float:
-        """Eq. 16: 0 for a random policy and 100 for D4RL's expert."""
+        """Normalise a return by Eq. 16: 0 for a random policy and 100 for D4RL's expert."""
         span = self.expert_return - self.random_return
         return 100 * (episode_return - self.random_return) / span
 
@@ -65,18 +65,29 @@ class Selection:
 
 @dataclass(frozen=True)
 class Task:
+    """One of the paper's twelve tasks.
+
+    Attributes:
+        name: Its name, such as `hopper-medium`.
+        robot: Its simulator, termination rule and reference returns.
+        cql: CQL's rollout length and selection thresholds, from Table II.
+        iql: The same for IQL.
+        bundled_policies: The shipped policies that the `bundled` source records from, if any.
+        d4rl_file: The path of its D4RL file.
+        crowd_labels: Whether the paper labels that file with Uni-RLHF's crowd, or by script.
+    """
+
     name: str
     robot: Robot
     cql: Selection
     iql: Selection
     bundled_policies: tuple[str, ...]
-    """The shipped policies that the `bundled` source records from. Empty: no such source."""
     d4rl_file: str
     crowd_labels: bool
-    """Whether the paper labels the D4RL file with Uni-RLHF's crowd or by script."""
 
     @property
     def default_source(self) -> str:
+        """`bundled` if the task has shipped policies, and else `d4rl`."""
         return "bundled" if self.bundled_policies else "d4rl"
 
 
@@ -126,6 +137,7 @@ TASKS = {task.name: task for task in (
     Task("hammer-expert", HAMMER, Selection(20, 0.99, 0.05), Selection(10, 0.95, 0.08),
          (), "hand_dapg_v1/hammer-expert-v1.hdf5", False),
 )}
+"""Every `Task`, by name."""
 # fmt: on
 
 

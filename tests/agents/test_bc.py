@@ -76,13 +76,17 @@ def test_only_positions_have_anchors_and_only_hands_persist():
     pushed = load_dataset(toy.logs())
     assert Chunking.of(reaching, 8).anchors == (0, 1)
     assert Chunking.of(pushed, 8).anchors == (None, None)
-    assert candidates.persistence(pushed) < candidates.PERSISTENT < candidates.persistence(reaching)
+    assert (
+        candidates.residual_autocorrelation(pushed)
+        < candidates.HUMAN_AUTOCORRELATION
+        < candidates.residual_autocorrelation(reaching)
+    )
 
 
 def test_the_clone_leaves_out_the_faults_reaches_and_is_judged_with_its_queue():
     data = load_dataset(hands.arrays(60))
     build = lease_envs.build("reach", data, hands.ratings(data, 40), **toy.QUICK)
-    assert candidates.first_lap(build)[0] == candidates.BC
+    assert candidates.first_round(build)[0] == candidates.BC
     assert (bc.weights_of(build, bc.Args()) > 0).tolist() == [n % 4 > 0 for n in range(60)]
     args = bc.Args(env_id="LEASE-reach", steps=400, hidden_units=64, eval_episodes=0)
     policy = load_policy(bc.train(args)["folder"])
@@ -110,7 +114,7 @@ def test_a_clone_of_people_gives_way_only_to_what_also_beats_the_logs():
 def test_a_quicker_pace_takes_each_episodes_steps_in_turn():
     values = np.arange(9.0)[:, None]
     logs = {"observations": values, "actions": values, "timeouts": np.isin(values[:, 0], [4, 8])}
-    quick, rows = bc.hastened(load_dataset(logs), 2)
+    quick, rows = bc.subsampled(load_dataset(logs), 2)
     assert rows.tolist() == quick.actions.ravel().tolist() == [0, 2, 4, 1, 3, 6, 8, 5, 7]
     assert quick.episode_lengths.tolist() == [3, 2, 2, 2]
     assert quick.next_observations.ravel().tolist() == [2, 4, 4, 3, 3, 8, 8, 7, 7]

@@ -28,21 +28,22 @@ pytestmark = pytest.mark.usefixtures("builds")
 
 def test_an_unchecked_reward_is_told_by_every_command(capsys):
     found = lease_envs.evaluate("toy-paper", {"up": push(2.5, 3.2)})["up"]
-    assert found.verdict == "cannot tell" and "never checked" in found.reason
+    assert found.verdict == "cannot tell" and "not cross-validated" in found.reason
     cli.main(["export", "toy-paper", "--rewards", "rewards.csv"])
-    assert "never checked" in capsys.readouterr().err
+    assert "not cross-validated" in capsys.readouterr().err
     folder = improve.train(improve.Args(env_id="LEASE-toy-paper", minutes=0.001))["folder"]
     printed = capsys.readouterr().out
     assert (
-        printed.startswith("The reward was never checked") and "No candidate was trained" in printed
+        printed.startswith("The reward was not cross-validated")
+        and "No candidate was trained" in printed
     )
     shutil.copy(Path(folder, "policy.safetensors"), "alone.safetensors")
     for run in (folder, "alone.safetensors"):
-        with pytest.raises(SystemExit, match=r"never checked.*--force"):
+        with pytest.raises(SystemExit, match=r"not cross-validated.*--force"):
             cli.main(["deploy", run, "policy.onnx"])
     assert not Path("policy.onnx").exists()
     cli.main(["deploy", folder, "policy.onnx", "--force"])
-    assert b"never checked" in Path("policy.onnx").read_bytes()
+    assert b"not cross-validated" in Path("policy.onnx").read_bytes()
 
 
 def test_a_stopped_run_is_deployed_only_once_it_has_finished(capsys):

@@ -31,7 +31,7 @@ def play(monkeypatch):
     def run(returns, patience=2, most_jobs=100):
         worths.update(returns)
         listed = [Candidate(name, "ppo", 30) for name in returns]
-        monkeypatch.setattr(selection, "first_lap", lambda _: listed)
+        monkeypatch.setattr(selection, "first_round", lambda _: listed)
         options = {"patience": patience, "seed": 0, "device": "cpu", "words": []}
         game = selection.CandidateSearch(load_build("toy"), Path("run"), **options)
         made = []

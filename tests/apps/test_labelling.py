@@ -16,7 +16,7 @@ from PIL import Image
 from lease_envs import LeaseError, LeaseWarning, cli, load_dataset, load_preferences
 from lease_envs.apps.labelling.launch import prepare
 from lease_envs.data.options import ReadOptions
-from lease_envs.rewards.active_queries import Checks, advise, agreement
+from lease_envs.rewards.active_queries import Predictions, advise, agreement
 from tests import toy
 
 ARRAYS = toy.logs()
@@ -234,7 +234,7 @@ def test_ratings_teach_the_reward_and_its_guesses_are_checked(start):
 
 def test_advice_needs_a_steady_reward_and_checks_far_above_chance():
     assert agreement(np.array([1, 2, 3, 4]), np.array([1, 3, 2, 4])) == 5 / 6
-    good, lucky = Checks(60, 5.4, ""), Checks(60, 2.5, "")
+    good, lucky = Predictions(60, 5.4, ""), Predictions(60, 2.5, "")
     assert advise(200, 0.99, good).stop and "still changing" in advise(200, 0.9, good).advice
     assert not advise(200, 1.0, lucky).stop and not advise(12, 1.0, good).stop
 

@@ -264,7 +264,7 @@ def test_without_evidence_the_clone_is_kept():
 
 def test_where_episodes_end_no_candidate_trusts_the_model_or_grows_longer():
     ends, endless = (
-        [*islice(candidates.candidates(candidates.first_lap(load_build(name)), falls), 18)]
+        [*islice(candidates.candidates(candidates.first_round(load_build(name)), falls), 18)]
         for name, falls in (("toy", True), ("toy-paper", False))
     )
     assert [(c.steps, c.seed) for c in ends[:15:5]] == [(200, 0), (200, 1000), (200, 2000)]
@@ -284,7 +284,7 @@ def test_improve_resumes_and_chooses_without_true_rewards(monkeypatch, capsys):
         )
     )
     listed = [candidates.Candidate("tiny", "ppo", 15, small)]
-    monkeypatch.setattr(selection, "first_lap", lambda _: listed)
+    monkeypatch.setattr(selection, "first_round", lambda _: listed)
     monkeypatch.setattr(selection, "candidates", lambda *_, ends: iter(listed))
     monkeypatch.setattr("lease_envs.evaluation.judge.RISK", 0.02)  # So few steps gain little.
     (load_build("toy").folder / "true_rewards.safetensors").unlink()

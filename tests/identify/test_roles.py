@@ -99,8 +99,8 @@ def test_a_joint_that_only_jitters_is_idle():
     [
         ({"setpoints": "PV=Sp2"}, "Did you mean 'SP'|Choose from"),
         ({"setpoints": "PV"}, "not understood"),
-        ({"exogenous": "*"}, "Every observation"),
-        ({"keep": "PV=85"}, "no limit"),
+        ({"exogenous": "*"}, "Every reading"),
+        ({"keep": "PV=85"}, "is not a limit"),
         ({"keep": ["PV<5", "PV>9"]}, "no room"),
         ({"max_change": {"Valve": 0}}, "above 0"),
         ({"max_change": {"Valve": 5}, "memory": 0}, "needs the last action"),

@@ -187,10 +187,10 @@ def test_a_trial_is_the_learned_return_of_real_episodes_and_says_how_many_more_i
 
 
 def test_the_episodes_still_needed_follow_from_the_gain_and_the_spread():
-    from lease_envs.evaluation.trials import _weighed
+    from lease_envs.evaluation.trials import _compare_means
 
     old = np.tile([-2.0, 2.0], 5000)
-    gain, half_width, more = _weighed(np.array([1.0]), old)
+    gain, half_width, more = _compare_means(np.array([1.0]), old)
     # 2 x sqrt(4 / n + 0.0004) falls under 1 at n = 17.
     assert (gain, more) == (1, 16) and half_width == pytest.approx(4, abs=0.001)
 

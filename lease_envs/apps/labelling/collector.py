@@ -1,4 +1,4 @@
-"""What to ask next, whose answer is whose, and how far the reward has come."""
+"""The labelling loop: which question comes next, which tab gave an answer, and when to stop."""
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,9 +21,10 @@ from lease_envs.rewards.active_queries import (
 
 
 class LabelCollector:
-    """The file is the record: a question is known by its numbers, so a restart forgets nothing.
+    """Collects answers in a label file, which is its only state, so a restart forgets nothing.
 
-    Questions come from the latest finished fit. The next fit runs aside, while the person watches.
+    Questions come from the latest finished fit. The next fit runs in a thread while the person
+    watches.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class LabelCollector:
         self._lock = threading.Lock()
         self._fitter = ThreadPoolExecutor(1)
         self._shown: dict[Subject, str] = {}
-        """What went to a page, each with the reward's guess if it is a check."""
+        """The questions that were shown, each with the reward's prediction if it is a test."""
         self._owners: dict[Subject, str | None] = {}
         self._posterior: PoolPosterior | None = None
         self._before: tuple[Preferences, PoolPosterior | None] | None = None
@@ -73,7 +74,8 @@ class LabelCollector:
             self._steadiness = agreement(then.returns.mean(axis=0), now.returns.mean(axis=0))
 
     def refit(self) -> Future[None]:
-        """Start a fit on the file as it is by then. It replaces one that has not yet begun."""
+        """Start a fit on the file as it will be by then. It replaces a fit that has not yet
+        begun."""
         with self._lock:
             if self._waiting is not None:
                 self._waiting.cancel()
@@ -90,7 +92,7 @@ class LabelCollector:
         )
 
     def next_subject(self) -> Subject | None:
-        """One that is neither answered nor, if it can be helped, open in another tab."""
+        """Choose a question that is not answered and, if possible, not open in another tab."""
         with self._lock:
             answered = {frozenset(self.first_rows(subject_of(row))) for row in self._file.rows()}
             if (earlier := self._earlier) is not None:
@@ -103,8 +105,10 @@ class LabelCollector:
             return None
 
     def answer(self, row: Row | Rating, tab: str | None) -> tuple[bool, bool]:
-        """Whether the file now holds this answer, and whether it came from this `tab`. An answer
-        that was there before stays."""
+        """Store an answer, unless its question has one.
+
+        Return whether the file now holds this answer, and whether it came from this `tab`.
+        """
         subject = subject_of(row)
         row = replace(row, predicted=self._shown.get(subject, ""))
         with self._lock:
@@ -115,13 +119,14 @@ class LabelCollector:
             return stored, stored and self._owners.get(subject, "") == tab
 
     def undo(self, row: Row | Rating, tab: str | None) -> bool:
-        """A tab takes back only the very answer that it gave. A script names no tab."""
+        """Remove an answer. A tab can take back only the answer that it gave, and a script names no
+        tab."""
         subject = subject_of(row)
         with self._lock:
             held = [replace(other, predicted="") for other in self._file.rows()]
             if tab is not None and (self._owners.get(subject, tab) != tab or row not in held):
                 return False
-            self._shown[subject] = ""  # The reward has learned from it, so it is no fair check.
+            self._shown[subject] = ""  # The reward has learned from it, so it is no fair test.
             return self._file.remove(subject)
 
     def status(self) -> dict[str, object]:
@@ -131,12 +136,12 @@ class LabelCollector:
         # A file that the user made may have no column to keep the guesses in.
         guesses = (row.predicted or self._shown.get(subject_of(row), "") for row in rows)
         guessed = [replace(row, predicted=guess) for row, guess in zip(rows, guesses, strict=True)]
-        checks = self.questions.checks(guessed)
+        predictions = self.questions.predictions(guessed)
         return {
             "labels": labels,
             "earlier": labels - given,
             "ties": sum(isinstance(row, Row) and row.preferred == "tie" for row in rows),
             "skips": len(rows) - given,
             "last": asdict(subject_of(rows[-1])) if rows else None,
-            **advise(labels, self._steadiness, checks)._asdict(),
+            **advise(labels, self._steadiness, predictions)._asdict(),
         }

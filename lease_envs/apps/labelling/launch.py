@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lease_envs.apps.labelling.collector import LabelCollector
-from lease_envs.apps.labelling.question_sources import CheckDesk, EndingDesk, LabelDesk
+from lease_envs.apps.labelling.question_sources import CheckSource, EndingSource, LabelSource
 from lease_envs.apps.labelling.questions import MODES
 from lease_envs.apps.labelling.server import create_app
 from lease_envs.apps.player.viewer import Viewer
@@ -33,7 +33,7 @@ from lease_envs.identify.roles import find_roles
 from lease_envs.rewards.active_queries import ActiveSampler
 from lease_envs.rewards.endings import stated_ending
 from lease_envs.rewards.ranking.camera import watched
-from lease_envs.rewards.ranking.episodes import MIN_EPISODES
+from lease_envs.rewards.ranking.episodes import Ranking
 from lease_envs.rewards.ranking.scoring import RankingSampler
 from lease_envs.settings import Settings
 from lease_envs.tasks.pictures import Draw
@@ -54,7 +54,7 @@ class Page:
     """What to tell the user before they start."""
 
     def listen(self, host: str, port: int) -> Any:
-        """A bound server; `serve_forever` runs it."""
+        """Bind a server to the address. Its `serve_forever` runs it."""
         from werkzeug.serving import make_server  # Importing .server has checked for the extra.
 
         logging.getLogger("werkzeug").setLevel(logging.WARNING)
@@ -76,7 +76,7 @@ class _Logs:
     built: Build | None
     """The build that the answers add to."""
     command: list[str]
-    """What makes a build from the answers, without --labels."""
+    """The command that makes a build from the answers, without --labels."""
 
 
 def _read_flags(read: ReadOptions) -> list[str]:
@@ -136,7 +136,7 @@ def prepare(
     host: str = "127.0.0.1",
     seed: int | None = None,
 ) -> Page:
-    """`name` alone stands for the data of that build or task."""
+    """Prepare the labelling page. `name` alone stands for the data of that build or task."""
     check_choice("mode", mode, MODES)
     if segment_length not in (None, *range(1, MAX_SEGMENT_LENGTH + 1)) or (seed or 0) < 0:
         raise LeaseError(
@@ -174,10 +174,10 @@ def prepare(
     unknown = built.ending.reason == "unknown" if built else stated_ending(data, None) is None
     if unknown and not watch:
         asked = unlike_endings(data, chosen)
-        endings = EndingDesk(viewer, asked, length, endings_path(path.expanduser()))
+        endings = EndingSource(viewer, asked, length, endings_path(path.expanduser()))
     known = built.fingerprint if built else data.fingerprint
     app = create_app(
-        LabelDesk(collector, viewer),
+        LabelSource(collector, viewer),
         endings,
         setup={"name": name, **viewer.setup()},
         session="s" + fingerprint(known, str(questions.file.path), mode)[:16],
@@ -195,12 +195,13 @@ def prepare(
 def _chosen_episodes(
     viewer: Viewer, names: Sequence[str], length: int | None
 ) -> tuple[np.ndarray, list[str]]:
-    """[E]: those that clips come from, and what to say of that. No `length` means whole ones."""
+    """Return which episodes [E] the clips come from, and notes on that. No `length` means whole
+    ones."""
     data = viewer.data
     total = len(data.episode_lengths)
     chosen = episodes_named(data, names) if names else np.ones(total, bool)
     notes = []
-    least = MIN_EPISODES if length is None else 1
+    least = Ranking.MIN_EPISODES if length is None else 1
     length = length or 1
     filmed = episodes_with_video(data, viewer.camera, length) if viewer.camera else None
     if filmed is not None and filmed.sum() >= least and not names:
@@ -227,7 +228,7 @@ def prepare_check(
     host: str = "127.0.0.1",
     seed: int | None = None,
 ) -> Page:
-    """The blind check of a run's policy, on the build `name`."""
+    """Prepare the page for the blind check of a run's policy, on the build `name`."""
     from lease_envs.runs.evaluation import open_check  # Only a check needs torch.
 
     if (seed or 0) < 0:
@@ -238,7 +239,7 @@ def prepare_check(
     viewer = Viewer(data, build.task, chosen_channels, main=main_inputs(build), draw=draw)
     path = open_check(build, run, seed or 0)
     app = create_app(
-        CheckDesk(path, viewer),
+        CheckSource(path, viewer),
         None,
         setup={"name": f"{name}: {run}", **viewer.setup(), "note": ""},
         session="s" + fingerprint(str(path.resolve()))[:16],
@@ -252,7 +253,7 @@ def prepare_check(
 
 
 def episodes_named(data: Transitions, names: Sequence[str]) -> np.ndarray:
-    """By the logs' own numbers or names."""
+    """Mark the episodes [E] that have these numbers or names in the logs."""
     known = data.episode_names.astype(str)
     if unknown := [name for name in names if name not in known]:
         raise LeaseError(
@@ -263,9 +264,9 @@ def episodes_named(data: Transitions, names: Sequence[str]) -> np.ndarray:
 
 
 def episodes_with_video(data: Transitions, camera: str, length: int) -> np.ndarray | None:
-    """For logs whose videos are partly downloaded. None if all have one, or none that could serve.
+    """Mark the episodes [E] whose video is downloaded, or return None if all or too few are.
 
-    All episodes are tried only if one of a few lacks its video.
+    All episodes are tried only if one of a small sample lacks its video.
     """
 
     def has_video(row: int) -> bool:

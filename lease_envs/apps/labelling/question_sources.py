@@ -1,4 +1,4 @@
-"""What the server needs of each kind of question."""
+"""The page's three sources of questions: labels, episodes' endings, and a blind check."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -28,25 +28,27 @@ from lease_envs.feedback.label_file import FlagFile
 from lease_envs.feedback.numbering import Clip
 
 Cells = Mapping[str, str]
-"""A subject as it was shown, with its answer. A desk raises `ValueError` if they make no sense."""
+"""A question as it was shown, with its answer. A source raises `ValueError` if they are invalid."""
 
 TITLES = ("First", "Second")
 
 
 class Shown(NamedTuple):
     subject: dict[str, Any] | None
-    """None if nothing is left to ask."""
+    """What the question is about, or None if nothing is left to ask."""
     clips: list[Playback]
 
 
 class Receipt(NamedTuple):
     stored: bool
-    """Whether the file now holds this answer. One that was there before stays."""
+    """Whether the file now holds this answer. An earlier answer is never overwritten."""
     own: bool
-    """Whether it came from the tab that asks."""
+    """Whether it came from the tab that is asking."""
 
 
-class Desk(ABC):
+class QuestionSource(ABC):
+    """What the server needs of each kind of question."""
+
     form: Form
 
     @abstractmethod
@@ -65,10 +67,12 @@ class Desk(ABC):
         return {}
 
     def after_reply(self, camera: str | None, changed: bool) -> None:  # noqa: B027
-        """Work that must not slow a reply."""
+        """Do any work that must not delay the reply."""
 
 
-class LabelDesk(Desk):
+class LabelSource(QuestionSource):
+    """Pairs or ratings of logged clips. The next pictures are prepared while the person watches."""
+
     def __init__(self, collector: LabelCollector, viewer: Viewer) -> None:
         self.form = collector.questions.form
         self._collector = collector
@@ -77,7 +81,7 @@ class LabelDesk(Desk):
         self._lock = threading.Lock()
         self._worker = ThreadPoolExecutor(1)
         self._ready: dict[str | None, Future[tuple[Subject | None, Shown]]] = {}
-        """By camera."""
+        """The question that has been prepared ahead, by camera."""
 
     def _shown(self, subject: Subject | None, camera: str | None) -> Shown:
         if subject is None:
@@ -113,7 +117,10 @@ class LabelDesk(Desk):
         return self._collector.status()
 
     def after_reply(self, camera: str | None, changed: bool) -> None:
-        """A question that is chosen early knows one answer less, so only images are worth it."""
+        """Refit, and prepare the next question if it has images.
+
+        A question that is chosen early misses the latest answer, which only slow pictures justify.
+        """
         with self._lock:
             if self._viewer.has_images and camera not in self._ready:
                 self._ready = {camera: self._worker.submit(self._fresh, camera)}
@@ -121,11 +128,13 @@ class LabelDesk(Desk):
             self._collector.refit()
 
 
-class EndingDesk(Desk):
+class EndingSource(QuestionSource):
+    """Asks whether a few episodes ended well, if nothing else says why episodes terminate."""
+
     form = ENDINGS
 
     def __init__(self, viewer: Viewer, episodes: list[int], length: int, path: Path) -> None:
-        """It shows the last `length` steps of `episodes`. The first answer makes the file."""
+        """Show the last `length` steps of `episodes`. The first answer creates the file."""
         self._viewer = viewer
         self._path = path
         totals = viewer.data.episode_lengths[episodes].tolist()
@@ -167,7 +176,9 @@ class EndingDesk(Desk):
         return self._file().remove(self._parse(cells).clip)
 
 
-class CheckDesk(Desk):
+class CheckSource(QuestionSource):
+    """A run's blind check. Nothing that is sent to the page says which side is the policy's."""
+
     form = PAIRS
 
     def __init__(self, path: Path, viewer: Viewer) -> None:
@@ -222,7 +233,8 @@ class CheckDesk(Desk):
         return number in check.given
 
     def status(self) -> dict[str, Any]:
-        """The score so far would tell the sides apart, so it is shown only at the end."""
+        """Report the progress. The score would give the sides away, so it is shown only at the
+        end."""
         check = self._read()
         tally = check.tally
         status = {

@@ -13,24 +13,25 @@ from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.csv_labels import Clip, Pair, Rating, Row, parse_rating, parse_row
 from lease_envs.feedback.csv_table import COLUMNS
 from lease_envs.feedback.label_file import LabelFile, RatingFile
-from lease_envs.rewards.active_queries import ActiveSampler, Checks, PoolPosterior
+from lease_envs.rewards.active_queries import ActiveSampler, PoolPosterior, Predictions
 
 Subject = Pair | Clip
 Taken = set[frozenset[int]]
-"""The first rows of each subject that is not to be asked."""
+"""The first rows of each question that must not be asked."""
 
-CHECK_EVERY = 3
-"""Every third pair is random. Active pairs are the hardest, so only these measure fairly."""
-RECENT_CHECKS = 20
+TEST_EVERY = 3
+"""Every third pair is a random test question. Active pairs are the hardest, so they would
+understate the reward's accuracy."""
+RECENT_TESTS = 20
 STARS = (1, 2, 3, 4, 5)
-_RIVALS = 50
+_OPPONENTS = 50
 
 
 class Form(NamedTuple):
     mode: str
     """Which heading and buttons the page shows."""
     asks: str
-    """With `answers`, the keys under which a request holds the subject and what was said of it."""
+    """The request's key for the question's subject. `answers` is its key for the answer."""
     answers: str
 
 
@@ -42,7 +43,7 @@ ENDINGS = Form("endings", "ending", "success")
 
 
 def _is_random(number: int) -> bool:
-    return number % CHECK_EVERY == CHECK_EVERY - 1
+    return number % TEST_EVERY == TEST_EVERY - 1
 
 
 def subject_of(row: Row | Rating) -> Subject:
@@ -77,11 +78,11 @@ class Questions(ABC):
     def propose(
         self, posterior: PoolPosterior | None, taken: Taken, number: int
     ) -> tuple[Subject, str] | None:
-        """The question of this `number`, and the reward's guess if it is a fair check."""
+        """Return question `number`, and the reward's prediction if it is a test question."""
 
     @abstractmethod
-    def checks(self, rows: Sequence[Any]) -> Checks:
-        """How the reward's guesses have fared."""
+    def predictions(self, rows: Sequence[Any]) -> Predictions:
+        """Score the reward's predictions against the answers."""
 
 
 class PairQuestions(Questions):
@@ -95,38 +96,39 @@ class PairQuestions(Questions):
     def propose(
         self, posterior: PoolPosterior | None, taken: Taken, number: int
     ) -> tuple[Pair, str] | None:
-        check = _is_random(number)
-        starts = self._sampler.propose(None if check else posterior, taken, self._rng)
+        is_test = _is_random(number)
+        starts = self._sampler.propose(None if is_test else posterior, taken, self._rng)
         if starts is None:
             return None
         length = self._sampler.pool.length_at(starts[0])
         pair = Pair(*self._data.locate(starts[0]), *self._data.locate(starts[1]), length)
-        if not check or posterior is None:
+        if not is_test or posterior is None:
             return pair, ""
         return pair, "second" if self._sampler.probability(posterior, starts) > 0.5 else "first"
 
-    def checks(self, rows: Sequence[Row]) -> Checks:
+    def predictions(self, rows: Sequence[Row]) -> Predictions:
         sides = {"first", "second"}
         hits = [r.predicted == r.preferred for r in rows if {r.predicted, r.preferred} <= sides]
-        count = len(hits[-RECENT_CHECKS:])
-        right = sum(hits[-RECENT_CHECKS:])
-        text = "Every third pair is a check: the reward guesses before you answer."
+        count = len(hits[-RECENT_TESTS:])
+        right = sum(hits[-RECENT_TESTS:])
+        text = "Every third pair is a test: the reward predicts your answer before you give it."
         if hits:
-            text = f"Recent checks that it predicted: {right} of {count}."
+            text = f"Recent test pairs that it predicted: {right} of {count}."
         above_chance = (2 * sum(hits) - len(hits)) / max(len(hits), 1) ** 0.5
-        return Checks(len(hits), above_chance, text)
+        return Predictions(len(hits), above_chance, text)
 
 
 class RatingQuestions(Questions):
-    """Each clip is a check. The guess is its chance of beating another."""
+    """Every clip is a test question. The prediction is its probability of beating a random other
+    clip."""
 
     form = RATINGS
     titles = ("Clip",)
     file_type = RatingFile
 
     @cached_property
-    def _rivals(self) -> np.ndarray:
-        return self._rng.choice(self._sampler.pool.starts, _RIVALS)
+    def _opponents(self) -> np.ndarray:
+        return self._rng.choice(self._sampler.pool.starts, _OPPONENTS)
 
     def parse(self, cells: Mapping[str, str]) -> Rating:
         row = parse_rating(
@@ -151,19 +153,19 @@ class RatingQuestions(Questions):
         clip = Clip(*self._data.locate(start), self._sampler.pool.length_at(start))
         if posterior is None:
             return clip, ""
-        against = np.stack([self._rivals, np.full_like(self._rivals, start)])
+        against = np.stack([self._opponents, np.full_like(self._opponents, start)])
         return clip, f"{self._sampler.probability(posterior, against):.2f}"
 
-    def checks(self, rows: Sequence[Rating]) -> Checks:
+    def predictions(self, rows: Sequence[Rating]) -> Predictions:
         points = []
         for row in rows:
             with suppress(ValueError):  # There was no guess, or a spreadsheet has rewritten it.
                 points += [] if row.rating is None else [(float(row.predicted), row.rating)]
         if len(points) < 5 or not np.ptp(points, axis=0).min() > 0:
-            return Checks(len(points), 0, "The reward guesses each rating before you give it.")
+            return Predictions(len(points), 0, "The reward guesses each rating before you give it.")
         correlation = float(np.corrcoef(np.transpose(points))[0, 1])
         text = f"Its guesses and your ratings have a correlation of {correlation:.2f}."
-        return Checks(len(points), correlation * (len(points) - 1) ** 0.5, text)
+        return Predictions(len(points), correlation * (len(points) - 1) ** 0.5, text)
 
 
 MODES: dict[str, type[Questions]] = {

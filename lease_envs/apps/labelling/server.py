@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from lease_envs.apps.labelling.question_sources import Cells, Desk
+from lease_envs.apps.labelling.question_sources import Cells, QuestionSource
 from lease_envs.apps.player.viewer import STATIC
 from lease_envs.base.errors import LeaseError, missing_extra
 
@@ -28,7 +28,7 @@ HEADERS = {
 
 
 def _is_own_name(name: str, host: str) -> bool:
-    """Another site can point its own name at this machine, but cannot borrow an address."""
+    """Return whether a Host header names this machine. That guards against DNS rebinding."""
     try:
         return ipaddress.ip_address(name) is not None
     except ValueError:
@@ -59,10 +59,18 @@ def _understood() -> Iterator[None]:
 
 
 def create_app(
-    main: Desk, endings: Desk | None, *, setup: Mapping[str, Any], session: str, host: str
+    main: QuestionSource,
+    endings: QuestionSource | None,
+    *,
+    setup: Mapping[str, Any],
+    session: str,
+    host: str,
 ) -> flask.Flask:
-    """`session` stands for the data and the file. It goes out with each question, and an answer
-    that comes back with another is refused. Only a client that asks for `endings` gets them."""
+    """Make the page's Flask app.
+
+    `session` identifies the data and the label file. It goes out with each question, and an answer
+    that comes back with another is refused. Only a client that asks for `endings` gets them.
+    """
     app = flask.Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = 4096
     app.register_blueprint(flask.Blueprint("player", __name__, STATIC, "/player"))
@@ -78,22 +86,22 @@ def create_app(
     def camera() -> str | None:
         return setup["camera"] and flask.request.args.get("camera", setup["camera"])
 
-    def question(again: tuple[Desk, Cells] | None) -> dict[str, Any]:
-        """The one that `again` names, or else a new one."""
+    def question(again: tuple[QuestionSource, Cells] | None) -> dict[str, Any]:
+        """Return the question that `again` names, or else a new one."""
         status = main.status()
-        desk = main
+        source = main
         shown = None
         if again:
-            desk, cells = again
-            shown = desk.show(cells, camera())
+            source, cells = again
+            shown = source.show(cells, camera())
         elif endings and "endings" in flask.request.args:
             ending = endings.next(camera()) if status["labels"] >= LABELS_BEFORE_ENDINGS else None
             if ending and ending.subject:
-                desk = endings
+                source = endings
                 shown = ending
         subject, clips = shown or main.next(camera())
-        asked = {desk.form.asks: subject and subject | {"session": session}}
-        return asked | {"form": desk.form._asdict(), "clips": clips, "status": status}
+        asked = {source.form.asks: subject and subject | {"session": session}}
+        return asked | {"form": source.form._asdict(), "clips": clips, "status": status}
 
     def reply(content: Mapping[str, Any], changed: bool = False) -> flask.Response:
         response = flask.jsonify(content)
@@ -101,8 +109,8 @@ def create_app(
         response.call_on_close(lambda: main.after_reply(chosen, changed))
         return response
 
-    def after_change(again: tuple[Desk, Cells] | None, **outcome: bool) -> flask.Response:
-        """The file has changed, so the reply must say so even if nothing more can be shown."""
+    def after_change(again: tuple[QuestionSource, Cells] | None, **outcome: bool) -> flask.Response:
+        """Confirm a change to the file, even if the next question cannot be shown."""
         try:
             content = question(again)
         except (LeaseError, OSError) as error:
@@ -111,13 +119,13 @@ def create_app(
             content = {main.form.asks: None, "clips": [], "problem": problem}
         return reply(content | outcome, changed=True)
 
-    def posted(answer: str | None = None) -> tuple[Desk, Cells, str | None]:
-        """Its cells have `answer` if the request holds none. The last is the tab that sent it."""
+    def posted(answer: str | None = None) -> tuple[QuestionSource, Cells, str | None]:
+        """Return the request's source, its cells with `answer` as a default, and its tab."""
         body = flask.request.get_json()
-        desk = endings if endings and endings.form.asks in body else main
-        cells = {desk.form.answers: answer, **body, **body[desk.form.asks]}
+        source = endings if endings and endings.form.asks in body else main
+        cells = {source.form.answers: answer, **body, **body[source.form.asks]}
         require_session(cells.get("session"))
-        return desk, {key: str(value) for key, value in cells.items()}, body.get("tab")
+        return source, {key: str(value) for key, value in cells.items()}, body.get("tab")
 
     app.before_request(lambda: _refuse_other_sites(host))
     app.before_request(lambda: require_session(flask.request.args.get("session")))
@@ -151,21 +159,21 @@ def create_app(
     @app.post("/api/show")
     def show() -> flask.Response:
         with _understood():
-            desk, cells, _ = posted("skip")
-            return reply(question((desk, cells)))
+            source, cells, _ = posted("skip")
+            return reply(question((source, cells)))
 
     @app.post("/api/answer")
     def answer() -> flask.Response:
         with _understood():
-            desk, cells, tab = posted()
-            receipt = desk.answer(cells, tab)
+            source, cells, tab = posted()
+            receipt = source.answer(cells, tab)
         return after_change(None, **receipt._asdict())
 
     @app.post("/api/undo")
     def undo() -> flask.Response:
         with _understood():
-            desk, cells, tab = posted("skip")
-            removed = desk.undo(cells, tab)
-        return after_change((desk, cells) if removed or tab is None else None, removed=removed)
+            source, cells, tab = posted("skip")
+            removed = source.undo(cells, tab)
+        return after_change((source, cells) if removed or tab is None else None, removed=removed)
 
     return app

@@ -1,4 +1,7 @@
-"""The channels that a player can plot: their names, units and ranges."""
+"""The player's plots: which channels share one, and in which order.
+
+The user's --channels decide that, or else the channels' roles.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -22,14 +25,14 @@ MAX_PANELS = 6
 
 @dataclass(frozen=True)
 class Channel:
-    """A column of readings and actions side by side."""
+    """One reading or action, as the player plots it."""
 
     key: str
     unit: str
     span: float
     """The width of its usual range in the data."""
     limits: list[float]
-    """Those that it is to be kept within."""
+    """The bounds that it is to be kept within."""
     turn: float | None
     """An angle's full turn."""
 
@@ -54,7 +57,8 @@ def channels(data: Transitions) -> list[Channel]:
 
 
 def columns_named(data: Transitions, text: str) -> list[int]:
-    """The inputs that a name, a pattern of names or a number such as `action[0]` stands for."""
+    """List the columns that a name, a wildcard pattern or a number such as `action[0]` stands
+    for."""
     names = data.input_names
     width = data.observations.shape[1]
     if text in names:
@@ -69,15 +73,16 @@ def columns_named(data: Transitions, text: str) -> list[int]:
 @dataclass(frozen=True)
 class Panel:
     kind: Literal["trend", "gap", "path"]
-    """A gap has a measurement and its set point. A path has x and y, of one thing or several."""
+    """A gap panel has a measurement and its set point. A path has the x and y of one or more
+    things."""
     columns: tuple[int, ...]
     title: str = ""
-    """By default its channels' names."""
+    """The title. By default it is made of the channels' names."""
     shown: bool = False
 
 
 def _trend(data: Transitions, columns: Sequence[int]) -> Panel:
-    """A measurement brings its set point."""
+    """Make the panel of some channels. A controlled variable is plotted with its set point."""
     for loop in data.channels.setpoints.items():
         if {*columns} in ({loop[0]}, {*loop}):
             return Panel("gap", loop)
@@ -85,7 +90,7 @@ def _trend(data: Transitions, columns: Sequence[int]) -> Panel:
 
 
 def _together(data: Transitions, text: str) -> Panel | None:
-    """Of A+B, X:Y, or X:Y+U:V."""
+    """Parse a panel of several channels, written as A+B, X:Y or X:Y+U:V."""
     parts = [part.strip() for part in re.split("[+,]", text)]
     if all(named := [columns_named(data, part) for part in parts]):
         return _trend(data, [column for columns in named for column in columns])
@@ -121,7 +126,7 @@ def _chosen(data: Transitions, texts: Sequence[str]) -> list[Panel]:
 
 
 def _by_roles(data: Transitions, main: Sequence[int]) -> Iterator[Panel]:
-    """What matters, most of all first."""
+    """Yield the panels that the roles call for, the most important first."""
     channels = data.channels
     loops = sorted(channels.setpoints, key=lambda column: column not in main)
     driven = actuators(data)
@@ -135,8 +140,8 @@ def _by_roles(data: Transitions, main: Sequence[int]) -> Iterator[Panel]:
         yield _trend(data, [column])
 
 
-def _liveliest(data: Transitions) -> list[int]:
-    """Readings before actions, and none that is idle or follows from others."""
+def _widest_ranging(data: Transitions) -> list[int]:
+    """Order the channels by their range, readings first, leaving out idle and computed ones."""
     described = (*data.channels.readings, *data.channels.actions)
     spans = np.ptp(np.quantile(data.inputs(data.spread_rows(20_000)), [0.01, 0.99], axis=0), axis=0)
     useful = [i for i, c in enumerate(described) if spans[i] and not (c.idle or c.terms)]
@@ -155,16 +160,17 @@ def _usual(data: Transitions, main: Sequence[int], count: int) -> list[Panel]:
         return found[:MAX_PANELS]
     if found and found[0].kind == "path":
         return found[:count]
-    others = [*filter(is_new, _liveliest(data))][: max(count - len(found), 0)]
+    others = [*filter(is_new, _widest_ranging(data))][: max(count - len(found), 0)]
     return (found + [_trend(data, [column]) for column in sorted(others)])[:count]
 
 
 def panels(
     data: Transitions, chosen: Sequence[str], main: Sequence[int], count: int = USUAL_PANELS
 ) -> list[Panel]:
-    """Those to show, and then a hidden one for each channel that has no plot of its own.
+    """List the panels to show, and then a hidden one for each channel that has no plot of its own.
 
-    Without `chosen`, about `count` follow from the roles and the reward's `main` inputs.
+    Without `chosen`, about `count` panels follow from the roles and from the reward's `main`
+    inputs.
     """
     shown = _chosen(data, chosen) if chosen else _usual(data, main, count)
     plotted = {column for panel in shown if panel.kind != "path" for column in panel.columns}

@@ -1,4 +1,4 @@
-"""Rows of a dataset as what the player in static/player.js takes."""
+"""Converting rows of a dataset to the clips that static/player.js plays."""
 
 import base64
 import io
@@ -30,11 +30,13 @@ NOT_THE_PICTURE = "The reward sees only the logged channels, not the picture."
 
 
 class Playback(TypedDict):
+    """One clip, as the player takes it."""
+
     title: str
     place: str
     length: int
     values: list[list[float]]
-    """[O + A, length], or `MAX_POINTS` steps that are spread evenly."""
+    """[O + A, length], or `MAX_POINTS` evenly spaced steps of a longer clip."""
     rival: NotRequired[list[list[float]]]
     """Another episode's values, to draw in the same plots."""
     rivalLength: NotRequired[int]
@@ -68,7 +70,7 @@ class Viewer:
         width: int = 640,
         max_pictures: int = MAX_PICTURES,
     ) -> None:
-        """`main` holds the inputs to plot if none are chosen. Images are cut down to `width`."""
+        """`main` holds the inputs to plot if none are chosen. Images are shrunk to `width`."""
         self.data = data
         self.channels = channels(data)
         count = USUAL_PANELS // 2 if data.cameras or task or draw else USUAL_PANELS
@@ -117,7 +119,7 @@ class Viewer:
         return Playback(title=title, place=place(self.data, start), length=length, values=values)
 
     def clip(self, title: str, start: int, length: int, camera: str | None = None) -> Playback:
-        """A picture that fails leaves the plots, and its reason."""
+        """Make a clip with pictures. If they fail, it keeps its plots and says why."""
         clip = self.plots(title, start, length)
         camera = camera or self.camera
         steps = _spread(length, self._max_pictures)
@@ -140,7 +142,8 @@ class Viewer:
         return clip
 
     def unlogged(self, title: str, steps: np.ndarray) -> Playback:
-        """Of readings and actions side by side [L, O + A], with no place and no camera."""
+        """Make a clip from readings and actions side by side [L, O + A] that are not in the
+        logs."""
         readings, actions = np.split(steps, [self.data.observations.shape[1]], axis=1)
         last = np.arange(len(steps)) == len(steps) - 1
         episode = Transitions(
@@ -167,7 +170,7 @@ class Viewer:
 
 
 def _find_robot(data: Transitions, task: Task | None) -> tuple[Frames | None, str]:
-    """What draws the robot, or why nothing does."""
+    """Return the function that draws the robot, or a note on why there is none."""
     if task is None:
         return None, ""
     try:

@@ -7,7 +7,7 @@ import numpy as np
 
 from lease_envs.apps.player.viewer import Playback, Viewer
 from lease_envs.builds.build import Build
-from lease_envs.builds.summary import suspects_count
+from lease_envs.builds.summary import can_flag_mistakes
 from lease_envs.feedback.pools import MAX_SEGMENT_LENGTH
 from lease_envs.feedback.teacher import random_starts
 
@@ -17,7 +17,7 @@ LEFT_OUT = "No picture: the report holds as many as a browser opens with ease."
 PICTURE_WIDTH = 400
 
 
-class Reel:
+class ClipMaker:
     """Makes a report's clips, with only the plotted channels, and pictures while there is room."""
 
     def __init__(self, viewer: Viewer) -> None:
@@ -43,7 +43,7 @@ class Reel:
 
 
 def extreme_clips(build: Build) -> dict[str, list[slice]]:
-    """The best and the worst of a thousand random segments, each from an episode of its own."""
+    """Find the best and the worst of a thousand random clips, each from a different episode."""
     data = build.states
     length = min(
         int(build.preferences.lengths.max()),
@@ -61,40 +61,43 @@ def extreme_clips(build: Build) -> dict[str, list[slice]]:
     return clips
 
 
-def extremes(build: Build, reel: Reel) -> list[list[Playback]]:
+def extremes(build: Build, clip_maker: ClipMaker) -> list[list[Playback]]:
     def shown(word: str, rows: slice) -> Playback:
         title = f"{word}: {build.reward.of(build.states.inputs(rows)).mean():.2f} a step"
-        return reel.clip(title, rows.start, rows.stop - rows.start)
+        return clip_maker.clip(title, rows.start, rows.stop - rows.start)
 
     return [[shown(word, rows) for rows in found] for word, found in extreme_clips(build).items()]
 
 
 @dataclass(frozen=True)
-class Doubted:
+class SuspectLabel:
     where: str
     said: str
     clips: list[Playback]
 
 
-def suspects(build: Build, reel: Reel) -> list[Doubted]:
-    if not suspects_count(build):
+def suspects(build: Build, clip_maker: ClipMaker) -> list[SuspectLabel]:
+    if not can_flag_mistakes(build):
         return []
     labels = build.preferences
     results = build.manifest["results"]
 
-    def doubted(index: int, said: str, titles: list[str]) -> Doubted:
+    def suspect(index: int, said: str, titles: list[str]) -> SuspectLabel:
         at = labels.place(index)
         lengths = labels.side_lengths[:, index].tolist()
         where = f"{at[0]}, line {at[1]}" if at else f"Label {index + 1} of the build"
         starts = int(labels.first[index, 0]), int(labels.second[index, 0])
-        return Doubted(where, said, [*map(reel.clip, titles, starts, lengths)])
+        return SuspectLabel(where, said, [*map(clip_maker.clip, titles, starts, lengths)])
 
     found = []
     for pair in results.get("suspected_mistakes", []):
-        said = f"prefers the {pair['preferred']}; the others give that {pair['probability']:.0%}"
-        found.append(doubted(pair["index"], said, ["First", "Second"]))
+        said = (
+            f"prefers the {pair['preferred']}; the other labels give that answer a "
+            f"probability of {pair['probability']:.0%}"
+        )
+        found.append(suspect(pair["index"], said, ["First", "Second"]))
     for grade in results.get("suspected_grades", []):
         others = "worse" if grade["too"] == "high" else "better"
         said = f"says {grade['kind']} {grade['given']:g}; the others find the clip {others}"
-        found.append(doubted(grade["index"], said, ["Clip"]))
+        found.append(suspect(grade["index"], said, ["Clip"]))
     return found

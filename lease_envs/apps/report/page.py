@@ -1,16 +1,16 @@
-"""Gather a build's advice, plots and clips into one self-contained HTML file."""
+"""The report: a build's advice, plots and clips as one self-contained HTML file."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from lease_envs.apps.player.viewer import Viewer
-from lease_envs.apps.report.clips import PICTURE_WIDTH, Reel, extremes, suspects
+from lease_envs.apps.report.clips import PICTURE_WIDTH, ClipMaker, extremes, suspects
 from lease_envs.apps.report.runs import common_unit, judge, read_run
 from lease_envs.base.errors import LeaseError, missing_extra
 from lease_envs.base.files import write_atomically
 from lease_envs.builds.build import Build, load_build
 from lease_envs.builds.comparison import compare
-from lease_envs.builds.summary import facts, main_features, main_inputs, suspects_count
+from lease_envs.builds.summary import can_flag_mistakes, facts, main_features, main_inputs
 from lease_envs.evaluation.measures import shown_titles
 from lease_envs.runs.advice import Advice, next_step, on_model, on_reward, on_runs
 
@@ -40,21 +40,21 @@ def _is_report(path: Path) -> bool:
     return not start or _SIGN in start
 
 
-def _title(build: Build, reel: Reel, column: int) -> str:
-    """A plain channel has the title that the user gave it."""
+def _title(build: Build, clip_maker: ClipMaker, column: int) -> str:
+    """Return an input's title. A raw channel has the one that the user gave it with --channels."""
     name = build.reward_features.names[column]
     names = build.data.input_names
-    titled = (p for p in reel.viewer.panels if p.title and p.kind == "trend")
+    titled = (p for p in clip_maker.viewer.panels if p.title and p.kind == "trend")
     return next((p.title for p in titled if [names[c] for c in p.columns] == [name]), name)
 
 
-def _effects(build: Build, reel: Reel) -> list[tuple[str, float, str]]:
-    """Each main input's title, share and plot."""
+def _effects(build: Build, clip_maker: ClipMaker) -> list[tuple[str, float, str]]:
+    """List each main input's title, importance and plot."""
     shares = main_features(build)
     curves = [plots.curve(build.reward, build.states, column) for column in shares]
     choices = ", ".join(f"{i} is {name}" for i, name in enumerate(build.data.action_names))
     titles = [
-        f"The action ({choices})" if found.choices else _title(build, reel, column)
+        f"The action ({choices})" if found.choices else _title(build, clip_maker, column)
         for column, found in zip(shares, curves, strict=True)
     ]
     figures = map(plots.address, plots.effects(curves))
@@ -62,7 +62,7 @@ def _effects(build: Build, reel: Reel) -> list[tuple[str, float, str]]:
 
 
 def _against_true(build: Build) -> list[tuple[str, float | None, str]]:
-    """Each stage's title, correlation and plot."""
+    """List the title, correlation and plot of the reward against the true one, at each stage."""
     if (true := build.true_rewards) is None:
         return []
     correlations = build.manifest["results"]["true_reward_correlation"]
@@ -83,7 +83,7 @@ def write_report(
     against: str | None = None,
     camera: str | None = None,
 ) -> list[Advice]:
-    """Returns the advice with which the report opens."""
+    """Write the report, and return the advice with which it opens."""
     _check_output(path)
     build = load_build(name)
     runs = [read_run(folder, build) for folder in dict.fromkeys(run_folders)]
@@ -95,7 +95,7 @@ def write_report(
         camera=camera,
         width=PICTURE_WIDTH,
     )
-    reel = Reel(viewer)
+    clip_maker = ClipMaker(viewer)
     unit = common_unit(runs)
     comparison = compare(build, load_build(against)) if against else None
     errors = build.world.errors_by_horizon(build.states, build.held_out_rows)
@@ -110,17 +110,17 @@ def write_report(
             "curves": plots.learning_curves(runs, unit),
         }
         figures = {key: figure and plots.address(figure) for key, figure in drawn.items()}
-        effects = _effects(build, reel)
+        effects = _effects(build, clip_maker)
         stepped = [
             (caption, plots.address(plots.step_response(changes, seconds)))
             for caption, changes in plots.responses(build)
         ]
         against_true = _against_true(build)
 
-    best_and_worst = extremes(build, reel)
+    best_and_worst = extremes(build, clip_maker)
     judged = None
     if runs:
-        judged = judge(build, runs, reel)
+        judged = judge(build, runs, clip_maker)
         decision = on_runs(build, judged[1])
         steps = [] if decision.command else [next_step(build, reward, model, trained=True)]
         advice = [decision, *steps, reward, model]
@@ -133,7 +133,7 @@ def write_report(
         facts=list(facts(build)),
         effects=effects,
         extremes=best_and_worst,
-        suspects=suspects(build, reel),
+        suspects=suspects(build, clip_maker),
         listed=build.manifest["results"].get("suspected_mistakes"),
         suspects_truncated=build.manifest["results"].get("suspects_truncated"),
         against_true=against_true,
@@ -142,9 +142,9 @@ def write_report(
         judged=judged,
         unit=unit,
         colours=plots.COLOURS,
-        setup=reel.viewer.setup(),
+        setup=clip_maker.viewer.setup(),
         stepped=stepped,
-        suspects_count=suspects_count(build),
+        can_flag_mistakes=can_flag_mistakes(build),
         shown_titles=shown_titles,
     )
     write_atomically(path, page)

@@ -1,4 +1,8 @@
-"""What the reward cares about: its curve against each of its main inputs."""
+"""The report's plots, each small enough for a phone.
+
+They hold none of the user's text. Names stand beside them in the page, where the browser finds a
+font for any script.
+"""
 
 import base64
 import io
@@ -42,7 +46,8 @@ STYLE: dict[Any, Any] = {
 
 @dataclass(frozen=True)
 class Curve:
-    """The change in the reward when one input is set to each of `values` in logged steps."""
+    """A partial dependence curve: the change in the reward when one input is set to each of
+    `values`."""
 
     values: np.ndarray
     mean: np.ndarray
@@ -53,7 +58,8 @@ class Curve:
 
 
 def curve(reward: Reward, data: Transitions, column: int) -> Curve:
-    """All other inputs keep their logged values, so one that is merely correlated stays flat."""
+    """Compute a partial dependence curve. An input that is merely correlated with another stays
+    flat."""
     features = reward.features or Features.plain(data.channels)
     inputs = features(data.inputs(data.spread_rows(ROWS)))
     actions = [place for place, feature in enumerate(features.listed) if feature.kind == "action"]
@@ -75,13 +81,16 @@ def curve(reward: Reward, data: Transitions, column: int) -> Curve:
 
 
 class Drawn(NamedTuple):
+    """One step response, with its caption."""
+
     caption: str
     changes: np.ndarray
     """[starts, steps + 1]"""
 
 
 def responses(build: Build) -> Iterator[Drawn]:
-    """Those of the loops' measurements, or else of the channel that each actuator moves most."""
+    """Yield the step responses of the controlled variables, or of the channel each actuator moves
+    most."""
     channels = build.channels
     data = build.states
     steps = ROBOT_STEPS
@@ -116,7 +125,7 @@ def address(figure: Figure) -> str:
 
 
 def effects(curves: Sequence[Curve]) -> list[Figure]:
-    """All on one scale, so that a weak input looks weak."""
+    """Plot the curves on one scale, so that a weak input looks weak."""
     bands = [(curve.mean - 2 * curve.spread, curve.mean + 2 * curve.spread) for curve in curves]
     figures = []
     for curve, band in zip(curves, bands, strict=True):
@@ -140,7 +149,7 @@ def _unit(values: np.ndarray) -> np.ndarray:
 
 
 def learned_against_true(build: Build, reward: Reward, true: np.ndarray) -> Figure:
-    """The paper's Fig. 4."""
+    """Plot the learned reward against the true one, as in the paper's Fig. 4."""
     rows = build.data.spread_rows(500)
     figure, axes = _figure()
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=1)
@@ -177,7 +186,7 @@ def selection(build: Build) -> Figure | None:
 
 
 def step_response(changes: np.ndarray, seconds: float | None) -> Figure:
-    """The median over starts [starts, steps + 1], and the band that holds eight in ten."""
+    """Plot the median of `changes` [starts, steps + 1], and the band from 10% to 90%."""
     figure, axes = _figure(2.3)
     times = np.arange(changes.shape[1]) * (seconds or 1)
     low, middle, high = np.quantile(changes, [0.1, 0.5, 0.9], axis=0)
@@ -199,7 +208,7 @@ def model_error(model: np.ndarray, still: np.ndarray) -> Figure:
 
 
 def learning_curves(runs: Sequence[Run], unit: Unit) -> Figure | None:
-    """Run i has colour i. A run with a mark is dashed."""
+    """Plot each run's evaluations. Run i has colour i, and a run with a caveat is dashed."""
     if not any(run.evaluations for run in runs):
         return None
     figure, axes = _figure()

@@ -1,4 +1,4 @@
-"""What the report says of a training run, from its folder."""
+"""What the report shows of training runs: their records, estimates and imagined episodes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from lease_envs.apps.player.viewer import Playback
-from lease_envs.apps.report.clips import Reel
+from lease_envs.apps.report.clips import ClipMaker
 from lease_envs.base.errors import LeaseError
 from lease_envs.builds.build import Build
 from lease_envs.builds.names import env_id
@@ -40,7 +40,7 @@ class Candidate(BaseModel):
     high: float
     verdict: str
     why: str = ""
-    """Why it was kept, or was not. A run of format 1 does not say."""
+    """Why it was kept, or was not. Empty if the run did not record that."""
 
 
 class _Record(BaseModel, extra="allow"):
@@ -62,11 +62,11 @@ class Run:
     folder: Path
     title: str
     marks: list[str]
-    """Why this is not simply the build's finished result."""
+    """The caveats: why this is not simply a finished run on this build."""
     evaluations: list[dict[str, float]] = field(default_factory=list)
-    """In a real simulator."""
+    """The evaluations in a real simulator."""
     final: dict[str, float] = field(default_factory=dict)
-    """By unit. Empty for a run that was stopped or not evaluated."""
+    """The final score and return. Empty for a run that was stopped or not evaluated."""
     chosen: str | None = None
     candidates: dict[str, Candidate] = field(default_factory=dict)
 
@@ -90,7 +90,7 @@ def _read(folder: Path) -> _Record:
 
 
 def _other_data(record: _Record, build: Build) -> str | None:
-    """What the run was trained on, unless that is this very build."""
+    """Say what the run was trained on, unless that is this very build."""
     if record.dataset is None:  # A checkpoint knows only the fingerprint of its training set.
         try:
             own = load_training_set(env_id(build.name))
@@ -136,7 +136,7 @@ def read_run(folder: Path, build: Build) -> Run:
 
 
 def common_unit(runs: Sequence[Run]) -> Unit:
-    """Every evaluation has a return, and only some have a normalised score."""
+    """Choose the normalised score if every evaluation has one, and else the return."""
     points = [point for run in runs for point in (*run.evaluations, run.final) if point]
     return "score" if all("score" in point for point in points) else "return"
 
@@ -150,24 +150,31 @@ class Judged:
     episodes: list[list[Playback]] = field(default_factory=list)
 
 
-def against_logged(build: Build, reel: Reel, episode: ExampleRollout) -> list[Playback]:
-    """An imagined episode, and the logged one that began in the same state: in the same plots,
-    or side by side where a robot can be drawn."""
+def against_logged(build: Build, clip_maker: ClipMaker, episode: ExampleRollout) -> list[Playback]:
+    """Make clips of an imagined episode and of the logged one with the same start.
+
+    They share their plots, or stand side by side if a robot can be drawn.
+    """
     start = int(build.states.episode_starts[episode.logged_episode])
     steps = np.hstack([episode.observations, episode.actions])
-    imagined = reel.trimmed(reel.viewer.unlogged(f"{episode.case.capitalize()} case", steps))
+    imagined = clip_maker.trimmed(
+        clip_maker.viewer.unlogged(f"{episode.case.capitalize()} case", steps)
+    )
     if "shapes" in imagined:
         imagined["place"] = "the policy, imagined"
-        return [imagined, reel.clip("Logged", start, episode.logged_length)]
-    logged = reel.trimmed(reel.viewer.plots("", start, episode.logged_length))
+        return [imagined, clip_maker.clip("Logged", start, episode.logged_length)]
+    logged = clip_maker.trimmed(clip_maker.viewer.plots("", start, episode.logged_length))
     imagined["place"] = logged["place"]
     imagined["rival"] = logged["values"]
     imagined["rivalLength"] = logged["length"]
     return [imagined]
 
 
-def judge(build: Build, runs: Sequence[Run], reel: Reel) -> tuple[list[Judged], Estimates | None]:
-    """Each run under this build's reward, whatever it was trained on. Also the baselines."""
+def judge(
+    build: Build, runs: Sequence[Run], clip_maker: ClipMaker
+) -> tuple[list[Judged], Estimates | None]:
+    """Evaluate each run under this build's reward, whatever it was trained on, and the
+    baselines."""
     from lease_envs.runs.evaluation import evaluate  # A report without runs needs no torch.
 
     folders = {}
@@ -188,6 +195,6 @@ def judge(build: Build, runs: Sequence[Run], reel: Reel) -> tuple[list[Judged], 
         if found is None or (estimate := found.get(str(run.folder))) is None:
             judged.append(Judged(run, None, problems[str(run.folder)]))
         else:
-            episodes = [against_logged(build, reel, episode) for episode in estimate.imagined]
+            episodes = [against_logged(build, clip_maker, episode) for episode in estimate.imagined]
             judged.append(Judged(run, estimate, episodes=episodes))
     return judged, found

@@ -17,7 +17,7 @@ def _style() -> str:
 
 
 def _script() -> str:
-    """The player's modules as one."""
+    """Concatenate the player's JavaScript modules."""
     names = ("elements", "scales", "plots", "pictures", "player")
     files = *(STATIC / f"{name}.js" for name in names), _HERE / "static" / "report.js"
     lines = (line for file in files for line in file.read_text(encoding="utf-8").splitlines())
@@ -25,7 +25,8 @@ def _script() -> str:
 
 
 def render(template: str, **values: object) -> bytes:
-    """`template` extends standalone.html, which needs the viewer's `setup` among `values`."""
+    """Render a template that extends standalone.html. `values` must include the viewer's
+    `setup`."""
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE),
         autoescape=True,

@@ -1,1 +1,1 @@
-"""The one pass from a reader's columns to checked episodes. `assemble` lists its stages."""
+"""The one pass from a reader's columns to validated episodes. `assemble` lists its stages."""

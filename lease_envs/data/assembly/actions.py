@@ -1,4 +1,4 @@
-"""Actions as the models take them: within the robot's limits, or one-hot."""
+"""Converting logged actions to what the models take: clipped to their limits, or one-hot."""
 
 from dataclasses import replace
 
@@ -14,7 +14,8 @@ from lease_envs.data.transitions import MAX_ACTION_SIZE, Transitions, one_hot
 
 
 def as_choices(data: Transitions, count: int) -> Transitions:
-    """One column of whole numbers to one-hot. With a count of 0, the greatest is the last."""
+    """Encode one column of whole numbers as one-hot. If `count` is 0, the largest number sets
+    it."""
     choices = data.actions[:, 0]
     names = data.action_names
     if (
@@ -26,8 +27,8 @@ def as_choices(data: Transitions, count: int) -> Transitions:
         raise LeaseError(
             f"A discrete action is one whole number from 0 to {MAX_ACTION_SIZE - 1} a step, but "
             f"there are {len(names)} a step, from {data.actions.min():g} to "
-            f"{data.actions.max():g}. Number the choices so, or pass --action-type continuous if "
-            "they are amounts."
+            f"{data.actions.max():g}. Number the choices that way, or pass "
+            "--action-type continuous if they are amounts."
         )
     count = count or int(choices.max()) + 1
     if not 2 <= count <= MAX_ACTION_SIZE:
@@ -45,8 +46,10 @@ def as_choices(data: Transitions, count: int) -> Transitions:
 def within_limits(
     data: Transitions, low: ArrayLike, high: ArrayLike, quiet: bool = False
 ) -> Transitions:
-    """Declared limits are what the robot allows, so logged actions past them are clipped, as the
-    robot clipped them. Where no usable limit is declared, the logged range stands in."""
+    """Clip logged actions to their declared limits, as the robot did.
+
+    Where no usable limit is declared, the logged range stands in.
+    """
     actions = data.actions
     names = np.array(data.action_names)
     least, greatest = column_range(actions)
@@ -95,7 +98,7 @@ def within_limits(
 
 
 def settle_actions(data: Transitions, options: ReadOptions) -> Transitions:
-    """From the actions and limits as the logs state them, to those that the models take."""
+    """Decide the actions' type and limits from the logs and the options, and convert them."""
     high = np.array(options.action_high or data.action_high)
     if options.action_type == "discrete" or (data.discrete and options.action_type is None):
         count = int(high[0]) + 1 if np.isfinite(high[0]) else len(options.action_names)

@@ -1,4 +1,4 @@
-"""From a reader's columns to transitions, stage by stage."""
+"""Turning a reader's columns into transitions, stage by stage."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ from lease_envs.data.transitions import Frames, Transitions
 
 
 def assemble(log: Log, options: ReadOptions) -> Transitions:
-    """The log's steps. Actions and their limits are still as it states them."""
+    """Return the log's steps. Their actions and limits are still as the log states them."""
     log = widened(log, options)
     chosen = select(log, options)
     says_ends = chosen.following or chosen.time_keys or chosen.parts.keys() & {*FLAGS, "episode"}
@@ -80,7 +80,8 @@ def _at(frames: Frames, source_rows: np.ndarray, rows: np.ndarray) -> np.ndarray
 
 
 def _rewards(rows: Rows) -> np.ndarray | None:
-    """Rewards are optional, so faulty ones are dropped and not refused."""
+    """Return the rewards, or None. They are optional, so faulty ones are dropped and not
+    refused."""
     if "rewards" not in rows.parts:
         return None
     with np.errstate(over="ignore"):

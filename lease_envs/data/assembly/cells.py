@@ -1,4 +1,4 @@
-"""What a column's cells stand for: numbers, flags or names."""
+"""Parsing a column's cells as numbers, flags or names."""
 
 from collections.abc import Iterable
 
@@ -15,7 +15,7 @@ _MAYBE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}%s\d{3}$"
 
 
 def as_text(cells: Cells) -> pa.ChunkedArray:
-    """Trimmed, with null for an empty cell."""
+    """Return the cells as trimmed text, with null for an empty cell."""
     if isinstance(cells, np.ndarray):
         texts = [None if cell is None or cell != cell else str(cell) for cell in cells.ravel()]
         cells = pa.chunked_array([texts], pa.string())
@@ -33,7 +33,7 @@ def _first(text: pa.ChunkedArray, mask: pa.ChunkedArray) -> str | None:
 
 
 def has_decimal_commas(columns: Iterable[Cells]) -> bool:
-    """Whether some number in these columns can only be read with a decimal comma."""
+    """Return whether some number in these columns can only be read with a decimal comma."""
     for text in (as_text(cells[:5000]) for cells in columns if is_text(cells)):
         commas = pc.match_substring_regex(text, r"^[-+]?\d*,\d+([eE][-+]?\d+)?$")
         doubtful = pc.match_substring_regex(text, _MAYBE_THOUSANDS % ",")
@@ -43,7 +43,8 @@ def has_decimal_commas(columns: Iterable[Cells]) -> bool:
 
 
 def numbers(key: str, cells: Cells, commas: bool = False) -> np.ndarray:
-    """A word such as `Bad` is a missing value, NaN. `commas` makes the comma the decimal mark."""
+    """Parse numbers. A word such as `Bad` becomes NaN. `commas` makes the comma the decimal
+    mark."""
     if not is_text(cells):
         if cells.dtype.kind not in "biuf":
             raise LeaseError(
@@ -79,7 +80,7 @@ def numbers(key: str, cells: Cells, commas: bool = False) -> np.ndarray:
 
 
 def flags(key: str, cells: Cells, used: np.ndarray) -> np.ndarray:
-    """Only the rows that are `used` must hold 0 or 1."""
+    """Parse flags. Only the rows that are `used` must hold 0 or 1."""
     values = numbers(key, cells).ravel()
     wrong = np.flatnonzero((values != 0) & (values != 1) & used)
     if wrong.size:
@@ -88,8 +89,11 @@ def flags(key: str, cells: Cells, used: np.ndarray) -> np.ndarray:
 
 
 def names(cells: Cells) -> np.ndarray:
-    """Episodes' names. Text stays text unless all of it is plain whole numbers, so that 1.10 is
-    not 1.1, nor 007 7. An empty cell is NaN among numbers, and "" among text."""
+    """Parse episode names. An empty cell is NaN among numbers, and "" among text.
+
+    Text stays text unless all of it is plain whole numbers, so that 1.10 differs from 1.1, and 007
+    from 7.
+    """
     if not is_text(cells):
         return cells.ravel()
     encoded = as_text(cells).combine_chunks().dictionary_encode()

@@ -1,4 +1,4 @@
-"""Where episodes end and why, from whatever the rows say about it."""
+"""Finding where episodes end and why, from whatever the rows say about it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from lease_envs.data.transitions import FAILED, SUCCEEDED, Numbering, spread
 
 @dataclass(frozen=True)
 class Episodes:
-    """`rows`, with what `Transitions` knows of each beyond its values."""
+    """The rows, with their end flags and next observations."""
 
     rows: Rows
     successors: np.ndarray
@@ -73,7 +73,7 @@ def find_episodes(rows: Rows, exact_successors: bool) -> Episodes:
 
 
 def _without_final_rows(found: Episodes) -> Episodes:
-    """A row that holds only the last observation is no step. It ends the step before it."""
+    """Turn each row that holds only a last observation into the end of the step before it."""
     finals = found.rows.parts.get("finals")
     if finals is None or not finals.any():
         return found
@@ -98,8 +98,10 @@ def _without_final_rows(found: Episodes) -> Episodes:
 
 
 def with_outcomes(found: Episodes) -> tuple[Episodes, np.ndarray | None]:
-    """Reasons from a `success` column, on each episode's last step. Where nothing else marks
-    terminations, a success that came before the time limit is one."""
+    """Read each episode's outcome from a `success` column.
+
+    If nothing else marks terminations, a success before the time limit counts as one.
+    """
     success = found.rows.parts.get("success")
     if success is None or np.isnan(success).all():
         return found, None
@@ -117,7 +119,7 @@ def with_outcomes(found: Episodes) -> tuple[Episodes, np.ndarray | None]:
 
 
 def numbering(found: Episodes) -> Numbering | None:
-    """None where flags count the source's episodes just as ours are counted."""
+    """Return the source's episode and step numbers, or None if they are the same as ours."""
     parts = found.rows.parts
     starts = np.flatnonzero(np.roll(found.terminations | found.truncations, 1))
     if "episode" in parts:
@@ -132,7 +134,7 @@ def numbering(found: Episodes) -> Numbering | None:
 
 
 def _changes(key: str, episodes: np.ndarray) -> np.ndarray:
-    """[N]: true on the last row of each run of one episode number or name."""
+    """Mark the last row [N] of each run of one episode number or name."""
     last = np.append(episodes[1:] != episodes[:-1], True)
     seen = set()
     for row, episode in zip(np.flatnonzero(last), episodes[last].tolist(), strict=True):
@@ -149,7 +151,8 @@ def _changes(key: str, episodes: np.ndarray) -> np.ndarray:
 
 
 def _jumps(observations: np.ndarray, successors: np.ndarray, half: bool) -> np.ndarray:
-    """Rows whose stored successor is not the next row. `half`: one of the two was float16."""
+    """Mark the rows whose stored next observation is not the next row. `half` allows for
+    float16."""
     found = np.zeros(len(observations), dtype=bool)
     with np.errstate(invalid="ignore", over="ignore"):
         for rows in chunks(len(observations) - 1):
@@ -161,7 +164,7 @@ def _jumps(observations: np.ndarray, successors: np.ndarray, half: bool) -> np.n
 
 
 def _is_ordinary_step(observations: np.ndarray, rows: np.ndarray, last: np.ndarray) -> np.ndarray:
-    """Whether the move from each row to the next is like those within episodes, and no reset."""
+    """Return whether the move from each row to the next looks like a step, rather than a reset."""
     inner = np.flatnonzero(~last)
     if not (inner := inner[spread(len(inner), 10_000)]).size:
         return np.zeros(len(rows), bool)
@@ -176,7 +179,8 @@ def _resolve_flags(
     observations: np.ndarray,
     jumped: np.ndarray | None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Terminations and truncations. `cuts` are the ends that are known without any flag."""
+    """Return the terminations and the truncations. `cuts` are the ends that are known without a
+    flag."""
     none = np.zeros(len(cuts), bool)
     timeouts = flags.get("truncations", none)
     hard = cuts | timeouts | flags.get("ends", none) | np.roll(flags.get("starts", none), -1)
@@ -215,7 +219,8 @@ def _resolve_flags(
 def _crossing(
     observations: np.ndarray, successors: np.ndarray, last: np.ndarray, jumped: np.ndarray
 ) -> np.ndarray:
-    """Last steps whose stored successor is the next episode's start, as shifting an array gives."""
+    """Mark the last steps whose stored next observation is the next episode's first, as after a
+    shift."""
     crossed = last & ~jumped
     crossed[-1] = False
     shifted = 2 * crossed.sum() > last.sum() - 1

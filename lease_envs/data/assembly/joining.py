@@ -1,4 +1,7 @@
-"""Several sources as one dataset. Their channels are matched by name."""
+"""Joining several sources into one dataset, and adding newer logs to older ones.
+
+Channels are matched by name.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +20,7 @@ NEW = "the new logs"
 
 
 def matched(parts: Mapping[str, Transitions]) -> list[Transitions]:
-    """Each source with its channels in the first one's order."""
+    """Return each source with its channels in the first one's order."""
     first_name, first = next(iter(parts.items()))
     for name, part in parts.items():
         if odd := sorted({*part.input_names} ^ {*first.input_names}):
@@ -26,7 +29,9 @@ def matched(parts: Mapping[str, Transitions]) -> list[Transitions]:
                 "for all with --observations and --actions."
             )
         if {*part.action_names} != {*first.action_names} or part.discrete != first.discrete:
-            raise LeaseError(f"{first_name} and {name} differ in their actions. Name the same.")
+            raise LeaseError(
+                f"{first_name} and {name} differ in their actions. Pass the same --actions."
+            )
     rates = [part.rate for part in parts.values() if part.rate]
     if rates and max(rates) > 1.1 * min(rates):
         raise LeaseError(
@@ -37,7 +42,7 @@ def matched(parts: Mapping[str, Transitions]) -> list[Transitions]:
 
 
 def join(parts: Mapping[str, Transitions]) -> Transitions:
-    """The sources' episodes, one source after the other, with the first one's channels."""
+    """Concatenate the sources' episodes, with the first one's channels."""
     every = matched(parts)
     first = every[0]
 
@@ -93,7 +98,7 @@ def _frames(parts: Sequence[Transitions], camera: str, part: int, rows: np.ndarr
 
 
 def extended(old: Transitions, new: Transitions, *, fixed_limits: bool) -> Transitions:
-    """`old`, whose rows and episode names stay, and then the steps of `new` that it lacks."""
+    """Append the steps of `new` that `old` lacks. The rows and episode names of `old` stay."""
     if not (fresh := _fresh_rows(old, new)).any():
         return old
     if not fresh.all():
@@ -108,7 +113,8 @@ def extended(old: Transitions, new: Transitions, *, fixed_limits: bool) -> Trans
 
 
 def _fresh_rows(old: Transitions, new: Transitions) -> np.ndarray:
-    """A later export often begins with the earlier one, or repeats its episodes."""
+    """Mark the rows that are not in `old`. A later export often repeats an earlier one's
+    episodes."""
     known: dict[bytes, list[slice]] = {}
     for rows in map(slice, old.episode_starts, old.episode_ends):
         known.setdefault(old.inputs(rows)[0].tobytes(), []).append(rows)
@@ -129,7 +135,7 @@ def _numbering_of(data: Transitions, rows: np.ndarray) -> Numbering:
 
 
 def _free_names(taken: np.ndarray, names: np.ndarray) -> np.ndarray:
-    """The source's own, or where any is taken, numbers that go on from the last."""
+    """Keep the source's own episode names or, if any is taken, continue the numbering."""
     if not np.isin(names.astype(str), taken.astype(str)).any():
         return names
     numbers = np.cumsum(np.append(True, names[1:] != names[:-1]))

@@ -1,4 +1,4 @@
-"""A historian's rows of time, tag and value, as a table with a column for each tag."""
+"""Pivoting a historian's rows of time, tag and value into a table with a column for each tag."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -17,7 +17,7 @@ from lease_envs.data.readers.tables import LONG_COLUMNS, unit_in
 from lease_envs.data.transitions import check_size
 
 SILENCE = 10
-"""Nothing was logged where no tag has a row for this many times the usual wait, or steps."""
+"""It is a gap in the logs if no tag has a row for this many times the usual interval."""
 
 
 def _column(log: Log, options: ReadOptions, part: str) -> str | None:
@@ -28,7 +28,8 @@ def _column(log: Log, options: ReadOptions, part: str) -> str | None:
 
 
 def widened(log: Log, options: ReadOptions) -> Log:
-    """`log` itself, unless it is a long table. Each tag then keeps its value until its next."""
+    """Pivot a long table, holding each tag's value until its next. Any other log is returned as it
+    is."""
     tag_key = _column(log, options, "tag")
     value_key = _column(log, options, "value")
     asked = [*options.observations, *options.actions]
@@ -78,7 +79,7 @@ def widened(log: Log, options: ReadOptions) -> Log:
 
 
 def _grid(moments: list[np.ndarray], rate: float | None) -> np.ndarray:
-    """The times of the steps, from when every tag has a value."""
+    """Return the times of the steps, beginning when every tag has a value."""
     every = np.unique(np.concatenate(moments))
     every = every[every >= max(own[0] for own in moments)]
     if rate is None:

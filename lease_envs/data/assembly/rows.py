@@ -1,4 +1,4 @@
-"""The rows that are used: read as numbers, filtered, with short gaps bridged."""
+"""The rows that are used: parsed as numbers, filtered, and with short gaps filled."""
 
 import operator
 from collections.abc import Mapping
@@ -35,10 +35,10 @@ class Rows:
     observations: np.ndarray
     actions: np.ndarray
     successors: np.ndarray | None
-    """Where the logs store them."""
+    """The next observations, if the logs store them."""
     parts: Mapping[str, np.ndarray]
-    """One value a row, by its part in `Log.parts`. `time` is in seconds, and `row` and `step`
-    say where the row stands in its source and in its episode there."""
+    """One value a row, for each part in `Log.parts`. `time` is in seconds. `row` is the position in
+    the source, and `step` that within the source's episode."""
     keys: Mapping[str, str]
     """The column that each part came from."""
     half_precision: bool
@@ -108,7 +108,7 @@ def read_rows(log: Log, chosen: Selection, options: ReadOptions) -> Rows:
 
 
 def _steps_within(episodes: np.ndarray | None, count: int) -> np.ndarray:
-    """Each row's number within its episode. A row without an episode belongs to the one before."""
+    """Number each row within its episode. A row without an episode belongs to the one before."""
     rows = np.arange(count)
     if episodes is None:
         return rows
@@ -140,7 +140,7 @@ def _meets(key: str, values: Cells, condition: Condition, commas: bool) -> np.nd
 
 
 def _ends_episode(rows: Rows) -> np.ndarray:
-    """[N]: the rows that a flag or the episode column makes an episode's last."""
+    """Mark the rows [N] that a flag or the episode column makes an episode's last."""
     parts = rows.parts
     last = np.append(parts["step"][1:] == 0, True)
     for part in filter(parts.__contains__, FLAGS):
@@ -149,7 +149,7 @@ def _ends_episode(rows: Rows) -> np.ndarray:
 
 
 def _on_last_rows(key: str, values: np.ndarray, last: np.ndarray) -> np.ndarray:
-    """From one value an episode to one a row."""
+    """Expand one value for each episode to one for each row."""
     if len(values) != last.sum():
         raise LeaseError(
             f"{key!r} has {len(values):,} values for {last.sum():,} episodes of {len(last):,} "
@@ -159,7 +159,7 @@ def _on_last_rows(key: str, values: np.ndarray, last: np.ndarray) -> np.ndarray:
 
 
 def _final_rows(rows: Rows) -> np.ndarray:
-    """[N]: an episode's last row, where it has an observation and no action."""
+    """Mark each episode's last row [N], if it has an observation and no action."""
     finals = _ends_episode(rows)
     finals[finals] = np.isnan(rows.actions[finals]).all(axis=1)
     finals[finals] = np.isfinite(rows.observations[finals]).all(axis=1)
@@ -167,7 +167,7 @@ def _final_rows(rows: Rows) -> np.ndarray:
 
 
 def _bridge(rows: Rows, chosen: Selection, wanted: np.ndarray) -> None:
-    """In place: a reading goes straight across a short gap, and an action holds its last value."""
+    """Fill short gaps in place: a reading is interpolated, and an action holds its last value."""
     if all_finite(rows.observations) and all_finite(rows.actions):
         return
     breaks = _ends_episode(rows) | ~wanted
@@ -200,7 +200,8 @@ def _bridge(rows: Rows, chosen: Selection, wanted: np.ndarray) -> None:
 
 
 def _usable(rows: Rows, log: Log, chosen: Selection, wanted: np.ndarray) -> np.ndarray:
-    """[N]: neither padding nor short of a value. The others are counted, if they were wanted."""
+    """Mark the rows [N] that are not padding and lack no value, and warn of the wanted ones that
+    do."""
     usable = ~rows.parts.get("padding", np.zeros(len(rows), bool))
     if "time" in rows.parts:
         usable &= np.isfinite(rows.parts["time"])

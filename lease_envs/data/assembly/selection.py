@@ -22,7 +22,7 @@ class Source(NamedTuple):
 
     key: str
     place: int
-    """Among the values of one step of its column."""
+    """The index among the values of one step of its column."""
     name: str
 
 
@@ -31,11 +31,11 @@ class Selection:
     observed: list[Source]
     acted: list[Source]
     following: list[Source]
-    """The next observation, if the logs store all of it."""
+    """The next observation's channels, if the logs store all of them."""
     parts: Mapping[str, str]
-    """As in `Log`."""
+    """The key of each other part, as in `Log.parts`."""
     time_keys: list[str]
-    """The first of these that rises is the time."""
+    """The candidates for the time column. The first whose values increase is used."""
     conditions: list[tuple[str, Condition]]
 
     @property
@@ -93,7 +93,8 @@ def scalar_key(log: Log, name: str, flag: str) -> str:
 
 
 def _choose(log: Log, role: str, patterns: Sequence[str]) -> list[Source]:
-    """The channels of the `observations` or `actions`: those named, or else the format's."""
+    """List the channels of the `observations` or the `actions`: those named, or else the
+    format's."""
     if not (patterns := patterns or getattr(log, role)):
         raise LeaseError(
             f"The logs have no column or array named {role!r}. Name them with --observations and "
@@ -132,7 +133,7 @@ def _choose(log: Log, role: str, patterns: Sequence[str]) -> list[Source]:
 
 
 def _check_precision(values: np.ndarray, names: Sequence[str]) -> None:
-    """Float32 keeps seven digits, too few for a channel that moves little beside its size."""
+    """Refuse a channel whose variation is too small for float32's seven digits."""
     if values.dtype.itemsize <= (4 if values.dtype.kind == "f" else 2) or len(values) < 2:
         return
     rows = spread(len(values) - 1, 2048)
@@ -153,14 +154,16 @@ def _check_precision(values: np.ndarray, names: Sequence[str]) -> None:
         )
         if error > 0.1 * step and abs(middle) > 1000:
             raise LeaseError(problem)
-        if np.ptp(now) > 1e-7 * abs(middle) or abs(middle) > 10:  # Else a constant's own noise.
+        if (
+            np.ptp(now) > 1e-7 * abs(middle) or abs(middle) > 10
+        ):  # Otherwise it is a constant with rounding noise.
             warn(problem)
 
 
 def gather(
     values: Mapping[str, np.ndarray], channels: Sequence[Source], check: bool = True
 ) -> np.ndarray:
-    """[N, len(channels)]. A whole float32 column is not copied."""
+    """Stack the channels as [N, len(channels)]. A whole float32 column is not copied."""
     parts = []
     for key, group in groupby(channels, lambda channel: channel.key):
         _, places, names = zip(*group, strict=True)
@@ -172,6 +175,6 @@ def gather(
         if len(parts) == 1:
             return np.ascontiguousarray(parts[0], np.float32)
         joined = np.empty((len(parts[0]), len(channels)), np.float32)
-        for rows in chunks(len(joined), 4096):  # A block that fits the cache is quick to turn.
+        for rows in chunks(len(joined), 4096):  # A block that fits the cache is quick to transpose.
             joined[rows] = np.concatenate([part[rows].T for part in parts], dtype=np.float32).T
     return joined

@@ -1,4 +1,4 @@
-"""A table's time column: which it is, its values in seconds, and the gaps in it."""
+"""A table's time column: finding it, parsing it as seconds, and finding its gaps."""
 
 import re
 from itertools import product
@@ -39,14 +39,14 @@ _FORMATS = (*map(" ".join, product(_DATES, _CLOCKS)), *_DATES, *_CLOCKS)
 
 
 def time_columns(log: Log) -> list[str]:
-    """The columns that may hold the time: dates first, then numbers that are named so."""
+    """List the columns that may hold the time: dates first, then numbers with a time-like name."""
     scalars = {key: column for key, column in log.columns.items() if not column.shape}
     dates = [key for key, column in scalars.items() if column.dtype.kind in "mM"]
     return dates + [key for key in scalars if _NAME.fullmatch(key) and key not in dates]
 
 
 def rises(times: np.ndarray) -> bool:
-    """Whether these can be the times of steps. Whole seconds may be shared by several."""
+    """Return whether these can be the times of steps. Several steps may share a whole second."""
     steps = np.diff(times[np.isfinite(times)])
     ticks = steps[steps > 0]
     if not ticks.size or (steps < 0).mean() > 0.3:
@@ -55,7 +55,7 @@ def rises(times: np.ndarray) -> bool:
 
 
 def seconds(key: str, cells: Cells, column: Column, spelling: str | None) -> np.ndarray:
-    """An empty cell is NaN."""
+    """Parse a time column as seconds. An empty cell is NaN."""
     if is_text(cells) and (spelling or column.dtype.kind == "M"):
         return _from_text(key, as_text(cells), spelling)
     if not is_text(cells) and cells.dtype.kind in "mM":
@@ -66,7 +66,8 @@ def seconds(key: str, cells: Cells, column: Column, spelling: str | None) -> np.
 
 
 def _seconds_a_unit(key: str, unit: str, values: np.ndarray) -> float:
-    """By the stated unit, or by the size of the stamps: those since 1970, or a spreadsheet's."""
+    """Return the seconds in one unit, by the stated unit or by the size of Unix or spreadsheet
+    stamps."""
     for pattern, size in _UNITS.items():
         if re.fullmatch(pattern, (unit or key.rpartition("_")[2]).lower()):
             return size
@@ -113,7 +114,7 @@ def _from_text(key: str, text: pa.ChunkedArray, spelling: str | None) -> np.ndar
     if not readings:
         raise LeaseError(
             f"Cannot read all of {key!r} as times; its first is {text.drop_null()[0].as_py()!r}. "
-            "Spell all alike, and pass that spelling as in --time-format '%d/%m/%Y %H:%M:%S'."
+            "Use one format for all, and pass it as in --time-format '%d/%m/%Y %H:%M:%S'."
         )
     return _only_reading(key, readings)
 
@@ -137,8 +138,11 @@ def _parsed(text: pa.ChunkedArray, spelling: str) -> np.ndarray:
 
 
 def _only_reading(key: str, readings: dict[str, np.ndarray]) -> np.ndarray:
-    """Day first or month first. Within a day it makes no difference, and across midnight only
-    one of them goes on without a jump."""
+    """Choose between day-first and month-first dates.
+
+    Within one day it makes no difference, and across midnight only one of them continues without a
+    jump.
+    """
     first, *others = readings.values()
     if all(np.allclose(np.diff(first), np.diff(times), equal_nan=True) for times in others):
         return first
@@ -158,7 +162,7 @@ class Timing(NamedTuple):
 
 
 def timing(key: str, times: np.ndarray, last: np.ndarray) -> Timing:
-    """`last` [N] marks the rows that end an episode anyway."""
+    """Find the sampling rate and the gaps. `last` [N] marks the rows that end an episode anyway."""
     steps = np.diff(times)
     inner = steps[~last[:-1]]
     if not inner.size:

@@ -1,4 +1,4 @@
-"""Values that no model should be trained on."""
+"""Refusing values that are not finite, and warning of likely sentinel values."""
 
 import re
 
@@ -33,7 +33,8 @@ def check_finite(data: Transitions) -> None:
 
 
 def _stands_apart(value: float, values: np.ndarray, ends: tuple[float, float]) -> bool:
-    """Whether `value`, one of the column's two `ends`, is far from everything between them."""
+    """Return whether `value`, one of the column's two extremes, is far from everything between
+    them."""
     if not (rest := values[(values > ends[0]) & (values < ends[1])]).size:
         rest = values[values != value]
     if not rest.size:
@@ -46,7 +47,8 @@ def _stands_apart(value: float, values: np.ndarray, ends: tuple[float, float]) -
 
 
 def warn_of_sentinels(data: Transitions) -> None:
-    """Loggers write numbers such as -9999 for a failed reading, and one can ruin a model."""
+    """Warn of numbers such as -9999, which loggers write for a failed reading and which ruin a
+    model."""
     sample = data.spread_rows(1024)
     found = []
     for values, names in (

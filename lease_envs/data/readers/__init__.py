@@ -1,1 +1,2 @@
-"""One reader for each format. A reader gives named columns, and judges none of them."""
+"""One reader for each format. A reader returns named columns, and leaves validation to
+`assembly`."""

@@ -1,4 +1,4 @@
-"""Arrays by key, as D4RL stores them: an HDF5 file, an NPZ file, or a mapping in memory."""
+"""Reading arrays by key, as D4RL stores them: an HDF5 file, an NPZ file, or a mapping in memory."""
 
 import math
 import zipfile
@@ -100,7 +100,8 @@ def read_mapping(arrays: Mapping[str, Any]) -> Log:
 
 
 def _leading(headers: Mapping[str, Header], known: Mapping[str, Any]) -> tuple[int, ...]:
-    """(steps,), or (episodes, steps) for arrays that are stacked by episode."""
+    """Return the leading shape: (steps,), or (episodes, steps) for arrays that are stacked by
+    episode."""
     observed = headers[known["observations"][0]][0] if known["observations"] else ()
     acted = headers[known["actions"][0]][0] if known["actions"] else ()
     flags = [headers[key][0] for key in known["parts"].values()]
@@ -115,7 +116,8 @@ def _leading(headers: Mapping[str, Header], known: Mapping[str, Any]) -> tuple[i
 
 
 def _refuse_steps_first(key: str, values: np.ndarray) -> None:
-    """A replay buffer's [steps, envs, values] moves smoothly along its first axis."""
+    """Refuse a replay buffer's [steps, envs, values], which shows by being smooth along its first
+    axis."""
     sample = np.nan_to_num(values[:200, :200].astype(float))
     if len(values) > values.shape[1] > 1 and sample.size:
         across, along = (np.median(abs(np.diff(sample, axis=axis)).sum(-1)) for axis in (0, 1))
@@ -128,8 +130,10 @@ def _refuse_steps_first(key: str, values: np.ndarray) -> None:
 
 
 def _by_own_keys(headers: dict[str, Header], known: dict[str, Any]) -> dict[str, str]:
-    """Each column's name, to its key in the file. The parts of a dict observation go by their own
-    keys, and `known` is changed to match."""
+    """Map each column's name to its key in the file.
+
+    The parts of a dict observation are named by their own keys, and `known` is changed to match.
+    """
     group = known["observations"][0]
     parts = {key.partition("/")[2]: key for key in headers if key.startswith(f"{group}/")}
     parts = {key if part in headers else part: key for part, key in parts.items()}
@@ -152,7 +156,7 @@ def _log(
     keyed = bool(known["observations"]) and known["observations"][0] not in headers
     stored = _by_own_keys(headers, known) if keyed else {key: key for key in headers}
     headers = {name: headers[key] for name, key in stored.items()}
-    arrays = {key for key, (shape, _) in headers.items() if shape}  # A lone number is no flag.
+    arrays = {key for key, (shape, _) in headers.items() if shape}  # A scalar is not a flag.
     known["actions"] = tuple(key for key in known["actions"] if key in headers)
     known["parts"] = {part: key for part, key in known["parts"].items() if key in arrays}
     leading = _leading(headers, known)

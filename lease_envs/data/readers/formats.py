@@ -45,7 +45,7 @@ def _read_minari(folder: Path) -> Log:
 
 
 def _by_path(read: Callable[[Path], Log]) -> Reader:
-    """For a format that says where its columns are. A text file needs the names asked for."""
+    """Adapt a reader that needs only the path. A text table's also needs the names asked for."""
     return lambda path, _: read(path)
 
 
@@ -60,7 +60,7 @@ FORMATS = (
     Format("HDF5", _is_hdf5, _by_path(arrays.read_hdf5)),
     Format("zarr", is_zarr, _by_path(read_zarr)),
 )
-"""The first that matches reads."""
+"""A source is read by the first format that matches it."""
 _is_bag = _named(".bag", ".mcap", ".db3")
 
 
@@ -71,7 +71,8 @@ def find_format(path: Path) -> Format | None:
 
 
 def sources_in(folder: Path) -> list[Path]:
-    """The logs in a plain folder, in natural order. Text beside other logs is taken for notes."""
+    """List the logs in a plain folder, in natural order. Text files beside other logs are
+    ignored."""
     paths = sorted((p for p in folder.iterdir() if p.name[0] not in "._"), key=natural_order)
     found = [path for path in paths if find_format(path)]
     return [path for path in found if path.suffix.lower() != ".txt"] or found

@@ -1,4 +1,4 @@
-"""LeRobot's folders, v2 and v3, whole or partly downloaded."""
+"""Reading LeRobot's folders, v2 and v3, whole or partly downloaded."""
 
 import json
 import math
@@ -47,7 +47,7 @@ def _column(key: str, feature: dict[str, Any], is_list: bool) -> Column:
 
 
 def _episode_records(folder: Path) -> dict[int, dict[str, Any]]:
-    """Each episode's length, and in v3 where its video starts, in a file that it shares."""
+    """Read each episode's length and, in v3, where it starts within a shared video file."""
     listed = folder / "meta" / "episodes.jsonl"
     records = []
     if listed.is_file() and not is_lfs_pointer(listed):
@@ -60,7 +60,8 @@ def _episode_records(folder: Path) -> dict[int, dict[str, Any]]:
 
 
 def _beyond_length(folder: Path, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """[N]: the rows past their episode's stated length, which LeRobot's own loader never serves."""
+    """Mark the rows [N] past their episode's stated length, which LeRobot's own loader never
+    serves."""
     records = _episode_records(folder)
     numbers, places = np.unique(episodes, return_inverse=True)
     lengths = np.array(
@@ -80,7 +81,7 @@ class _Cameras:
         return _episode_records(self.folder)
 
     def _movie(self, key: str, episode: int) -> tuple[Path, int]:
-        """The file, and the number in it of the episode's first frame."""
+        """Return the video file, and the number of the episode's first frame in it."""
         if self.info["codebase_version"].startswith("v2"):
             place = {"episode_index": episode, "episode_chunk": episode // self.info["chunks_size"]}
             start = 0.0
@@ -122,7 +123,7 @@ def _info(folder: Path) -> dict[str, Any]:
 
 
 def _data_files(folder: Path, info: dict[str, Any]) -> tuple[list[Path], int]:
-    """Those that are downloaded, and the number of Git LFS pointers beside them."""
+    """List the data files that are downloaded, and count the Git LFS pointers beside them."""
     pattern = re.sub(r"\{.*?\}", "*", info["data_path"])
     found = sorted(folder.glob(pattern), key=natural_order)
     if not (files := [path for path in found if not is_lfs_pointer(path)]):
@@ -133,7 +134,7 @@ def _data_files(folder: Path, info: dict[str, Any]) -> tuple[list[Path], int]:
 
 
 def served_frames(folder: Path) -> dict[str, np.ndarray]:
-    """The numbers by which LeRobot's own loader knows each frame that is downloaded."""
+    """Return the indices by which LeRobot's own loader knows each downloaded frame."""
     files, _ = _data_files(folder, _info(folder))
     source = pyarrow.dataset.dataset(list(map(str, files)), format="parquet")
     table = source.to_table(columns=["index", "episode_index", "frame_index"])

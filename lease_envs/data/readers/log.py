@@ -1,4 +1,5 @@
-"""What a reader makes of a format: named columns with one row a step, and their known parts."""
+"""What every reader returns: named columns with one row a step, and what is known of their
+roles."""
 
 import math
 import re
@@ -27,7 +28,8 @@ CONVENTIONS = {
     "starts": ("episode_starts", "is_first"),
     "success": ("success", "successes", "is_success", "next.success", "infos/success"),
 }
-"""The usual keys for each part, best first. `dones` mix terminations and time limits."""
+"""The usual keys for each part, in order of preference. `dones` mix terminations and time
+limits."""
 
 Cells = Any
 """A column's values: a NumPy array [N, ...], or an Arrow column of text."""
@@ -38,7 +40,7 @@ class Column:
     """What is known of a column before its values are read."""
 
     shape: tuple[int, ...]
-    """Of one step."""
+    """The shape of one step."""
     dtype: np.dtype
     names: tuple[str, ...] = ()
     unit: str = ""
@@ -59,13 +61,13 @@ class Column:
 class Log:
     format: str
     steps: int | None
-    """None if only reading tells."""
+    """The number of rows, or None if it is known only after reading."""
     columns: Mapping[str, Column]
-    """What a user can choose from."""
+    """The columns that a user can choose from."""
     read: Callable[[Collection[str]], Mapping[str, Cells]]
-    """Keys to their values."""
+    """Reads the values of some keys."""
     observations: tuple[str, ...] = ()
-    """The keys that the format says hold the observation, if it says."""
+    """The keys that hold the observation, if the format says."""
     actions: tuple[str, ...] = ()
     successors: Mapping[str, str] = field(default_factory=dict)
     """For an observation's key, the key of its next value."""
@@ -80,16 +82,16 @@ class Log:
     skips_gaps: bool = True
     """Whether a row with a missing value is left out, and not refused."""
     exact_successors: bool = False
-    """Whether the format defines its successors, so that none needs mending."""
+    """Whether the format defines its next observations, so that none needs correcting."""
     discrete: bool = False
     limits: tuple[ArrayLike, ArrayLike] = (-np.inf, np.inf)
-    """Of the keys in `actions`."""
+    """The lower and the upper limits of the keys in `actions`."""
     rate: float | None = None
     simulator: Mapping[str, str | float] = field(default_factory=dict)
 
 
 def conventional(keys: Iterable[str]) -> dict[str, Any]:
-    """The fields of a `Log` that follow from the usual names among `keys`."""
+    """Return the fields of a `Log` that follow from the conventional names among `keys`."""
     lower = {key.lower(): key for key in keys}
     parts = {
         part: lower[name]
@@ -109,7 +111,7 @@ def conventional(keys: Iterable[str]) -> dict[str, Any]:
 
 
 def natural_order(name: object) -> list[str | int]:
-    """A sort key that puts demo_2 before demo_10."""
+    """Return a sort key that puts demo_2 before demo_10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(name)))]
 
 

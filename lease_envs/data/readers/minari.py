@@ -1,4 +1,4 @@
-"""Minari datasets, by id or by folder."""
+"""Reading Minari datasets, by id or by folder."""
 
 import hashlib
 import json
@@ -81,8 +81,11 @@ def _stored_space(item: h5py.Group | h5py.Dataset) -> spaces.Space:
 
 
 def _storage(folder: Path) -> MinariStorage:
-    """Where the metadata lacks a space, Minari would make the env, which runs the dataset's code.
-    The stored arrays tell enough."""
+    """Open the storage without running the dataset's code.
+
+    If the metadata lacks a space, Minari would make the env. The spaces are read from the arrays
+    instead.
+    """
     metadata = MinariStorage.read_raw_metadata(folder)
     if {"observation_space", "action_space"} <= metadata.keys():
         return MinariStorage.read(folder)
@@ -114,7 +117,10 @@ def open_folder(folder: Path) -> minari.MinariDataset:
 
 
 def _simulator(metadata: Mapping[str, Any]) -> dict[str, str | float]:
-    """The spec stays text, so nothing that it names is imported. A learned env is no simulator."""
+    """Return the dataset's simulator spec and reference scores. A learned env does not count.
+
+    The spec stays text, so nothing that it names is imported.
+    """
     found: dict[str, str | float] = {}
     for key in ("env_spec", "eval_env_spec"):
         entry_point = json.loads(metadata.get(key) or "{}").get("entry_point")
@@ -127,7 +133,7 @@ def _simulator(metadata: Mapping[str, Any]) -> dict[str, str | float]:
 
 
 def _observed(observations: Any) -> dict[str, Any]:
-    """The parts of a space, or of its values, by key."""
+    """Return the parts of a space, or of its values, by key."""
     return leaves(
         observations if isinstance(observations, Mapping) else {"observations": observations}
     )
@@ -158,7 +164,7 @@ def _columns(dataset: minari.MinariDataset, known: Channels | None) -> dict[str,
 
 
 def _success(infos: Mapping[str, Any], steps: int) -> np.ndarray:
-    """[steps], with NaN where the infos do not say."""
+    """Return the success flags [steps] from the infos, with NaN where they do not say."""
     for key in ("success", "is_success"):
         if np.size(infos.get(key, ())) in (steps, steps + 1):
             return np.ravel(infos[key])[-steps:].astype(float)
@@ -235,7 +241,8 @@ def content_hash(folder: Path) -> str:
 
 
 def is_damaged(folder: Path, metadata: Mapping[str, Any]) -> bool:
-    """Whether a build's export differs from what was written, though no step was added to it."""
+    """Return whether a build's export differs from what was written, though no step was added to
+    it."""
     written = metadata.get(PROVENANCE_KEY, {}).get("content")
     if not written or written["steps"] != metadata.get("total_steps"):
         return False
@@ -246,7 +253,7 @@ def is_damaged(folder: Path, metadata: Mapping[str, Any]) -> bool:
 
 
 def _description(dataset: minari.MinariDataset) -> dict[str, Any]:
-    """What a build's export says of its logs. Empty for any other dataset."""
+    """Return what a build's export says of its logs. It is empty for any other dataset."""
     return dataset.storage.metadata.get(PROVENANCE_KEY, {}).get("description", {})
 
 
@@ -267,7 +274,8 @@ def _exported_channels(dataset: minari.MinariDataset) -> Channels | None:
 
 
 def as_exported(data: Transitions, dataset: minari.MinariDataset) -> Transitions:
-    """A build's export, with the build's own channels and without the past that it adds."""
+    """Restore a build's own channels on its export, and remove the history that the export
+    added."""
     channels = _exported_channels(dataset)
     if channels is None or data.observation_names != Memory(channels).names:
         return data

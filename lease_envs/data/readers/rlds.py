@@ -1,4 +1,4 @@
-"""RLDS folders, as in Open X-Embodiment, without TensorFlow. One record is one episode."""
+"""Reading RLDS folders, as in Open X-Embodiment, without TensorFlow. One record is one episode."""
 
 import json
 import math
@@ -31,7 +31,8 @@ def _features(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dic
 
 
 def _records(shard: Path) -> Iterator[tuple[int, bytes]]:
-    """Each record, and where it begins. The tfrecord package's own reader skips the checksums."""
+    """Yield each record with its offset, verifying the checksums that the tfrecord package
+    skips."""
     refuse_lfs_pointer(shard)
     checksum = optional_module("tfrecord.writer", "rlds").TFRecordWriter.masked_crc
     with shard.open("rb") as file:
@@ -113,8 +114,8 @@ def read_rlds(folder: Path) -> Log:
     shards = sorted(folder.resolve().glob("*.tfrecord*"), key=natural_order)
     if "steps" not in top or not shards:
         raise LeaseError(
-            f"{folder} is no whole RLDS dataset: it needs `steps` in features.json, and TFRecord "
-            "files beside it. Download them too."
+            f"{folder} is not a complete RLDS dataset: it needs `steps` in features.json, and "
+            "TFRecord files beside it. Download them too."
         )
     _warn_of_missing_shards(folder, shards)
     features = dict(_features(top["steps"]["sequence"]["feature"]))

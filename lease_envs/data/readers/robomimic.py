@@ -1,4 +1,5 @@
-"""HDF5 files with a group for each demonstration: robomimic, robosuite, LIBERO and Isaac Lab."""
+"""Reading HDF5 files with a group for each demonstration: robomimic, robosuite, LIBERO, Isaac
+Lab."""
 
 import json
 import math
@@ -53,11 +54,11 @@ class _Demos:
     path: Path
     names: list[str]
     lengths: list[int]
-    """Of the stored arrays."""
+    """The lengths of the stored arrays."""
     stored: dict[str, str]
     """Each column's key in a demo's group."""
     shapes: dict[str, tuple[int, ...]]
-    """Of one stored row."""
+    """The shape of one stored row of each column."""
     late: int
     """1 where a row's observation was taken after its action, as LIBERO's is. A step then pairs
     a row's action with the observation of the row before."""

@@ -1,4 +1,4 @@
-"""Typed tables with one row a step: Parquet files and data frames."""
+"""Reading typed tables with one row a step: Parquet files and data frames."""
 
 import re
 from collections import Counter
@@ -26,7 +26,7 @@ _DATE_OR_CLOCK = re.compile(r"(\d\d?|\d{4})[-/. ]\w+[-/. ]\d\d|\d\d?:\d\d")
 
 
 def column_names(header: Sequence[object]) -> list[str]:
-    """A name of its own for each column."""
+    """Give each column a unique name."""
     seen: Counter[str] = Counter()
     names = []
     for place, cell in enumerate(header):
@@ -37,27 +37,28 @@ def column_names(header: Sequence[object]) -> list[str]:
 
 
 def require_one(keys: Collection[str], names: Collection[str]) -> None:
-    """Two columns may share a name, as long as neither is used."""
+    """Refuse a duplicated name that is used. Two unused columns may share one."""
     for key in keys:
         if key + _AGAIN in names or key.endswith(_AGAIN):
             raise LeaseError(f"Two columns are named {key.replace(_AGAIN, '')!r}. Rename one.")
 
 
 def unit_in(name: str) -> str:
-    """The `degC` of `Temperature (degC)` or `Temperature [degC]`."""
+    """Return the unit in a name, such as the `degC` of `Temperature (degC)` or `Temperature
+    [degC]`."""
     match = re.search(r"[(\[]\s*([^\d()\[\]][^()\[\]]*)[)\]]$", name)
     return match[1] if match else ""
 
 
 def text_type(cells: Sequence[str | None]) -> np.dtype:
-    """From a column's first cells: whether it holds dates."""
+    """Infer from a text column's first cells whether it holds dates."""
     filled = [cell.strip() for cell in cells if cell]
     dates = sum(_DATE_OR_CLOCK.match(cell) is not None for cell in filled)
     return np.dtype("datetime64[us]" if dates > len(filled) / 2 else object)
 
 
 def _plain(column: Any) -> Any:
-    """Without Arrow's wrappings, and with text of one type."""
+    """Decode Arrow's dictionary and extension types, and give all text one type."""
     if isinstance(column.type, pa.BaseExtensionType):
         column = column.cast(column.type.storage_type)
     if pa.types.is_dictionary(column.type):
@@ -84,7 +85,7 @@ def _is_list(kind: Any) -> bool:
 
 
 def describe(name: str, head: Any) -> Column:
-    """From a column's first rows."""
+    """Describe a column from its first rows."""
     column = _plain(head).drop_null()
     if pa.types.is_string(column.type):
         return Column((), text_type(column.to_pylist()), unit=unit_in(name))
@@ -121,14 +122,14 @@ def cells(key: str, column: Any, shape: tuple[int, ...]) -> Cells:
 
 
 def _from_pandas(series: Any) -> Any:
-    """A column that mixes numbers with words such as `Bad` is read as a text file's would be."""
+    """Convert a pandas column. One that mixes numbers with words such as `Bad` is read as text."""
     if series.dtype == object and any(isinstance(cell, str) for cell in series):
         series = series.astype("string")
     return pa.chunked_array([pa.array(series, from_pandas=True)])
 
 
 def read_frame(frame: Any) -> Log:
-    """A pandas, Polars or Arrow table. Of pandas' columns, only those in use are converted."""
+    """Read a pandas, Polars or Arrow table. Of pandas' columns, only those in use are converted."""
     if hasattr(frame, "iloc"):
         unnamed_dates = frame.index.dtype.kind == "M"
         frame = (

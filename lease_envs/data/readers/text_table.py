@@ -1,7 +1,7 @@
-"""The header of a table in a text file, of logs or of labels.
+"""Reading tables from text files, such as CSV. Label files use its header search too.
 
-Nothing is guessed from how lines look. The header is the line that holds the columns which are
-asked for, and the delimiter is the one under which it does.
+The header is the line that holds the columns which are asked for, and the delimiter is the one
+under which it does.
 """
 
 import csv
@@ -41,18 +41,18 @@ _USUAL = [name for names in (*CONVENTIONS.values(), *LONG_COLUMNS.values()) for 
 
 class Header(NamedTuple):
     line: int
-    """From 0."""
+    """The header's line, counted from 0."""
     delimiter: str
     names: list[str]
 
 
 def decoded(content: bytes) -> str:
-    """UTF-8. Any other byte is kept as it is, so a note in an unused column does no harm."""
+    """Decode UTF-8. Any other byte is kept as it is, so a note in an unused column does no harm."""
     return content.decode(errors="surrogateescape")
 
 
 def cells_of(line: str, delimiter: str) -> list[str]:
-    """Spaces as the delimiter may come in runs."""
+    """Split a line into cells. If the delimiter is a space, a run of them counts as one."""
     line = line[:_MAX_LINE].lstrip("\ufeff").rstrip("\r\n")
     line = line.strip() if delimiter == " " else line
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -60,7 +60,7 @@ def cells_of(line: str, delimiter: str) -> list[str]:
 
 
 def is_figure(cell: str) -> bool:
-    """Whether it is a number or a time."""
+    """Return whether a cell is a number or a time."""
     return _FIGURES.fullmatch(cell) is not None
 
 
@@ -72,8 +72,11 @@ def _candidates(lines: Sequence[str]) -> Iterator[Header]:
 
 
 def find_header(lines: Sequence[str], count_wanted: Callable[[list[str]], int]) -> Header:
-    """The line with most of the wanted names. A title can mention them too, so of several it is
-    the one that is as wide as the rows, and then the one that has a row right under it."""
+    """Find the line with most of the wanted names.
+
+    A title can mention them too. So among several lines it is the one that is as wide as the rows,
+    and then the one that has a row right under it.
+    """
     widths = {delimiter: row_width(lines, delimiter) for delimiter in DELIMITERS}
 
     def fit(header: Header) -> tuple[int, ...]:
@@ -92,14 +95,14 @@ def find_header(lines: Sequence[str], count_wanted: Callable[[list[str]], int]) 
 
 
 def row_width(lines: Sequence[str], delimiter: str) -> int:
-    """The commonest number of cells in the lines that hold figures."""
+    """Return the commonest number of cells in the lines that hold numbers."""
     rows = (cells_of(line, delimiter) for line in lines)
     widths = [len(cells) for cells in rows if any(map(is_figure, cells))]
     return max(widths, key=widths.count, default=0)
 
 
 def _header(path: Path, lines: list[str], options: ReadOptions) -> Header:
-    """Its `line` is -1 for a table without one."""
+    """Find a log's header. Its `line` is -1 if the table has none."""
     asked = [*options.observations, *options.actions, *(c.name for c in conditions(options))]
     asked += filter(None, [options.episode, options.time, options.tag, options.value])
 
@@ -123,7 +126,7 @@ def _header(path: Path, lines: list[str], options: ReadOptions) -> Header:
 
 
 def _names(path: Path, header: Header, rows: list[str]) -> list[str]:
-    """One for each cell of a row."""
+    """Return a name for each cell of a row."""
     names = header.names
     extra = row_width(rows, header.delimiter) - len(names)
     cells = [cells_of(row, header.delimiter) for row in rows if row.strip()]
@@ -140,7 +143,7 @@ def _names(path: Path, header: Header, rows: list[str]) -> list[str]:
 
 
 def _units(header: Header, rows: list[str]) -> list[str]:
-    """The row of units under the header, if there is one."""
+    """Return the row of units under the header, if there is one."""
     first, *others = [cells_of(row, header.delimiter) for row in rows[:5]] or [[]]
     has_figures = any(re.match(r"[-+.]?\d", cell) and cell[:2] != "1/" for cell in first)
     above_figures = any(is_figure(cell) for row in others for cell in row)
@@ -151,7 +154,7 @@ def _units(header: Header, rows: list[str]) -> list[str]:
 class _Body:
     path: Path
     runs: list[bytes]
-    """The rows after each time that the header comes."""
+    """The rows that follow each occurrence of the header."""
     delimiter: str
     names: list[str]
 
@@ -164,7 +167,8 @@ class _Body:
         return {_RUN: runs, **{key: table[key] for key in wanted}}
 
     def _table(self, run: bytes, keys: list[str]) -> pa.Table:
-        """A quotation mark that is never closed would swallow the rows after it."""
+        """Parse one run of rows, without letting an unclosed quotation mark swallow the rows after
+        it."""
         table, odd_rows = self._parse(run, keys)
         lines = run.count(b"\n") + run.count(b"\r") - run.count(b"\r\n") if b'"' in run else 0
         if len(table) + len(odd_rows) < lines:
@@ -182,8 +186,10 @@ class _Body:
         return table
 
     def _closing_strays(self, run: bytes) -> bytes:
-        """Without the marks of each whole row that leaves one open. A row that goes on in the
-        next line is short of cells, or else the next line is."""
+        """Remove the quotation marks of each complete row that leaves one open.
+
+        If a row really continues on the next line, then it or that line is short of cells.
+        """
         lines = run.splitlines(keepends=True)
         separator = self.delimiter.encode()
         is_open = False
@@ -219,8 +225,10 @@ class _Body:
 
 
 def _without_cut_number(table: pa.Table, run: bytes, names: list[str]) -> pa.Table:
-    """A file that stops within its last number shows it by a last value that is shorter than
-    those before it, and far from them."""
+    """Drop the last row if the file was truncated within its last number.
+
+    That shows as a last value which is shorter than those before it, and far from them.
+    """
     if run.endswith((b"\n", b"\r")) or names[-1] not in table.column_names or len(table) < 4:
         return table
     *earlier, last = [(cell or "").strip() for cell in table[names[-1]][-50:].to_pylist()]

@@ -14,13 +14,13 @@ from lease_envs.data.readers.log import refuse_lfs_pointer
 from lease_envs.data.transitions import Frames
 
 PartFrames = Callable[[int, np.ndarray], np.ndarray]
-"""An episode's or a file's index, and rows within it, to their pictures."""
+"""Maps an episode's or a file's index, and rows within it, to their pictures."""
 _SEEK_PAST = 60
 """Further ahead than this many frames, seeking is quicker than decoding on."""
 
 
 def by_part(lengths: Sequence[int], frames: PartFrames) -> Frames:
-    """A camera over parts that are laid end to end. Reading may still fill in `lengths`."""
+    """Make one camera from parts that are laid end to end. `lengths` may be filled in later."""
     return partial(_across_parts, lengths, frames)
 
 
@@ -40,7 +40,8 @@ def _across_parts(lengths: Sequence[int], frames: PartFrames, rows: np.ndarray) 
 
 
 def as_rgb(images: np.ndarray) -> np.ndarray:
-    """Grey or colour, channels first or last, bytes or floats, to uint8 [T, H, W, 3]."""
+    """Convert grey or colour images, in bytes or floats and in either axis order, to uint8 [T, H,
+    W, 3]."""
     if images.ndim == 3:
         images = images[..., None]
     if images.shape[-1] > 4:
@@ -55,13 +56,13 @@ def as_rgb(images: np.ndarray) -> np.ndarray:
 
 
 def array_frames(array: Any, rows: np.ndarray) -> np.ndarray:
-    """Rising rows of an array that reads from its file only what is indexed."""
+    """Read ascending rows of an array that loads from its file only what is indexed."""
     runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
     return as_rgb(np.concatenate([array[int(run[0]) : int(run[-1]) + 1] for run in runs]))
 
 
 def encoded_frames(files: Iterable[bytes]) -> np.ndarray:
-    """JPEG or PNG files in memory."""
+    """Decode JPEG or PNG files that are in memory."""
     from PIL import Image
 
     opened = (Image.open(io.BytesIO(file), formats=("JPEG", "PNG")) for file in files)
@@ -71,7 +72,7 @@ def encoded_frames(files: Iterable[bytes]) -> np.ndarray:
 
 
 def movie_frames(path: Path, numbers: np.ndarray, rate: float) -> np.ndarray:
-    """The frames with these rising numbers, where frame k is the one shown at k / `rate`."""
+    """Decode the frames with these ascending numbers, where frame k is shown at k / `rate`."""
     if not path.is_file():
         raise LeaseError(f"This episode's video is missing. Download it to {path}.")
     refuse_lfs_pointer(path)
@@ -94,8 +95,11 @@ def movie_frames(path: Path, numbers: np.ndarray, rate: float) -> np.ndarray:
 
 
 def _decoded_from(movie: Any, number: int, rate: float) -> Iterator[tuple[int, Any]]:
-    """Numbered frames, from `number` or before. In HEVC the frames just before a key frame need
-    the key frame before that, so a seek can land too late, and is then made earlier."""
+    """Yield numbered frames, starting at `number` or before it.
+
+    In HEVC the frames just before a key frame need the previous key frame. So a seek can land too
+    late, and is then repeated further back.
+    """
     stream = movie.streams.video[0]
     origin = stream.start_time or 0
     back = 0

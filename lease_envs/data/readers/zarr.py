@@ -1,4 +1,4 @@
-"""Diffusion Policy's replay buffer: a zarr folder, or a zip of one."""
+"""Reading Diffusion Policy's replay buffer: a zarr folder, or a zip of one."""
 
 import math
 import zipfile
@@ -69,7 +69,8 @@ def _frames(path: Path, key: str, _: int, rows: np.ndarray) -> np.ndarray:
 
 
 def _arrays(root: Any, path: Path) -> dict[str, Any]:
-    """Those in data/. One whose codec is not installed is left out, so that the others load."""
+    """Open the arrays in data/. One whose codec is not installed is left out, so that the others
+    load."""
     group = root["data"]
     inside = (f"/{name}".partition(f"/{group.path}/") for name in _files(path))
     keys = {rest.partition("/")[0] for before, _, rest in inside if not before and "/" in rest}

@@ -1,7 +1,8 @@
-"""A camera as a few further channels: the patterns that change within episodes, not between them.
+"""Reducing a camera to a few channels: the components that vary within episodes, not between them.
 
-Between episodes it is mostly the light and the background that differ, and within one, what is
-handled. On such patterns small pictures have done better than a pretrained encoder's features.
+Between episodes it is mostly the light and the background that differ, and within one it is the
+handled objects. With this projection, thumbnails have done better than a pretrained encoder's
+features.
 """
 
 from collections.abc import Callable
@@ -22,25 +23,25 @@ from lease_envs.data.transitions import Transitions, spread
 SIDE = 28
 STRIDE = 10
 MAX_FRAMES = 10_000
-"""One frame in `STRIDE` is read, or fewer if that would be more than these."""
+"""One frame in `STRIDE` is read, or fewer if that would exceed this number."""
 COMPONENTS = 128
 CHANNELS = 16
 PROBES = 16
-"""The cache knows a video by this many of its frames."""
+"""The cache identifies a video by this many of its frames."""
 
 Encode = Callable[[np.ndarray], np.ndarray]
-"""Pictures, as uint8 [T, H, W, 3], to [T, D]."""
+"""Maps pictures, as uint8 [T, H, W, 3], to features [T, D]."""
 
 
 def thumbnails(pictures: np.ndarray) -> np.ndarray:
-    """Each at the same brightness."""
+    """Shrink pictures, and normalise each one's brightness."""
     small = [Image.fromarray(p).resize((SIDE, SIDE), Image.Resampling.BOX) for p in pictures]
     values = np.array(small, np.float32).reshape(len(small), -1)
     return values / np.maximum(values.mean(axis=1, keepdims=True), 1)
 
 
 def watched(data: Transitions, camera: str | None, encode: Encode = thumbnails) -> Transitions:
-    """`data` with the camera's channels after its readings. Between frames they are blended."""
+    """Return `data` with the camera's channels after its readings, interpolated between frames."""
     if camera is None:
         return data
     if not data.cameras:
@@ -60,7 +61,7 @@ def watched(data: Transitions, camera: str | None, encode: Encode = thumbnails) 
 
 
 def _sampled_rows(data: Transitions) -> np.ndarray:
-    """With the first and the last of every episode."""
+    """Choose the frames to read, including the first and the last of every episode."""
     stride = max(STRIDE, -(-len(data) // MAX_FRAMES))
     steps = np.arange(len(data)) - data.episode_starts[data.episode_of_row]
     return np.union1d(np.flatnonzero(steps % stride == 0), data.episode_ends - 1)
@@ -88,8 +89,10 @@ def _cached_patterns(
 
 
 def changing_patterns(values: np.ndarray, episodes: np.ndarray) -> np.ndarray:
-    """[T, D] to at most `CHANNELS` standardised sums of them, whose variance within `episodes` [T]
-    is greatest beside that between them."""
+    """Project [T, D] onto at most `CHANNELS` standardised directions.
+
+    They maximise the variance within `episodes` [T] relative to that between them.
+    """
     import torch  # Only a camera needs it.
 
     centred = torch.tensor(values - values.mean(axis=0))
@@ -100,7 +103,7 @@ def changing_patterns(values: np.ndarray, episodes: np.ndarray) -> np.ndarray:
     firsts, counts = np.unique(episodes, return_index=True, return_counts=True)[1:]
     means = np.repeat(np.add.reduceat(components, firsts) / counts[:, None], counts, axis=0)
     variances, axes = np.linalg.eigh(means.T @ means)
-    # Without the mean added, a pattern would be chosen for being small in the episodes at hand.
+    # Without this shrinkage, directions that happen to be small in these episodes would win.
     whitening = axes / np.sqrt(variances + variances.mean() + 1e-9)
     within = (components - means) @ whitening
     strongest = np.linalg.eigh(within.T @ within)[1][:, ::-1][:, :CHANNELS]

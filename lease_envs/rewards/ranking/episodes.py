@@ -1,6 +1,7 @@
-"""Every episode's score, whether to keep it, and why."""
+"""Scoring every episode, and deciding which to keep."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,37 +14,47 @@ from lease_envs.rewards.fitting import check_labels
 from lease_envs.rewards.ranking.scoring import Scorer
 from lease_envs.rewards.ranking.traits import TRAITS
 
-MIN_EPISODES = 3
 FOLDS = 5
 FOLD_EFFORT = 0.3
-"""A fold needs only the posterior's mean."""
+"""A fold needs only the posterior's mean, so it samples for this share of the usual iterations."""
 SURE = 2.3
-"""In standard deviations above chance. The folds share labels, so 2 would pass too much noise."""
+"""The z-score that beats chance. The folds share labels, so 2 would pass too much noise."""
 STARS = (1, 5)
 OUTLYING = 3
-"""Without ratings, an episode is dropped if it is this many deviations under the median."""
+"""Without ratings, an episode is dropped if it is this many standard deviations below the
+median."""
 NOTABLE = 0.15
-"""What a reason must add to a score, or take from it."""
+"""A reason is named only if it moves the score by at least this much."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ranking:
-    """Of E episodes and N steps, in the order of `data`."""
+    """The result of `rank`, for E episodes and N steps in the order of `data`.
+
+    Attributes:
+        data: The logs.
+        scores: [E], in standard deviations from the mean episode.
+        uncertainties: [E]: each score's posterior standard deviation.
+        keep: [E]: whether to train on each episode.
+        reasons: For each episode, sentences on what raised or lowered its score.
+        step_scores: [N]. Their mean over an episode is its score.
+        threshold: The score from which an episode is kept, unless its own rating says otherwise.
+        correlation: The correlation between the labels and their cross-validated scores.
+        doubt: Why the scores are not to be trusted. Empty if they beat chance.
+    """
+
+    MIN_EPISODES: ClassVar[int] = 3
+    """Logs with fewer episodes cannot be ranked."""
 
     data: Transitions
     scores: np.ndarray
-    """[E], in standard deviations from the mean episode."""
     uncertainties: np.ndarray
     keep: np.ndarray
     reasons: list[str]
     step_scores: np.ndarray
-    """[N]. An episode's mean is its score."""
     threshold: float
-    """The score from which an episode is kept, unless its own rating says otherwise."""
     correlation: float
-    """Between the labels and their scores under fits that had not seen them."""
     doubt: str
-    """Why the scores are not to be trusted."""
 
     @property
     def kept(self) -> list[int | float | str]:
@@ -62,6 +73,7 @@ class Ranking:
 
     @property
     def trust(self) -> str:
+        """A sentence on how far to trust the scores."""
         return self.doubt or (
             "The scores follow the labels that they were not fitted to, with a correlation of "
             f"{self.correlation:.2f}."
@@ -74,10 +86,10 @@ class Ranking:
 def rank_episodes(
     data: Transitions, labels: Preferences, seed: int = 0, share: float | None = None
 ) -> Ranking:
-    """`labels` name rows of `data`. With a `share`, that many of the episodes are kept."""
-    if len(data.episode_ends) < MIN_EPISODES:
+    """Rank the episodes from `labels` on rows of `data`. A `share` fixes how many are kept."""
+    if len(data.episode_ends) < Ranking.MIN_EPISODES:
         raise LeaseError(
-            f"A ranking needs {MIN_EPISODES} episodes or more, and these logs hold "
+            f"A ranking needs {Ranking.MIN_EPISODES} episodes or more, and these logs hold "
             f"{len(data.episode_ends)}. Name a table's column with --episode, or cut a long run "
             "with --episode-length."
         )
@@ -94,16 +106,16 @@ def rank_episodes(
 
     correlation, beats_chance = _cross_validated(scorer, labels, features, episodes, rng)
     rated, good = _good_ratings(labels)
-    verdicts = _own_verdicts(data, labels[rated], good)
+    own_ratings = _own_ratings(data, labels[rated], good)
     if share is not None:
         threshold = float(np.sort(scores)[-max(round(share * len(scores)), 1)])
-        verdicts[:] = 0
+        own_ratings[:] = 0
     elif not beats_chance:
         threshold = -np.inf
     elif len(rated):
         threshold = _between((features[rated] - centre) @ weights, good)
         # Good clips may all be better than any whole episode.
-        threshold = float(min(threshold, scores[verdicts >= 0].max(initial=-np.inf)))
+        threshold = float(min(threshold, scores[own_ratings >= 0].max(initial=-np.inf)))
     else:
         median, high = np.quantile(scores, [0.5, 0.84])
         threshold = float(median - OUTLYING * (high - median))
@@ -120,8 +132,8 @@ def rank_episodes(
         data=data,
         scores=scores,
         uncertainties=(episodes @ draws.T).std(axis=1),
-        keep=np.where(verdicts == 0, scores >= threshold, verdicts > 0),
-        reasons=[*map(_reason, parts, scores >= 0, verdicts)],
+        keep=np.where(own_ratings == 0, scores >= threshold, own_ratings > 0),
+        reasons=[*map(_reason, parts, scores >= 0, own_ratings)],
         step_scores=np.concatenate(steps),
         threshold=threshold,
         correlation=correlation,
@@ -130,7 +142,7 @@ def rank_episodes(
 
 
 def _standardised(weights: np.ndarray, episodes: np.ndarray) -> np.ndarray:
-    """Labels fix no scale, so the episodes' scores are given a deviation of 1."""
+    """Scale the weights so that the episodes' scores have a standard deviation of 1."""
     deviations = (weights @ episodes.T).std(axis=-1, keepdims=True)
     return weights / np.where(deviations > 0, deviations, 1)
 
@@ -142,7 +154,7 @@ def _cross_validated(
     episodes: np.ndarray,
     rng: np.random.Generator,
 ) -> tuple[float, bool]:
-    """The held-out correlation, and whether it beats chance."""
+    """Return the cross-validated correlation, and whether it beats chance."""
     units = clip_units(labels, scorer.data)
     dealt = assign_folds(labels, units, FOLDS, rng)
     said = 2 * labels.labels - 1
@@ -166,7 +178,7 @@ def _cross_validated(
 
 
 def _good_ratings(labels: Preferences) -> tuple[np.ndarray, np.ndarray]:
-    """The rated labels, and which of them reach the middle of their scale."""
+    """Return the indices of the rated labels, and which of them reach the middle of their scale."""
     rated = np.flatnonzero(np.isin(labels.label_scales, (RATING, SUCCESS)))
     good = np.zeros(len(labels), bool)
     for scale, members in labels.by_scale().items():
@@ -180,8 +192,8 @@ def _good_ratings(labels: Preferences) -> tuple[np.ndarray, np.ndarray]:
     return rated, good[rated]
 
 
-def _own_verdicts(data: Transitions, rated: Preferences, good: np.ndarray) -> np.ndarray:
-    """[E]: above 0 if the whole episode was rated well, and below if poorly."""
+def _own_ratings(data: Transitions, rated: Preferences, good: np.ndarray) -> np.ndarray:
+    """Return [E]: above 0 if the whole episode was rated well, below 0 if poorly, and else 0."""
     if not len(rated):
         return np.zeros(len(data.episode_ends))
     episodes = data.episode_of_row[rated.first[:, 0]]
@@ -190,8 +202,11 @@ def _own_verdicts(data: Transitions, rated: Preferences, good: np.ndarray) -> np
 
 
 def _between(scores: np.ndarray, good: np.ndarray) -> float:
-    """Among the thresholds that part the good clips from the others best, one near the top: the few
-    poor clips are fitted closely, so unrated ones like them score higher."""
+    """Choose a threshold that best separates the good clips from the others.
+
+    It lies near the top of the best range, because the few poor clips are fitted closely and
+    unrated ones like them score higher.
+    """
     if good.all():
         return -np.inf
     order = np.argsort(scores)
@@ -201,11 +216,11 @@ def _between(scores: np.ndarray, good: np.ndarray) -> float:
     return float(0.25 * ranked[best[0]] + 0.75 * ranked[best[-1] + 1])
 
 
-def _reason(parts: np.ndarray, high: bool, verdict: float) -> str:
-    """The three things that lift a high score most, or lower a low one."""
+def _reason(parts: np.ndarray, high: bool, own_rating: float) -> str:
+    """Name the three things that raise a high score most, or lower a low one most."""
     phrases = [phrase for trait in TRAITS for phrase in (trait.more, trait.less)]
     phrases.append(f"Its channels resemble those of the {'better' if high else 'worse'} clips")
     effects = parts if high else -parts
     found = [phrases[i] for i in np.argsort(-effects)[:3] if effects[i] > NOTABLE]
-    own = [f"You rated it {'well' if verdict > 0 else 'poorly'}"] * bool(verdict)
+    own = [f"You rated it {'well' if own_rating > 0 else 'poorly'}"] * bool(own_rating)
     return ". ".join([*(found or ["Nothing about it stands out"]), *own]) + "."

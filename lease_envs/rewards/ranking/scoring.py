@@ -1,4 +1,4 @@
-"""The default reward, with an episode's traits as further features."""
+"""The ranking's score: the default reward with an episode's traits as further features."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,11 +20,11 @@ from lease_envs.rewards.relations import with_relations
 
 TRAIT_LEVEL = 1.0
 POOLED_LEVEL = 6.0
-"""The log of how much more than one channel, before any label, these are expected to matter: one
-trait, and the sum of all suspect ones. Who marks down one kind of fault likely minds another, of
-which the labels may hold no example."""
+"""Prior log weights relative to one channel: `TRAIT_LEVEL` for one trait, and this for the sum of
+all faults. Someone who marks down one kind of fault probably minds others, of which the labels may
+hold no example."""
 FAULTS_ARE_BAD = 2
-"""That the sum lowers a score counts as this many labels."""
+"""The prior belief that faults lower a score is worth this many labels."""
 POOLING = np.column_stack([np.eye(len(SUSPECT)), SUSPECT / 3]).astype(np.float32)
 
 
@@ -53,14 +53,14 @@ class Scorer:
         )
 
     def features(self, rows: np.ndarray) -> np.ndarray:
-        """[n, F]"""
+        """Return the features [n, F] of some rows."""
         basis = self.basis
         own = basis.model.features(basis.inputs(self.data.inputs(rows)))
         own = np.hstack([own, own @ basis.pooled]) / basis.scale
         return np.hstack([own, self.traits.at(rows) @ POOLING], dtype=np.float32)
 
     def of_clip(self, rows: np.ndarray) -> np.ndarray:
-        """[F]"""
+        """Return the mean features [F] of a clip."""
         sums = (self.features(rows[part]).sum(axis=0) for part in chunks(len(rows), 1024))
         return np.sum([*sums], axis=0) / np.float32(len(rows))
 
@@ -68,7 +68,7 @@ class Scorer:
         return np.stack([*map(self.of_clip, map(np.arange, starts, ends))])
 
     def of_labels(self, labels: Preferences) -> np.ndarray:
-        """[P, F]: a graded clip, or a pair's second clip less its first."""
+        """Return [P, F]: a graded clip's features, or a pair's second clip minus its first."""
         first_lengths, second_lengths = labels.side_lengths
         seconds = zip(labels.second, second_lengths, strict=True)
         features = np.stack([self.of_clip(rows[:length]) for rows, length in seconds])
@@ -79,7 +79,7 @@ class Scorer:
     def posterior(
         self, labels: Preferences, features: np.ndarray, rng: np.random.Generator, effort: float = 1
     ) -> tuple[np.ndarray, float]:
-        """Weights [S, F], and the rate of mistakes. `features` are `of_labels`."""
+        """Sample the weights [S, F] and the rate of mistakes. `features` come from `of_labels`."""
         graded = [
             (found, features[found.members] - features[found.members].mean(axis=0))
             for found in likelihoods(labels)
@@ -98,8 +98,11 @@ class Scorer:
         return weights, float(mistakes.mean())
 
     def parts(self, weights: np.ndarray, episodes: np.ndarray) -> np.ndarray:
-        """[E, 2 x traits + 1]: what each excess adds to the score of each of `episodes` [E, F],
-        and last what its channels add, beyond what they add to the median episode."""
+        """Split the scores of `episodes` [E, F] into contributions [E, 2 x traits + 1].
+
+        There is one for each trait's excess and deficit. The last is that of the channels, relative
+        to the median episode.
+        """
         width = len(self.basis.scale)
         excesses = episodes[:, width : width + len(SUSPECT)]
         channels = episodes[:, :width] @ weights[:width]
@@ -109,7 +112,7 @@ class Scorer:
 
 
 class RankingSampler(ActiveSampler):
-    """Its reward sees each episode's traits, and the channels of any watched camera."""
+    """Chooses the episodes to rate, with a reward that sees their traits and any watched camera."""
 
     def __init__(self, data: Transitions, pool: Pool, rng: np.random.Generator) -> None:
         self.pool = pool

@@ -1,7 +1,7 @@
-"""How an episode was performed, beside where it went: its pauses, its shaking, its length.
+"""Features of how an episode was performed, such as its pauses, its shaking and its length.
 
-A trait has a value at each step, which is never negative. An episode's mean of it is held against
-the other episodes'. A new trait is a function and a row of `TRAITS`.
+A trait has a value at each step, which is never negative. Its mean over an episode is compared with
+that of the other episodes. A new trait is a function and a row of `TRAITS`.
 """
 
 from collections.abc import Callable
@@ -17,26 +17,27 @@ from lease_envs.data.memory import Memory
 from lease_envs.data.transitions import Transitions, spread
 
 WINDOW = 4
-"""Speed is measured over this many steps, so that a tremor is none."""
+"""Speed is measured over this many steps, so that a tremor does not count as motion."""
 STILL = 0.1
 """A step is still if its speed is under this share of the mean."""
 NEIGHBOURS = 5
 LANDMARKS = 2048
 MAX_PLACED = 50_000
 LEAST_SPREAD = 0.1
-"""Of a trait's logarithm. Episodes that are within a tenth of each other are alike."""
+"""The floor on the spread of a trait's logarithm. Episodes within 10% of each other are alike."""
 USUAL = 0.75
-"""Within this many deviations of the median episode, a trait counts for nothing."""
+"""A trait is ignored within this many standard deviations of the median episode."""
 
 
 def _sizes(values: np.ndarray) -> np.ndarray:
-    """[N, C] to [N]. Each column counts by its own mean size, so units do not matter."""
+    """Reduce [N, C] to [N], with each column divided by its mean size so that units do not
+    matter."""
     usual = abs(values).mean(axis=0)
     return abs(values) @ (1 / np.where(usual > 0, usual, 1) / max(len(usual), 1))
 
 
 def _of_others(distances: np.ndarray, own: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The mean distance to the nearest few that belong to other episodes."""
+    """Return the mean distance to the nearest neighbours in other episodes."""
     distances = np.where(own[:, None] == others, distances.max(), distances)
     count = min(NEIGHBOURS, distances.shape[1])
     return np.sqrt(np.partition(distances, count - 1)[:, :count]).mean(axis=1)
@@ -47,14 +48,14 @@ class _Motion:
     data: Transitions
 
     def shifted(self, steps: int) -> np.ndarray:
-        """Each row's neighbour, or the end of its episode."""
+        """Return the row `steps` after each row, clipped to its episode."""
         data = self.data
         episodes = data.episode_of_row
         rows = np.arange(len(data)) + steps
         return rows.clip(data.episode_starts[episodes], data.episode_ends[episodes] - 1)
 
     def changes(self, start: int, stop: int) -> np.ndarray:
-        """[N, P]: how the measured channels move between two neighbours of each row."""
+        """Return how the measured channels change [N, P] between two offsets from each row."""
         channels = self.data.channels
         before, after = (self.data.readings[self.shifted(steps)] for steps in (start, stop))
         active = [not channels.readings[column].idle for column in channels.measured]
@@ -88,7 +89,8 @@ def _standing(motion: _Motion) -> np.ndarray:
 
 
 def _pausing(motion: _Motion) -> np.ndarray:
-    """At a still step, the length of its pause. One long pause is worse than many short ones."""
+    """Return at each still step the length of its pause, so one long pause outweighs many short
+    ones."""
     still = _standing(motion)
     begins = np.diff(still, prepend=False) | (motion.shifted(-1) == np.arange(len(still)))
     runs = np.cumsum(begins)
@@ -98,14 +100,14 @@ def _pausing(motion: _Motion) -> np.ndarray:
 def _shaking(motion: _Motion) -> np.ndarray:
     data = motion.data
     actions = data.actions[:, [not action.idle for action in data.channels.actions]]
-    bends = actions[motion.shifted(1)] - 2 * actions + actions[motion.shifted(-1)]
-    return _sizes(bends * motion.inner[:, None])
+    accelerations = actions[motion.shifted(1)] - 2 * actions + actions[motion.shifted(-1)]
+    return _sizes(accelerations * motion.inner[:, None])
 
 
 def _jolting(motion: _Motion) -> np.ndarray:
-    """Squared, so that a few large jolts count."""
-    bends = motion.changes(0, 1) - motion.changes(-1, 0)
-    return _sizes(bends * motion.inner[:, None]) ** 2
+    """Return the squared acceleration of the readings, so that a few large jolts count."""
+    accelerations = motion.changes(0, 1) - motion.changes(-1, 0)
+    return _sizes(accelerations * motion.inner[:, None]) ** 2
 
 
 def _speed(motion: _Motion) -> np.ndarray:
@@ -136,7 +138,8 @@ def _straying(motion: _Motion) -> np.ndarray:
 
 
 def _ending(motion: _Motion) -> np.ndarray:
-    """A channel in which most episodes end alike counts for most."""
+    """Return how unusual the final state is. Channels in which most episodes end alike weigh
+    most."""
     finals = motion.places[motion.data.episode_ends - 1]
     finals = finals - np.median(finals, axis=0)
     finals = finals / np.maximum(np.median(abs(finals), axis=0), 0.05)
@@ -147,14 +150,14 @@ def _ending(motion: _Motion) -> np.ndarray:
 
 
 def _slipping(motion: _Motion) -> np.ndarray:
-    """How far the readings move from where such actions usually take them."""
+    """Return the residual of a linear model of the readings' change."""
     actions = motion.data.actions
     mean, std = moments(actions)
     causes = np.column_stack([motion.places, (actions - mean) / std, np.ones(len(actions), "f")])
     moves = motion.changes(0, 1)
     rows = motion.data.spread_rows(MAX_PLACED)
-    misses = moves - causes @ ridge(causes[rows].astype(float), moves[rows], 1e-6)
-    return _sizes(misses * motion.inner[:, None])
+    residuals = moves - causes @ ridge(causes[rows].astype(float), moves[rows], 1e-6)
+    return _sizes(residuals * motion.inner[:, None])
 
 
 class Trait(NamedTuple):
@@ -182,14 +185,14 @@ TRAITS = (
 )
 
 SUSPECT = np.array([[True, trait.either_way] for trait in TRAITS]).ravel()
-"""[2 x traits]: which excesses are faults in most people's eyes."""
+"""[2 x traits]: which excesses and deficits most people would count as faults."""
 
 
 @dataclass(frozen=True)
 class Traits:
     episode_of_row: np.ndarray
     shares: np.ndarray
-    """[N, traits]: each step's value, over its episode's mean."""
+    """[N, traits]: each step's value, divided by its episode's mean."""
     excesses: np.ndarray
     """[E, traits, 2]: how far an episode lies above the usual, and how far below."""
 
@@ -208,8 +211,11 @@ class Traits:
         )
 
     def at(self, rows: np.ndarray) -> np.ndarray:
-        """[n, 2 x traits]. An episode's mean is its `excesses`. Too much of a trait is laid on
-        the steps that have it, and too little on all."""
+        """Return [n, 2 x traits], whose mean over an episode is its `excesses`.
+
+        An excess is attributed to the steps that have the trait, and a deficit to all steps
+        equally.
+        """
         excesses = self.excesses[self.episode_of_row[rows]]
         excesses[:, :, 0] *= self.shares[rows]
         return excesses.reshape(len(rows), -1)
