@@ -8,7 +8,7 @@ TORCH_INDEX ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-all check gpu floors install
+.PHONY: demo test test-slow test-all check docs gpu floors install
 
 demo: install
 	$(BIN)/lease build halfcheetah-medium
@@ -17,15 +17,21 @@ demo: install
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow"
 
-# With the longest tests. Run it before a release.
-test-all: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+# The tests that train at full length or install the package.
+test-slow: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
+
+test-all: test test-slow
 
 check: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds the manual and the API reference into site/. A broken link or docstring fails it.
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
 
 # Checks the CUDA path against the eager one, then times it. Fails without a GPU.
 gpu: .venv/.dev

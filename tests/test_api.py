@@ -1,7 +1,6 @@
 """The public API: what agents may import, and opening builds."""
 
 import ast
-import re
 import shutil
 import subprocess
 import sys
@@ -18,7 +17,7 @@ from tests.conftest import ROOT
 AGENTS = {path.stem for path in ROOT.glob("lease_agents/*.py") if "AGENT =" in path.read_text()}
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("lease_agents/*.py")), ids=lambda p: p.name)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("lease_agents/**/*.py")), ids=lambda p: p.name)
 def test_agents_use_only_public_names_and_no_other_agent(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -28,13 +27,6 @@ def test_agents_use_only_public_names_and_no_other_agent(path):
                 if package == "lease_envs":
                     assert len(rest) == 1 and rest[0] in lease_envs.__all__
                 assert package != "lease_agents" or not AGENTS & {*rest}
-
-
-def test_every_public_name_loads_and_is_documented():
-    docs = (ROOT / "docs/api.md").read_text()
-    for name in lease_envs.__all__:
-        assert re.search(rf"`{name}[`(]", docs), name
-        getattr(lease_envs, name)  # A name that the lazy loader cannot find raises.
 
 
 def snapshot(folder):

@@ -67,8 +67,10 @@ class ReadOptions:
     """Bounds on readings that a policy is trained to respect, such as "PV<85"."""
 
     def updated(self, **changes: object) -> Self:
-        """Return a validated copy. A single value may stand for a list, and a dict for KEY=VALUE
-        texts."""
+        """Return a validated copy with `changes`, which are given by their fields' names.
+
+        A single value may stand for a list, and a dict for texts of the form KEY=VALUE.
+        """
         values = asdict(self)
         for name, value in changes.items():
             check_choice("option", name, OPTION_NAMES)

@@ -301,7 +301,7 @@ class Preferences(_Labels):
         return replace(self, files=files, lines=np.array(lines, np.int64))
 
     def place(self, index: int) -> tuple[str, int] | None:
-        """Return the name of the file that a label came from, and its line there."""
+        """Return the file name and line of label `index`, or None if it came from no file."""
         if self.files is None or self.lines is None or not self.lines[index]:
             return None
         return self.files[index].tobytes().rstrip(b"\0").decode(), int(self.lines[index])

@@ -109,7 +109,7 @@ def test_a_script_run_logs_saves_and_prints_the_score_last(builds, agent):
     command += toy.flags(SMALL | {"steps": 20, "eval_every": 10, "run_folder": "run"})
     lines = subprocess.check_output(command, text=True).splitlines()
     result = json.loads(Path("run/result.json").read_text())
-    assert "never checked" in lines[0]
+    assert "not cross-validated" in lines[0]
     assert "source bundled" in lines[1] and "transform positive" in lines[2]
     assert lines[-1] == f"Normalised score: {result['score']:.1f}"
     assert result["score"] == pytest.approx(100 * (result["return"] + 20.272305) / 3254.572305)

@@ -64,13 +64,13 @@ def test_a_replacement_killed_between_its_renames_gives_the_old_build_back(build
 
 RACER = """
 import gymnasium, minari
-from lease_envs.builds import pipeline
-from lease_envs.learning.settings import PRESETS
+from lease_envs.builds import making
+from lease_envs.settings import PRESETS
 from tests import toy
 
 PRESETS["fast"] = PRESETS["fast"].updated(bundled_steps=2000, **toy.QUICK)
-learn = pipeline.learn
-pipeline.learn = lambda *args, **options: print("trained") or learn(*args, **options)
+learn = making.learn
+making.learn = lambda *args, **options: print("trained") or learn(*args, **options)
 start, _ = gymnasium.make("LEASE-hopper-medium-v0").reset(seed=0)
 print(start.tolist(), minari.load_dataset("lease/hopper-medium-v0").total_steps)
 """

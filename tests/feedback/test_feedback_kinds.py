@@ -247,8 +247,8 @@ def test_a_build_refines_validates_and_stores_several_files(model, capsys):
     built = build("mixed", DATA, files, test_labels=4, **settings)
     results = built.manifest["results"]
     assert built.preferences == load_preferences(files, DATA)[:-4]
-    assert results["refinement"]["pairs_kept"] > 20
-    assert results["true_reward_correlation"]["refined"] > 0.8
+    assert (results["refinement"]["pairs_kept"] > 20) == (model == "paper")
+    assert np.corrcoef(built.reward(DATA.observations, DATA.actions), DATA.rewards)[0, 1] > 0.8
     assert results["cross_validation"]["pretrained"]["better_than_chance"]
     suspect = results["suspected_grades"][0]
     assert [suspect[key] for key in ("file", "line", "too")] == ["stars.csv", best + 3, "low"]

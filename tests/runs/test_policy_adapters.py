@@ -1,11 +1,13 @@
 """A policy is judged as it was trained, or refused."""
 
+from contextlib import closing
+
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import wrappers
 from stable_baselines3 import PPO
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 from torch import nn
 
 from lease_envs import LeaseError, Policy, build, evaluate, load_build, load_dataset
@@ -51,6 +53,17 @@ def test_a_model_under_wrappers_that_cannot_be_followed_is_refused(wrapper):
         acts(saved_and_loaded(model))
 
 
+@pytest.mark.slow
+def test_a_wrapper_is_found_in_another_process():
+    def make():
+        return wrappers.NormalizeObservation(gymnasium.make("lease_envs:LEASE-toy-v0"))
+
+    with closing(SubprocVecEnv([make], "spawn")) as envs:
+        model = PPO("MlpPolicy", envs)
+        with pytest.raises(LeaseError, match="NormalizeObservation"):
+            acts(model)
+
+
 def test_vec_normalize_is_followed_and_refused_once_it_is_lost():
     envs = VecNormalize(ModelVecEnv("toy", 2))
     model = PPO("MlpPolicy", envs, n_steps=8, batch_size=16, n_epochs=1).learn(16)
@@ -69,10 +82,10 @@ def test_a_recurrent_model_gets_its_state_back_until_it_is_reset(monkeypatch):
 
     model = PPO("MlpPolicy", gymnasium.make("LEASE-toy-v0"))
     monkeypatch.setattr(model, "predict", predict)
-    contestant = acts(model)
-    assert [contestant(STATES)[0, 0] for _ in range(3)] == [1, 2, 3]
-    contestant.reset()
-    assert contestant(STATES)[0, 0] == 1
+    adapted = acts(model)
+    assert [adapted(STATES)[0, 0] for _ in range(3)] == [1, 2, 3]
+    adapted.reset()
+    assert adapted(STATES)[0, 0] == 1
 
 
 def test_a_stored_policy_is_matched_to_the_builds_channels_by_name():
