@@ -15,7 +15,7 @@ import lease_envs
 from lease_envs import LeaseError, LeaseWarning, Preferences, cli, load_dataset, rank
 from lease_envs.apps.labelling.launch import prepare
 from lease_envs.rewards.active_queries import PoolPosterior
-from lease_envs.rewards.ranking.scoring import RankingSampler
+from lease_envs.rewards.ranking.episodes import RankingSampler
 from tests import hands
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*partly downloaded", "ignore:Left out")

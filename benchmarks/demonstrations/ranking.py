@@ -20,7 +20,7 @@ from benchmarks.demonstrations.spoiling import TUNED_ON, UNSEEN, Spoiled, spoil
 from benchmarks.records import RESULTS, SHARED, Results, Row, read_entries
 from lease_envs import Transitions
 from lease_envs.feedback.pools import Pool
-from lease_envs.rewards.ranking.scoring import RankingSampler
+from lease_envs.rewards.ranking.episodes import RankingSampler
 
 SOURCES = {
     "pusht": (SHARED / "real-logs/pusht/pusht_lowdim.zarr.zip", [0, 1]),

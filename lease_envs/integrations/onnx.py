@@ -1,14 +1,20 @@
-"""A policy as one ONNX file, which runs without this library."""
+"""A policy as one ONNX file, which runs without this library.
+
+The policy's own array code is traced into the graph, so the file computes what the library does.
+"""
 
 import json
+from collections.abc import Sequence
+from functools import partialmethod
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
-from onnx import ModelProto, TensorProto, checker, helper
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, checker, helper, numpy_helper
 
 from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.files import write_atomically
-from lease_envs.integrations.onnx_tracing import Graph, Symbol
 from lease_envs.policies.policy import LARGEST_READING, Policy
 from lease_envs.policies.remembering import next_state, recall, state_size, within_limits
 
@@ -16,6 +22,94 @@ PRODUCER = "lease-rl"
 OPSET = 17
 IR_VERSION = 8
 """Old enough for the runtimes found on robots: ONNX Runtime 1.12 and later."""
+
+
+class _Graph:
+    """An ONNX graph under construction. Its methods mirror NumPy's functions of the same names."""
+
+    def __init__(self) -> None:
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
+
+    def constant(self, value: object, dtype: type = np.float32) -> "_Symbol":
+        name = f"constant_{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(np.asarray(value, dtype), name))
+        return _Symbol(self, name)
+
+    def add(self, operator: str, *inputs: object, name: str = "", **attributes: Any) -> "_Symbol":
+        """Add a node. Inputs that are not symbols become float32 constants."""
+        symbols = [x if isinstance(x, _Symbol) else self.constant(x) for x in inputs]
+        name = name or f"{operator}_{len(self.nodes)}"
+        self.nodes.append(
+            helper.make_node(operator, [x.name for x in symbols], [name], **attributes)
+        )
+        return _Symbol(self, name)
+
+    where = partialmethod(add, "Where")
+    minimum = partialmethod(add, "Min")
+    maximum = partialmethod(add, "Max")
+    tanh = partialmethod(add, "Tanh")
+    sin = partialmethod(add, "Sin")
+    cos = partialmethod(add, "Cos")
+    exp = partialmethod(add, "Exp")
+    floor = partialmethod(add, "Floor")
+
+    def concatenate(self, parts: Sequence["_Symbol"], axis: int) -> "_Symbol":
+        return self.add("Concat", *parts, axis=axis)
+
+    def tile(self, x: "_Symbol", repeats: tuple[int, int]) -> "_Symbol":
+        return self.add("Tile", x, self.constant(repeats, np.int64))
+
+    def min(self, x: "_Symbol", axis: int) -> "_Symbol":
+        return self.add("ReduceMin", x, axes=[axis], keepdims=0)
+
+    def sum(self, x: "_Symbol", axis: int, keepdims: bool) -> "_Symbol":
+        return self.add("ReduceSum", x, self.constant([axis], np.int64), keepdims=int(keepdims))
+
+    def expand_dims(self, x: "_Symbol", axis: int) -> "_Symbol":
+        return self.add("Unsqueeze", x, self.constant([axis], np.int64))
+
+
+class _Symbol:
+    """A traced value: a batch of rows, whose operators add nodes to its graph."""
+
+    ndim = 2
+    __array_ufunc__ = None
+
+    def __init__(self, graph: _Graph, name: str) -> None:
+        self.operations = graph
+        self.name = name
+
+    def _apply(self, operator: str, *others: object) -> "_Symbol":
+        return self.operations.add(operator, self, *others)
+
+    __add__ = __radd__ = partialmethod(_apply, "Add")
+    __mul__ = __rmul__ = partialmethod(_apply, "Mul")
+    __sub__ = partialmethod(_apply, "Sub")
+    __truediv__ = partialmethod(_apply, "Div")
+    __matmul__ = partialmethod(_apply, "MatMul")
+    __gt__ = partialmethod(_apply, "Greater")
+    __lt__ = partialmethod(_apply, "Less")
+    __abs__ = partialmethod(_apply, "Abs")
+    relu = partialmethod(_apply, "Relu")
+
+    def __eq__(self, choices: object) -> "_Symbol":  # type: ignore[override]
+        return self._apply("Equal", self.operations.constant(choices, np.int64))
+
+    def __getitem__(self, index: tuple[slice, slice | list[int]]) -> "_Symbol":
+        """Take some columns of all rows."""
+        graph = self.operations
+        columns = index[1]
+        if not isinstance(columns, slice):
+            return graph.add("Gather", self, graph.constant(columns, np.int64), axis=1)
+        bounds = columns.start or 0, 2**31 if columns.stop is None else columns.stop, 1
+        return graph.add("Slice", self, *(graph.constant([x], np.int64) for x in bounds))
+
+    def clip(self, low: object, high: object) -> "_Symbol":
+        return self._apply("Max", low)._apply("Min", high)
+
+    def argmax(self, axis: int) -> "_Symbol":
+        return self.operations.add("ArgMax", self, axis=axis, keepdims=0)
 
 
 def to_onnx(policy: Policy) -> ModelProto:
@@ -29,22 +123,22 @@ def to_onnx(policy: Policy) -> ModelProto:
         has a memory, it also takes `state`, which is zeros at first, and gives `next_state`.
     """
     policy = policy.without_logged_rows()
-    graph = Graph()
+    graph = _Graph()
     describe = helper.make_tensor_value_info
     inputs = [describe("observations", TensorProto.FLOAT, ["N", len(policy.observation_names)])]
     outputs = []
 
-    def output(name: str, value: Symbol, *shape: int, kind: int = TensorProto.FLOAT) -> None:
+    def output(name: str, value: _Symbol, *shape: int, kind: int = TensorProto.FLOAT) -> None:
         graph.add("Identity", value, name=name)
         outputs.append(describe(name, kind, ["N", *shape]))
 
-    given = Symbol(graph, "observations")
+    given = _Symbol(graph, "observations")
     sound = abs(given) < LARGEST_READING
     observations = readings = graph.where(sound, given, policy.usual_readings)
     past = state_size(policy.memory)
     if policy.state_size:
         inputs.append(describe("state", TensorProto.FLOAT, ["N", policy.state_size]))
-        state = Symbol(graph, "state")
+        state = _Symbol(graph, "state")
         state = graph.where(abs(state) < LARGEST_READING, state, 0)
         observations = recall(policy.memory, readings, state[:, :past])
     actions = policy.act(observations)

@@ -33,8 +33,7 @@ from lease_envs.identify.roles import find_roles
 from lease_envs.rewards.active_queries import ActiveSampler
 from lease_envs.rewards.endings import stated_ending
 from lease_envs.rewards.ranking.camera import watched
-from lease_envs.rewards.ranking.episodes import Ranking
-from lease_envs.rewards.ranking.scoring import RankingSampler
+from lease_envs.rewards.ranking.episodes import Ranking, RankingSampler
 from lease_envs.settings import Settings
 from lease_envs.tasks.pictures import Draw
 from lease_envs.tasks.table import TASKS, Task
