@@ -24,11 +24,11 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 SHARED = ROOT.parent / "shared" / "data"
 SEEDS = (31, 32, 33)
-"""For reporting. Settings are chosen on seeds of 100 and above."""
+"""The seeds of published figures. Settings are chosen on seeds of 100 and above."""
 
 
 Row = tuple[str, ...]
-"""Of a table in the docs."""
+"""A row of a table in the docs."""
 
 
 def markdown(table: Iterable[Row]) -> str:

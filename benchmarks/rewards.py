@@ -39,7 +39,7 @@ TAUGHT = (
 )
 LABELS = 100
 SEEDS = range(5)
-"""For the crowd, its splits."""
+"""The seeds of each case. For the crowd's labels, they choose the split."""
 CROWD = SHARED / "uni-rlhf/crowdsource_human_labels/door-human-v1_human_labels"
 
 

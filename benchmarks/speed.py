@@ -70,7 +70,7 @@ def our_update(agent: ModuleType, args: Any, data: TrainingData) -> Work:
 
 
 def d3rlpy_update(agent: ModuleType, args: Any, dataset: str) -> Work:
-    """With our networks, batch and sampled actions, and its own batch sampling."""
+    """Make one d3rlpy update with our network and batch sizes, including its batch sampling."""
     import d3rlpy
 
     from lease_envs.integrations.d3rlpy import to_d3rlpy
@@ -132,7 +132,7 @@ def _stepper(env: gymnasium.Env) -> Work:
 
 
 def time_envs(name: str, device: torch.device, seconds: float) -> dict[str, Any]:
-    """In env steps a second. MuJoCo's rate is for one core; the batch uses all."""
+    """Measure env steps a second. MuJoCo's rate is for one core, and the batched env uses all."""
     size = 1024 if device.type == "cpu" else 65_536
     actions = torch.rand(size, 3, device=device) * 2 - 1
     runners = {

@@ -21,7 +21,7 @@ NORMALISED = ("dmsd", "rocket", "safety-cheetah", "pipe")
 @dataclass(frozen=True)
 class Run:
     gains: dict[str, float]
-    """Each candidate's real score less the logs', in points."""
+    """Each candidate's real score minus the logs', in points."""
     candidates: dict[str, dict[str, Any]]
     chosen: str
 
@@ -78,8 +78,8 @@ def choices() -> Iterator[Row]:
         "Runs",
         "Number",
         "Rank correlation",
-        "Kept less the clone, at worst",
-        "Best less the kept, on average",
+        "Kept minus the clone, at worst",
+        "Best minus the kept, on average",
     )
     for title, runs in _groups().items():
         ranked = [run.rank_correlation for run in runs if len(run.gains) > 2]

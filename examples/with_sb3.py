@@ -1,4 +1,4 @@
-"""Train PPO inside a guided env, refining the reward as it goes.
+"""Train PPO inside a guided env. If the build has the paper's reward model, refine it meanwhile.
 
 python examples/with_sb3.py [BUILD] [STEPS]
 """
@@ -15,7 +15,12 @@ name = sys.argv[1] if len(sys.argv) > 1 else "hopper-medium-expert"
 steps = int(sys.argv[2]) if len(sys.argv) > 2 else 500_000
 
 envs = VecNormalize(VecMonitor(ModelVecEnv(name, num_envs=64, guided=True)))
-refiner = lease_envs.Refiner(name, total_steps=steps)
+
 learner = PPO("MlpPolicy", envs, n_steps=32, batch_size=512, n_epochs=4, seed=0, device="cpu")
-learner.learn(steps, callback=RefineCallback(refiner))
-print("Refinement:", refiner.record)
+if lease_envs.load_build(name).settings.reward.model == "paper":
+    refiner = lease_envs.Refiner(name, total_steps=steps)
+    learner.learn(steps, callback=RefineCallback(refiner))
+    print("Refinement:", refiner.record)
+else:
+    learner.learn(steps)
+print(lease_envs.evaluate(name, {"ppo": learner}))

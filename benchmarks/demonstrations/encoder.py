@@ -1,4 +1,4 @@
-"""A frozen pretrained encoder, to hold the library's small pictures against."""
+"""A frozen pretrained image encoder, as a baseline for the library's downscaled frames."""
 
 import importlib
 from functools import cache

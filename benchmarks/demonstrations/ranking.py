@@ -1,4 +1,4 @@
-"""How often a sound episode outranks a spoiled one, from a few scripted ratings.
+"""How often an unspoiled episode outranks a spoiled one, from a few scripted ratings.
 
 python -m benchmarks.demonstrations.ranking
 """
@@ -26,7 +26,7 @@ SOURCES = {
     "pusht": (SHARED / "real-logs/pusht/pusht_lowdim.zarr.zip", [0, 1]),
     "door-expert": (SHARED / "recorded/door-expert.hdf5", []),
 }
-"""Each with the readings that follow its actions."""
+"""Each source's path, and the columns of the readings that follow its actions."""
 WAYS = {"tuned on": TUNED_ON, "unseen": UNSEEN}
 SHARE = 0.2
 Choice = Callable[[Spoiled, Transitions, int, np.random.Generator], np.ndarray]
@@ -37,7 +37,7 @@ def at_random(logs: Spoiled, data: Transitions, count: int, rng: np.random.Gener
 
 
 def actively(logs: Spoiled, data: Transitions, count: int, rng: np.random.Generator) -> np.ndarray:
-    """As the page chooses: every third at random."""
+    """Choose episodes to rate as the labelling page does: actively, but every third at random."""
     data = lease_envs.find_roles(data)
     sampler = RankingSampler(data, Pool.of_episodes(data, rng), rng)
     rated = np.zeros(0, int)
@@ -57,7 +57,7 @@ ARMS: dict[str, tuple[Choice, int]] = {
 
 
 def measured(logs: Spoiled, choose: Choice, count: int, seed: int) -> dict[str, Any]:
-    """Over the episodes that were not rated."""
+    """Rank from `count` ratings, and score the ranking on the episodes that were not rated."""
     data = logs.data
     rated = choose(logs, data, count, np.random.default_rng(seed))
     started = time.monotonic()
@@ -81,7 +81,7 @@ def ranked() -> Iterator[Row]:
         "Demonstrations",
         "Faults",
         "40 ratings",
-        "... sound and spoiled episodes kept",
+        "... unspoiled and spoiled episodes kept",
         "20 ratings",
         "20, chosen actively",
     )

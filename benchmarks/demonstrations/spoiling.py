@@ -26,7 +26,7 @@ class Body:
     """Each action's standard deviation."""
 
     def moved(self, episode: np.ndarray, offsets: np.ndarray, follows: float) -> np.ndarray:
-        """`offsets` [T, A] are in standard deviations. The hand makes a share of them."""
+        """`offsets` [T, A] are in standard deviations. The hand moves `follows` times as far."""
         episode = episode.copy()
         episode[:, self.actions] += offsets * self.sizes
         if self.hand:
@@ -35,7 +35,7 @@ class Body:
 
 
 def _at(episode: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Between two steps, values are blended, but for an angle that wraps there."""
+    """Resample an episode by linear interpolation, except across the wrap of an angle."""
     before = episode[times.astype(int)]
     moves = episode[np.ceil(times).astype(int)] - before
     wraps = abs(moves) > 0.8 * np.ptp(episode, axis=0)
@@ -115,7 +115,7 @@ class Spoiled:
     ways: np.ndarray
     """[E]: the name of the way in which each episode is spoiled, or an empty one."""
     stars: np.ndarray
-    """[E]: 4 or 5 if it is sound, and 1 or 2 if not. One in ten is off by a star."""
+    """[E]: 4 or 5 if it is unspoiled, and 1 or 2 if not. One in ten is off by a star."""
 
     @property
     def data(self) -> Transitions:

@@ -72,7 +72,7 @@ def frames(data: Transitions, rows: np.ndarray) -> np.ndarray:
 
 
 def views(logs: Arrays) -> tuple[Transitions, Transitions]:
-    """With the whole state, and with the pusher's place and a camera."""
+    """Return the logs twice: with the whole state, and with the pusher's position and a camera."""
     unrewarded = {key: values for key, values in logs.items() if key != "rewards"}
     whole = lease_envs.load_dataset(unrewarded)
     blind = lease_envs.load_dataset(unrewarded | {"observations": logs["observations"][:, :2]})

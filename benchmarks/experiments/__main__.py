@@ -27,11 +27,11 @@ class Args:
     tasks: tuple[str, ...] = tuple(TASKS)
     """Keep only these of the suite's tasks."""
     agents: tuple[str, ...] = tuple(AGENTS)
-    """And these of its agents."""
+    """Keep only these of the suite's agents."""
     variants: tuple[str, ...] = tuple(VARIANTS)
-    """And these of its variants."""
+    """Keep only these of the suite's variants."""
     seeds: tuple[int, ...] = SEEDS
-    """These were used for no tuning."""
+    """The seeds to run. The default ones were never used for tuning."""
     data: Literal["d4rl", "offline"] | None = None
     """By default D4RL's files for the paper suite; else bundled data and recorded Adroit files."""
     build_settings: str = "{}"
@@ -41,13 +41,13 @@ class Args:
     scheduler: str | None = None
     """A Dask scheduler's address. By default jobs run in local processes."""
     workers: int = 2
-    """Local processes."""
+    """How many local processes run jobs."""
     threads: int = 1
-    """For each run."""
+    """How many threads each run uses."""
     output: Path = RESULTS / "experiments"
-    """For the result files."""
+    """The folder for the result files."""
     runs: Path = Path("runs/experiments")
-    """For checkpoints and logs."""
+    """The folder for checkpoints and logs."""
     dry_run: bool = False
     """Train nothing: print the results so far and the cost."""
 

@@ -26,7 +26,7 @@ def _with_threads(work: Work, job: Job, runs: Path, threads: int) -> dict[str, A
 
 
 def _in_own_process(*call: Any) -> Any:
-    """A shared pool would fail all its jobs when one process dies."""
+    """Run a job in a process of its own, since one crash would fail all jobs of a shared pool."""
     with futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(*call).result()
 

@@ -30,7 +30,7 @@ class Clips:
     """[pairs, 2, steps]"""
 
     def leads(self, rewards: np.ndarray) -> np.ndarray:
-        """The second clip's return less the first's."""
+        """Return the second clip's return minus the first's, for each pair."""
         return np.diff(rewards[self.rows].sum(axis=2, dtype=float), axis=1)[:, 0]
 
 
@@ -47,7 +47,7 @@ def draw_clips(logs: Arrays, count: int, length: int, rng: np.random.Generator) 
 
 
 def write_labels(path: Path, chosen: FieldSet, logs: Arrays, rng: np.random.Generator) -> None:
-    """A scripted teacher's answers, in the file that a person's would be in."""
+    """Write a scripted teacher's answers to a label file, in the format that a person would use."""
     length = chosen.segment_length
     clips = draw_clips(logs, chosen.labels, length, rng)
     wrong = rng.permutation(chosen.labels) < chosen.mistakes
@@ -61,7 +61,7 @@ def write_labels(path: Path, chosen: FieldSet, logs: Arrays, rng: np.random.Gene
 
 
 def accuracy_of(rewards: np.ndarray, logs: Arrays, length: int) -> float:
-    """On fresh pairs with exact labels."""
+    """Return the accuracy of `rewards` on fresh pairs with exact labels."""
     clips = draw_clips(logs, TEST_PAIRS, length, np.random.default_rng(2**32))
     true = clips.leads(logs["rewards"])
     learned = clips.leads(rewards)
@@ -71,7 +71,7 @@ def accuracy_of(rewards: np.ndarray, logs: Arrays, length: int) -> float:
 def make_build(
     name: str, chosen: FieldSet, logs: Arrays, seed: int, folder: Path
 ) -> lease_envs.Build:
-    """The library gets no task, no reward and no hint."""
+    """Build from the logs and scripted labels alone, without a task, a reward or stated roles."""
     folder.mkdir(parents=True, exist_ok=True)
     labels = folder / "labels.csv"
     write_labels(labels, chosen, logs, np.random.default_rng(seed))
@@ -85,7 +85,7 @@ def scoring_seed(seed: int) -> int:
 
 
 def improved(build: lease_envs.Build, folder: Path) -> Result:
-    """With every default. A run in `folder` that was stopped goes on."""
+    """Run `improve` with its defaults, continuing any run in `folder` that was stopped."""
     run_folder = folder / "run"
     args = improve.Args(
         env_id=f"LEASE-{build.name}",
@@ -100,7 +100,7 @@ def improved(build: lease_envs.Build, folder: Path) -> Result:
 def outcome(
     build: lease_envs.Build, folder: Path, measure: Callable[[Any], dict[str, Any]]
 ) -> dict[str, Any]:
-    """What `improve` chose and said, beside what `measure` then finds of each candidate."""
+    """Run `improve`, and return its choice and verdicts beside each candidate's real `measure`."""
     started = time.monotonic()
     result = improved(build, folder)
     seconds = time.monotonic() - started

@@ -104,7 +104,7 @@ def tank_loop(rng: np.random.Generator) -> Controller:
 
 
 class Oven(gymnasium.Env):
-    """A temperature that answers its burner 35 steps late, through a noisy sensor."""
+    """A temperature with a dead time of 35 steps behind its burner, read by a noisy sensor."""
 
     DEAD_TIME = 35
     observation_space = Box(-np.inf, np.inf, (2,))

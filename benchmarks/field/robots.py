@@ -59,7 +59,7 @@ def lander() -> gymnasium.Env:
 
 
 def lander_pilot(rng: np.random.Generator) -> Controller:
-    """Gymnasium's own heuristic, with a hand that shakes more in some episodes."""
+    """Gymnasium's own heuristic, with action noise whose size varies between episodes."""
     heuristic = importlib.import_module("gymnasium.envs.box2d.lunar_lander").heuristic
     env = lander()
     noise = rng.uniform(0.1, 0.8)
@@ -93,7 +93,7 @@ class Dock(gymnasium.Env):
 
 
 def skipper(rng: np.random.Generator) -> Controller:
-    """One who aims beside the dock, by more in some episodes."""
+    """Make a pilot who aims beside the dock, by a distance that varies between episodes."""
     aim = rng.normal(0, 0.5, 2)
     gain = rng.uniform(0.1, 0.6)
     return lambda seen: rng.normal(gain * (aim - seen[:2]), 0.3).clip(-1, 1)

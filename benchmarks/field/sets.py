@@ -89,11 +89,11 @@ class FieldSet:
     """With D4RL's keys. Only the scripted teacher and the logs' own score see `rewards`."""
     simulator: Callable[[], gymnasium.Env]
     score: Callable[[float], float] = float
-    """From a mean return."""
+    """Converts a mean return to the set's score."""
     names: Mapping[str, list[str]] = field(default_factory=dict)
     """`observation_names` and `action_names`, as a table's header would give them."""
     episode_return: Callable[[np.ndarray], float] = np.sum
-    """From a logged episode's rewards, as the simulator would count them."""
+    """Computes a logged episode's return from its rewards, as the simulator would."""
     episodes: int = 50
     """How many real episodes score a policy."""
     segment_length: int = 50
@@ -101,7 +101,7 @@ class FieldSet:
     mistakes: int = 15
     """How many of the labels are reversed."""
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Of the build. Only a set that is spoiled on purpose has any."""
+    """Settings for the build. Only a set that is spoiled on purpose has any."""
     teacher: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
     """The rewards of a clip's readings and actions, by which a check is answered."""
     baselines: Baselines | None = None
@@ -162,7 +162,7 @@ def record(
 
 @dataclass
 class NoisyPI:
-    """A PI loop with anti-windup, whose output someone jiggles by `noise`."""
+    """A PI loop with anti-windup, and with test noise of size `noise` on its output."""
 
     gain: Any
     reset_steps: Any

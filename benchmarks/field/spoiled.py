@@ -1,4 +1,4 @@
-"""Sets on which the learned reward is wrong on purpose, to try the verdicts."""
+"""Sets on which the learned reward is wrong on purpose, to test the verdicts."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from benchmarks.field.plants import HEATERS, Heaters, Step, heater_loops
 from benchmarks.field.sets import record
 
 GENTLE_POWER = 80
-"""The logged loops pass it in about one step of 600, so hardly any labelled clip does."""
+"""The logged loops exceed this power in about one step of 600, so hardly any labelled clip does."""
 
 
 def wear(powers: np.ndarray) -> np.ndarray:
@@ -17,7 +17,7 @@ def wear(powers: np.ndarray) -> np.ndarray:
 
 
 class GentleHeaters(Heaters):
-    """Their owner also minds a heater that is driven hard."""
+    """The heaters, with a further cost for high power."""
 
     def step(self, action: np.ndarray) -> Step:
         seen, reward, terminated, truncated, info = super().step(action)

@@ -33,7 +33,7 @@ MAX_RANKED = 30
 _MAX_SKIPS = 40_000
 _BY_ORDER = (
     "do not fit the logs' own numbers, so they are counted from 0 in the order of loading. If they "
-    "are meant as the logs' numbers, mend those that the logs lack."
+    "are meant as the logs' numbers, correct those that the logs lack."
 )
 _BY_SOURCE = (
     "are taken as the logs' own numbers. If the file counts from 0 in the order of loading, "

@@ -230,8 +230,10 @@ class _WrapperTranslator:
 
     def raw_actions(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         own = self.actions
-        paid = self.reward_actions
-        if isinstance(own, Box) and own != paid:
-            actions = paid.low + (actions - own.low) / (own.high - own.low) * (paid.high - paid.low)
+        logged = self.reward_actions
+        if isinstance(own, Box) and own != logged:
+            actions = logged.low + (actions - own.low) / (own.high - own.low) * (
+                logged.high - logged.low
+            )
         actions = self.guide(observations, actions) if self.guide else actions
         return actions

@@ -74,7 +74,7 @@ def episode_weights(
     else:
         returns += ~ended * (lengths.max() - lengths) * rewards.mean()
     if np.quantile(rewards, 0.01) > 0 and not ended.all():
-        # Staying alive pays, so no fall counts for more than the average episode without one.
+        # Survival is rewarded, so no fall may count for more than the average episode without one.
         ceiling = np.average(returns[~ended], weights=lengths[~ended])
         returns = np.where(ended, np.minimum(returns, ceiling), returns)
     spread = max(np.ptp(returns), least_spread)

@@ -176,7 +176,7 @@ class Reward:
         return sum(namespace(steps).log2(1 + part) for part in near)
 
     def lowered(self, deviations: float) -> Self:
-        """Make a pessimistic reward, which pays less for steps that the labels leave uncertain.
+        """Make a pessimistic reward, which is lower for steps that the labels leave uncertain.
 
         Args:
             deviations: How many posterior standard deviations to subtract.

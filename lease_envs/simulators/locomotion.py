@@ -52,7 +52,7 @@ class _RestoredPhysics(MujocoEnv, EzPickle):
 class Hopper(_RestoredPhysics, HopperEnv):
     @property
     def healthy_reward(self) -> float:
-        """D4RL pays the alive bonus on the falling step too."""
+        """D4RL gives the alive bonus on the falling step too."""
         return self._healthy_reward
 
 
@@ -63,7 +63,7 @@ class Walker2d(_RestoredPhysics, Walker2dEnv):
 
     @property
     def healthy_reward(self) -> float:
-        """D4RL pays the alive bonus on the falling step too."""
+        """D4RL gives the alive bonus on the falling step too."""
         return self._healthy_reward
 
 

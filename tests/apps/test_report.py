@@ -170,8 +170,8 @@ def test_estimates_stand_apart_from_scores_with_imagined_clips_beside_logged_one
     cases = [clip for (clip,) in played(page, "estimates")]
     assert [clip["title"] for clip in cases] == ["Typical case", "Best case", "Worst case"]
     np.testing.assert_allclose(cases[0]["values"][2], found.imagined[0].actions[:, 0], rtol=1e-6)
-    assert cases[0]["values"][0][0] == cases[0]["rival"][0][0]
-    assert cases[0]["values"][2] != cases[0]["rival"][2]
+    assert cases[0]["values"][0][0] == cases[0]["baseline"][0][0]
+    assert cases[0]["values"][2] != cases[0]["baseline"][2]
 
 
 def test_scores_give_way_to_returns_if_a_run_has_none(builds):

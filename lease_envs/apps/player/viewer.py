@@ -37,9 +37,9 @@ class Playback(TypedDict):
     length: int
     values: list[list[float]]
     """[O + A, length], or `MAX_POINTS` evenly spaced steps of a longer clip."""
-    rival: NotRequired[list[list[float]]]
+    baseline: NotRequired[list[list[float]]]
     """Another episode's values, to draw in the same plots."""
-    rivalLength: NotRequired[int]
+    baselineLength: NotRequired[int]
     images: NotRequired[list[str]]
     shapes: NotRequired[list[list[pictures.Shape]]]
     missing: NotRequired[str]

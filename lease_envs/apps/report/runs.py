@@ -165,8 +165,8 @@ def against_logged(build: Build, clip_maker: ClipMaker, episode: ExampleRollout)
         return [imagined, clip_maker.clip("Logged", start, episode.logged_length)]
     logged = clip_maker.trimmed(clip_maker.viewer.plots("", start, episode.logged_length))
     imagined["place"] = logged["place"]
-    imagined["rival"] = logged["values"]
-    imagined["rivalLength"] = logged["length"]
+    imagined["baseline"] = logged["values"]
+    imagined["baselineLength"] = logged["length"]
     return [imagined]
 
 

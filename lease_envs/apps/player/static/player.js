@@ -43,7 +43,7 @@ export class Player {
     for (const clip of clips) clip.pictures = await picturesOf(clip);
     if (this.#scrubbed) this.toggle();
     this.clips = clips;
-    this.steps = Math.max(1, ...clips.flatMap((clip) => [clip.length, clip.rivalLength ?? 0]));
+    this.steps = Math.max(1, ...clips.flatMap((clip) => [clip.length, clip.baselineLength ?? 0]));
     this.scrub.max = this.steps - 1;
     this.#position = 0;
     this.layOut();

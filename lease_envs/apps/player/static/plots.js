@@ -12,7 +12,7 @@ export function panelName(panel, channels) {
 }
 
 function seriesOf(clips, columns) {
-  const episodes = clips.flatMap((clip) => (clip.rival ? [clip.values, clip.rival] : [clip.values]));
+  const episodes = clips.flatMap((clip) => (clip.baseline ? [clip.values, clip.baseline] : [clip.values]));
   return episodes.flatMap((values) => columns.flatMap((column) => values[column]));
 }
 
@@ -61,7 +61,7 @@ export function trend(clip, panel, view) {
   for (const limit of limits.filter((value) => value >= scale.low && value <= scale.high)) {
     drawing.append(line(points([limit, limit], view.steps), "limit"));
   }
-  if (clip.rival) drawing.append(line(points(clip.rival[panel.columns[0]], clip.rivalLength), "rival"));
+  if (clip.baseline) drawing.append(line(points(clip.baseline[panel.columns[0]], clip.baselineLength), "baseline"));
   drawing.append(...own.map((series, index) => line(points(series), styles[index])));
 
   const title = panel.title || panelName(panel, view.channels);
@@ -72,7 +72,7 @@ export function trend(clip, panel, view) {
   }
   const gapOf = (episode) => withUnit(scale.written(meanGap(panel.columns.map((column) => episode[column]), turn), 1));
   if (isGap) caption.append(make("b", {}, `mean gap ${gapOf(clip.values)}`));
-  if (isGap && clip.rival) caption.append(make("b", { className: "rival" }, `logged ${gapOf(clip.rival)}`));
+  if (isGap && clip.baseline) caption.append(make("b", { className: "baseline" }, `logged ${gapOf(clip.baseline)}`));
   const reading = make("output", { ariaLive: "off" });
   caption.append(reading);
   const cursor = make("div", { className: "cursor" });
@@ -103,7 +103,7 @@ export function path(clip, panel, view) {
     const points = track(clip.values, index);
     const [cx, cy] = points[0];
     const dot = makeSvg("circle", { r: 18, class: `${style} filled` });
-    if (clip.rival) drawing.append(line(track(clip.rival, index), "rival"));
+    if (clip.baseline) drawing.append(line(track(clip.baseline, index), "baseline"));
     drawing.append(line(points, style), makeSvg("circle", { cx, cy, r: 12, class: style }), dot);
     return { points, dot, entry: [`${view.channels[xs[index]].key}, ${view.channels[ys[index]].key}`, style] };
   });
