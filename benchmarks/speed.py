@@ -185,13 +185,7 @@ def time_shortcuts(name: str, seconds: float) -> dict[str, Any]:
     single_row = race({"with": steps, "without": unfolded(steps)}, seconds)
     for found in single_row.values():
         found["per_second"] *= 100
-
-    data = TrainingData(load_training_set(f"LEASE-{name}"), torch.device("cpu"))
-    args = iql.Args(expectile=0.7)
-    with patch.object(acceleration, "stepper", lambda optimiser, _: optimiser.step):
-        plain = our_update(iql, args, data)
-    adam = race({"with": our_update(iql, args, data), "without": plain}, seconds)
-    return {"single_row": single_row, "functional_adam": adam}
+    return {"single_row": single_row}
 
 
 def main(

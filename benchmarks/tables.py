@@ -49,10 +49,7 @@ def envs() -> Iterator[Row]:
 
 def shortcuts() -> Iterator[Row]:
     yield "Shortcut", "A second, with it", "Without it", "Speed-up"
-    titles = {
-        "single_row": "One `ModelEnv` step, with the models folded for one row",
-        "functional_adam": "An IQL update, calling Adam's function in place of its class",
-    }
+    titles = {"single_row": "One `ModelEnv` step, with the models folded for one row"}
     entry = read_entries("speed-cpu")["shortcuts"]
     for key, title in titles.items():
         fast, plain = (entry[key][way]["per_second"] for way in ("with", "without"))

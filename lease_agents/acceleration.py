@@ -1,7 +1,5 @@
 """Ways to run the same update faster: lower precision, compilation and CUDA graph capture."""
 
-import ctypes
-import platform
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from lease_envs import LeaseWarning
 
@@ -106,47 +103,16 @@ def captured(update: Update, device: torch.device) -> Update:
     return call
 
 
-def stepper(optimiser: torch.optim.Adam, device: torch.device) -> Callable[[], object]:
-    """Return a fused Adam's `step`, which on a CPU skips the optimiser class's bookkeeping.
-
-    `benchmarks.speed` measures the gain. Load any checkpoint before the first call, and give the
-    same parameters a gradient at every call.
-    """
-    if device.type != "cpu":
-        return optimiser.step
-    known: list[tuple[Any, ...]] = []
+def stepper(optimiser: torch.optim.Adam, device: torch.device) -> Callable[[], None]:
+    """Return a fused Adam's `step`, in a form that `captured` can record on CUDA."""
 
     def step() -> None:
-        if not known:
-            optimiser.step()
-            state = optimiser.state  # Loading a checkpoint replaces it, so it is read only now.
-            for group in optimiser.param_groups:
-                if not (trained := [p for p in group["params"] if p.grad is not None]):
-                    continue
+        # A checkpoint restores this setting as it was on the device that wrote it.
+        for group in optimiser.param_groups:
+            group["capturable"] = device.type == "cuda"
+        optimiser.step()
 
-                columns = (
-                    [state[p][k] for p in trained] for k in ("exp_avg", "exp_avg_sq", "step")
-                )
-                known.append((group, trained, *columns))
-            return
-        for group, trained, means, squares, steps in known:
-            with torch.no_grad():
-                adam(
-                    trained,
-                    [p.grad for p in trained],
-                    means,
-                    squares,
-                    [],
-                    steps,
-                    fused=True,
-                    lr=float(group["lr"]),
-                    beta1=group["betas"][0],
-                    beta2=group["betas"][1],
-                    weight_decay=group["weight_decay"],
-                    eps=group["eps"],
-                    amsgrad=False,
-                    maximize=False,
-                )
+    return step
 
     return step
 

@@ -350,7 +350,7 @@ def make_update(
         {"params": agent.critics.parameters(), "lr": args.critic_learning_rate},
         {"params": [agent.log_entropy_weight], "lr": args.entropy_learning_rate},
     ]
-    optimiser = torch.optim.Adam(groups, fused=True, capturable=device.type == "cuda")
+    optimiser = torch.optim.Adam(groups, fused=True)
     critics: list[Tensor] = [*agent.critics.parameters()]
     targets: list[Tensor] = [*agent.targets.parameters()]
     actor_rate = torch.zeros((), device=device)

@@ -318,7 +318,7 @@ def make_update(
     device = data.device
     count = args.num_envs * args.rollout_steps
     acceleration.keep_freed_memory()
-    optimiser = torch.optim.Adam(agent.parameters(), fused=True, capturable=device.type == "cuda")
+    optimiser = torch.optim.Adam(agent.parameters(), fused=True)
     size = min(args.batch_size, count)
     rate = torch.zeros((), device=device)
     widths = ((data.observation_size,), (data.action_size,), (), (), ())

@@ -331,7 +331,7 @@ def make_update(
         {"params": agent.actor.parameters()},
         {"params": agent.critics.parameters(), "lr": args.critic_learning_rate},
     ]
-    optimiser = torch.optim.Adam(groups, fused=True, capturable=device.type == "cuda")
+    optimiser = torch.optim.Adam(groups, fused=True)
     trained: list[Tensor] = [*agent.critics.parameters(), *agent.actor.parameters()]
     targets: list[Tensor] = [*agent.targets.parameters(), *agent.target_actor.parameters()]
     actor_rate = torch.zeros((), device=device)

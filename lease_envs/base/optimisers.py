@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch.optim.adam import adam
 
 from lease_envs.base.console import progress
 
@@ -19,33 +18,18 @@ EIGENBASIS_EVERY = 20
 
 
 class Adam:
-    """Fused Adam through torch's functional interface, with the same methods as `Soap`."""
+    """Torch's fused Adam, with the same methods as `Soap`."""
 
     def __init__(self, parameters: list[torch.Tensor], beta2: float) -> None:
         self._parameters = parameters
-        self._beta2 = beta2
-        self._means = [*map(torch.zeros_like, parameters)]
-        self._squares = [*map(torch.zeros_like, parameters)]
-        self._counts = [torch.zeros((), device=parameter.device) for parameter in parameters]
+        self._optimiser = torch.optim.Adam(parameters, betas=(0.9, beta2), fused=True)
 
-    @torch.no_grad()
     def step(self, gradients: Sequence[torch.Tensor], rate: float) -> None:
-        adam(
-            self._parameters,
-            [gradient.contiguous() for gradient in gradients],
-            self._means,
-            self._squares,
-            [],
-            self._counts,
-            fused=True,
-            lr=rate,
-            beta1=0.9,
-            beta2=self._beta2,
-            weight_decay=0.0,
-            eps=1e-8,
-            amsgrad=False,
-            maximize=False,
-        )
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            parameter.grad = gradient.contiguous()
+        self._optimiser.param_groups[0]["lr"] = rate
+        self._optimiser.step()
+        self._optimiser.zero_grad()
 
 
 class _Eigenbasis:

@@ -163,18 +163,13 @@ def test_an_update_stays_on_its_device_and_never_waits_for_it(agent, monkeypatch
     assert torch.float64 not in {tensor.dtype for tensor in (*data.steps, *networks.parameters())}
 
 
-def test_the_quick_step_is_adams_own():
-    found = []
-    for quick in (False, True):
-        values = [torch.nn.Parameter(torch.arange(3.0) + i) for i in range(5)]
-        groups = [{"params": values[:1]}, {"params": values[1:4], "betas": (0.5, 0.9)}]
-        groups.append({"params": values[4:]})  # As CQL's entropy weight is, with discrete actions.
-        optimiser = torch.optim.Adam(groups, fused=True)
-        step = acceleration.stepper(optimiser, torch.device("cpu")) if quick else optimiser.step
-        for index in range(5):
-            optimiser.zero_grad()
-            torch.cat(values[:3]).sin().sum().backward()  # The last two get no gradient.
-            optimiser.param_groups[0]["lr"] = torch.tensor(0.1 * index)
-            step()
-        found.append((values, optimiser.state_dict()["state"]))
-    torch.testing.assert_close(*found, rtol=0, atol=0)
+def test_an_optimiser_from_a_gpus_checkpoint_steps_on_the_cpu():
+    value = torch.nn.Parameter(torch.ones(1))
+    optimiser = torch.optim.Adam([value], 0.25, fused=True)
+    step = acceleration.stepper(optimiser, torch.device("cpu"))
+    stored = optimiser.state_dict()
+    stored["param_groups"][0]["capturable"] = True
+    optimiser.load_state_dict(stored)
+    value.sum().backward()
+    step()
+    assert value.item() == pytest.approx(0.75) and not optimiser.param_groups[0]["capturable"]
