@@ -1,5 +1,7 @@
 """Ways to run the same update faster: lower precision, compilation and CUDA graph capture."""
 
+import ctypes
+import platform
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
