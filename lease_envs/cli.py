@@ -3,7 +3,7 @@ runs."""
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -104,15 +104,17 @@ class Build:
     def _updated(self) -> Any:
         from lease_envs.builds.updating import update_build
 
-        added = Build(self.name, dataset=self.dataset, labels=self.labels, device=self.device)
-        read = self.read if self.dataset else ReadOptions()
-        if self != replace(added, update=True, read=read):
+        given, usual = (vars(x) | x.settings.flat() for x in (self, Build(self.name)))
+        applied = {"update", "dataset", "labels", "device", "read", "settings"}
+        if unfit := [name for name in given if given[name] != usual[name] and name not in applied]:
             raise LeaseError(
-                "--update keeps the build's settings, so it takes only --labels and --dataset. To "
-                "change more, repeat the whole command with --replace."
+                f"--update keeps the build's settings, so it cannot apply {flag(unfit[0])}. To "
+                "change that, repeat the whole command with --replace."
             )
-        labels = self.labels or None
-        return update_build(self.name, labels, self.device, dataset=self.dataset or None, read=read)
+        dataset = self.dataset or None
+        return update_build(
+            self.name, self.labels or None, self.device, dataset=dataset, read=self.read
+        )
 
 
 @dataclass

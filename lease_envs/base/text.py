@@ -1,9 +1,26 @@
-"""Formatting names and tables for messages, and matching the names that users type."""
+"""Decoding files, formatting names and tables for messages, and matching the names that users
+type."""
 
 import shlex
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+
+from bs4.dammit import UnicodeDammit
+
+
+def decode(content: bytes) -> tuple[str, str]:
+    """Return the text of a file, and its encoding.
+
+    That is the one which its byte-order mark names, or else the first of these that fits.
+    """
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252", "latin-1"])
+    return decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+
+
+def step_time(rate: float) -> str:
+    """Give the time of a step at this rate, to three digits."""
+    return f"{float(f'{1 / rate:.3g}'):,g} s"
 
 
 def listing(names: Iterable[str], most: int = 60) -> str:

@@ -1,18 +1,16 @@
 """What a build is made from: the user's logs, labels and settings, validated before any
 training."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-
-import numpy as np
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint
 from lease_envs.base.options import check_choice
 from lease_envs.builds.logs import locate
 from lease_envs.builds.manifest import Location, Origin
-from lease_envs.data.assembly.actions import within_limits
+from lease_envs.data.assembly.actions import with_stated_limits, within_limits
 from lease_envs.data.loading import DatasetLike, load_dataset
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.transitions import FAILED, Transitions
@@ -122,7 +120,7 @@ def load_data(
         data = load_dataset(fetch_dataset(task), read)
         origin = f"D4RL's {task.d4rl_file}"
     if task is not None:
-        data = _fit_to_task(data, task, dataset is not None, read or ReadOptions())
+        data = fit_to_task(data, task, dataset is not None, read or ReadOptions())
     return data, origin
 
 
@@ -143,7 +141,9 @@ def load_task_data(task: str, bundled_steps: int = Settings().bundled_steps) -> 
     return load_data(found, found.default_source, None, bundled_steps)[0]
 
 
-def _fit_to_task(data: Transitions, task: Task, own: bool, read: ReadOptions) -> Transitions:
+def fit_to_task(data: Transitions, task: Task, own: bool, read: ReadOptions) -> Transitions:
+    """Check that the logs are of the task's robot, and apply its limits. `own` marks a user's
+    logs."""
     found = (data.observations.shape[1], data.actions.shape[1])
     wanted = (task.robot.observation_size, task.robot.action_size)
     if found != wanted:
@@ -163,10 +163,10 @@ def _fit_to_task(data: Transitions, task: Task, own: bool, read: ReadOptions) ->
             f"{task.name} has its own rule for falls, which takes its plain observation. Name no "
             "--task, or no --ends, --angles and --setpoints."
         )
-    low = np.maximum(read.action_low or -1, -1)
-    high = np.minimum(read.action_high or 1, 1)
     # The tasks' own logs hold actions from before the simulator clipped them.
-    return within_limits(data, low, high, quiet=not own).ending_in(FAILED)
+    data = with_stated_limits(within_limits(data, -1, 1, quiet=not own), read)
+    limits = data.action_low.clip(-1, 1), data.action_high.clip(-1, 1)
+    return replace(data, channels=data.channels.with_action_limits(*limits)).ending_in(FAILED)
 
 
 def resolve(

@@ -3,23 +3,27 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.files import locked, recover_folder
+from lease_envs.base.options import flag
 from lease_envs.builds.build import Build, load_build
 from lease_envs.builds.export import export_dataset
-from lease_envs.builds.inputs import BuildInputs
+from lease_envs.builds.inputs import BuildInputs, fit_to_task
 from lease_envs.builds.learning import learn
 from lease_envs.builds.logs import locate
 from lease_envs.builds.making import open_with_guide
 from lease_envs.builds.names import build_folder
 from lease_envs.builds.store import write_build
+from lease_envs.data.assembly.actions import with_stated_limits
 from lease_envs.data.assembly.joining import extended
-from lease_envs.data.loading import DatasetLike, load_like, source_paths
+from lease_envs.data.loading import OF_THE_BUILD, DatasetLike, load_like, source_paths
 from lease_envs.data.options import ReadOptions
-from lease_envs.data.transitions import FAILED, Transitions
+from lease_envs.data.roles import ROLE_OPTIONS, with_stated_roles
+from lease_envs.data.transitions import Transitions
 from lease_envs.evaluation.blind_check import checks_of_run, is_run
 from lease_envs.feedback.imagined import ImaginedLabels
 from lease_envs.feedback.loading import LabelPaths, describe_source, label_paths, load_preferences
@@ -30,7 +34,8 @@ from lease_envs.tasks.table import TASKS
 
 MoreLabels = LabelPaths | Preferences | ImaginedLabels
 
-_OF_COLUMNS = {"observations", "actions", "episode", "time", "time_format", "where", "tag", "value"}
+_OF_COLUMNS = {"observations", "actions", "episode", "where", "tag", "value", "hold"}
+_OF_COLUMNS |= {"time", "time_format", "time_zone"}
 _NAMES = {"observation_names", "action_names"}
 
 
@@ -63,21 +68,43 @@ def stored_inputs(built: Build) -> BuildInputs:
 def with_more_logs(
     inputs: BuildInputs, built: Build, dataset: DatasetLike, read: ReadOptions
 ) -> BuildInputs:
+    """Add the steps that the build lacks, and apply the roles and limits that `read` states."""
+    stated = {name: value for name, value in read.given().items() if name in OF_THE_BUILD}
+    options = _with_stated(inputs, stated)
     new = read_new_logs(built, dataset, read)
-    fixed_limits = bool(inputs.task or inputs.read.action_low or inputs.read.action_high)
-    data = extended(inputs.data, new, fixed_limits=fixed_limits)
-    if data is inputs.data:
+    new = fit_to_task(new, inputs.task, True, ReadOptions()) if inputs.task else new
+    data = extended(inputs.data, new)
+    if data is not inputs.data:
+        paths = source_paths(dataset)
+        location = None
+        if inputs.location and paths:
+            location = locate([*inputs.location["paths"], *paths], options, data)
+        origin = f"{inputs.data_origin}; then {paths[0].name if paths else 'data in memory'}"
+        inputs = replace(inputs, data_origin=origin, location=location)
+        # The new logs may show other roles. The memory stays, and so does the env's observation.
+        data = replace(
+            data, channels=replace(data.channels.as_stated(), memory=data.channels.memory)
+        )
+    elif not stated:
         return inputs
-    paths = source_paths(dataset)
-    location = None
-    if inputs.location and paths:
-        location = locate([*inputs.location["paths"], *paths], inputs.read, data)
-    return replace(
-        inputs,
-        data=data.ending_in(FAILED) if inputs.task else data,
-        data_origin=f"{inputs.data_origin}; then {paths[0].name if paths else 'data in memory'}",
-        location=location,
-    )
+    data = with_stated_roles(with_stated_limits(data, options), ReadOptions().updated(**stated))
+    data = fit_to_task(data, inputs.task, True, options) if inputs.task else data
+    return replace(inputs, data=data, read=options)
+
+
+def _with_stated(inputs: BuildInputs, stated: Mapping[str, Any]) -> ReadOptions:
+    """Return the build's options with newly stated ones. Rate limits and bounds add to its own."""
+    for name in stated.keys() & {*ROLE_OPTIONS} & {*inputs.data.channels.settled}:
+        if stated[name] != getattr(inputs.read, name):
+            raise LeaseError(
+                f"The build was made with other {flag(name)}. To change them, repeat its command "
+                "with both logs in --dataset, and --replace."
+            )
+    added = {
+        name: tuple(dict.fromkeys([*getattr(inputs.read, name), *stated.get(name, ())]))
+        for name in ("keep", "max_change")
+    }
+    return inputs.read.updated(**{**stated, **added})
 
 
 def checked_runs(built: Build) -> list[Path]:
@@ -151,7 +178,9 @@ def stored_options(build: Build) -> ReadOptions:
     return ReadOptions().updated(**build.manifest["read"])
 
 
-def read_new_logs(build: Build, dataset: DatasetLike, read: ReadOptions) -> Transitions:
+def read_new_logs(
+    build: Build, dataset: DatasetLike, read: ReadOptions, keep_takeovers: bool = False
+) -> Transitions:
     """Read newer logs as the build's were read, except where `read` gives another option."""
     unfit: set[str] = set()
     if isinstance(dataset, Transitions):
@@ -159,7 +188,8 @@ def read_new_logs(build: Build, dataset: DatasetLike, read: ReadOptions) -> Tran
     elif isinstance(dataset, Mapping) and "observations" in dataset:
         unfit = set() if build.data.format == "arrays" else _OF_COLUMNS
     options = {name: v for name, v in stored_options(build).given().items() if name not in unfit}
-    return load_like(build.data, dataset, ReadOptions().updated(**options | read.given()))
+    merged = ReadOptions().updated(**options | read.given())
+    return load_like(build.data, dataset, merged, keep_takeovers)
 
 
 def update_build(
@@ -179,7 +209,7 @@ def update_build(
             nor `dataset`, the checks that were made on this build.
         device: Where networks train. By default CUDA where present.
         dataset: Newer logs. Without them, the transition model is kept.
-        read: How to read them, where that differs from the first logs.
+        read: How to read them, if that differs from the first logs, and further roles or limits.
         **reading: Fields of `ReadOptions`, for the same purpose.
 
     Returns:
@@ -194,6 +224,8 @@ def update_build(
             f"name: `lease build my-{name} --task {name} --labels FILE`."
         )
     read = (read or ReadOptions()).updated(**reading)
+    if dataset is None and (given := read.given()):
+        raise LeaseError(f"{flag(min(given))} goes with newer logs. Pass them, or leave it out.")
     with locked(build_folder(name)):
         recover_folder(build_folder(name))
         built = load_build(name)

@@ -29,12 +29,18 @@ class ReadOptions:
     """A table's column of times or dates, or none. By default it is found by its type or name."""
     time_format: str | None = None
     """How its dates are spelled, such as %d/%m/%Y %H:%M:%S."""
+    time_zone: str | None = None
+    """The zone of its local times, such as Europe/Berlin. By default a change of the clock is
+    recognised from the stamps."""
     where: tuple[str, ...] = ()
-    """Use only the rows that meet these conditions, such as MODE=AUTO or "Load>10"."""
+    """Use only the rows that meet all these conditions, such as MODE=AUTO, "MODE=AUTO|CAS" or
+    "Load>10"."""
     tag: str | None = None
     """In a long table of time, tag and value: the column of tags."""
     value: str | None = None
     """In a long table: the column of values."""
+    hold: tuple[str, ...] = ()
+    """The channels that are written only when they change, or none. Others are inferred."""
     episode_length: Count | None = None
     """Cut longer episodes into ones of this many steps."""
     observation_names: tuple[str, ...] = ()
@@ -44,11 +50,11 @@ class ReadOptions:
     action_type: Literal["continuous", "discrete"] | None = None
     """Whether an action is a vector of amounts or one choice, numbered from 0."""
     action_low: tuple[float, ...] = ()
-    """The lower limit of the actions: one number for all, or one for each."""
+    """The lowest action that a policy may take: one number for all, or one for each."""
     action_high: tuple[float, ...] = ()
-    """The upper limit of the actions: one number for all, or one for each."""
+    """The highest action that a policy may take: one number for all, or one for each."""
     rate: Positive | None = None
-    """Steps a second, where the logs do not say. A long table is resampled to it."""
+    """Steps a second, where the logs do not say. A table with times is resampled to it."""
     setpoints: tuple[str, ...] | None = None
     """Each controlled variable with its set point, such as PV=SP, or none. By default they are
     inferred."""

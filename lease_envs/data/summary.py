@@ -7,7 +7,7 @@ import numpy as np
 
 from lease_envs.base.arrays import column_range
 from lease_envs.base.errors import LeaseError
-from lease_envs.base.text import aligned, listing
+from lease_envs.base.text import aligned, listing, step_time
 from lease_envs.data.channels import Channel, Channels
 from lease_envs.data.limits import describe_kept
 from lease_envs.data.transitions import Transitions
@@ -88,6 +88,10 @@ def describe_ends(data: Transitions) -> str:
     return ", ".join(f"{count:,} {words.get(why, why)}" for why, count in sorted(counts.items()))
 
 
+def _rate(rate: float) -> str:
+    return f"{rate:g} steps a second" + f", or one every {step_time(rate)}" * (rate < 1)
+
+
 def describe_logs(data: Transitions) -> str:
     lengths = data.episode_lengths
     own = data.source_numbers(data.episode_starts)[0]
@@ -101,12 +105,13 @@ def describe_logs(data: Transitions) -> str:
     )
     facts = [
         ("Format", data.format),
+        *(data.account.lines() if data.account else ()),
         ("Steps", f"{len(data):,}"),
         ("Episodes", f"{len(lengths):,}, of {lengths.min():,} to {lengths.max():,} steps{numbers}"),
         ("Ends", describe_ends(data)),
         (
             "Rate",
-            f"{data.rate:g} steps a second" if data.rate else "unknown (see --time and --rate)",
+            _rate(data.rate) if data.rate else "unknown (see --time and --rate)",
         ),
         ("Rewards", rewards),
         *(("Camera", _camera(data, camera)) for camera in data.cameras),

@@ -10,10 +10,11 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lease_envs.base.arrays import moments
+from lease_envs.base.arrays import column_range, moments
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint
 from lease_envs.base.options import check_choice
+from lease_envs.data.account import Account
 from lease_envs.data.channels import Channels
 from lease_envs.data.features import Features
 from lease_envs.data.memory import Memory
@@ -80,6 +81,8 @@ class Transitions:
         format: The name of the source's format.
         unused: The source's columns or keys that were not read.
         simulator: A Minari source's `eval_env_spec` and reference scores, for an export.
+        account: What became of each row of the source. A build does not store it.
+        taken_over: [N], in a trial: the steps at which operators had taken over. Otherwise None.
     """
 
     observations: np.ndarray
@@ -98,6 +101,8 @@ class Transitions:
     format: str = "arrays"
     unused: Sequence[str] = ()
     simulator: Mapping[str, str | float] = field(default_factory=dict)
+    account: Account | None = None
+    taken_over: np.ndarray | None = None
 
     @property
     def has_past(self) -> bool:
@@ -254,6 +259,14 @@ class Transitions:
         begins[last[~joined] + 1] = last[~joined] + 1
         return np.arange(len(self)) - np.maximum.accumulate(begins)
 
+    def with_logged_limits(self) -> Self:
+        """Widen the action limits to all logged actions. The logging controller was not bound by
+        a limit that the user states."""
+        least, greatest = column_range(self.actions)
+        limits = np.minimum(least, self.action_low), np.maximum(greatest, self.action_high)
+        channels = self.channels.with_action_limits(*limits)
+        return self if channels == self.channels else replace(self, channels=channels)
+
     def without_past(self) -> Self:
         if not self.has_past:
             return self
@@ -302,6 +315,7 @@ class Transitions:
         kept = np.arange(len(self))[rows]
         terminations = self.terminations[kept]
         last = np.append(np.diff(self.episode_of_row[kept]) > 0, True)
+        last[:-1] |= np.diff(kept) > 1
         return replace(
             self,
             observations=self.observations[kept],
@@ -312,6 +326,8 @@ class Transitions:
             has_next=self.has_next[kept],
             outcomes=None if self.outcomes is None else self.outcomes[kept],
             rewards=None if self.rewards is None else self.rewards[kept],
+            taken_over=None if self.taken_over is None else self.taken_over[kept],
+            account=None,
             numbering=None,
             videos={},
             file=None,
@@ -414,8 +430,8 @@ def check_size(
         raise LeaseError("The dataset is empty. Pass one with at least one episode of steps.")
     if remembered and observation_size > MAX_OBSERVATION_SIZE:
         raise LeaseError(
-            f"With its past, an observation would hold {observation_size} values; the limit is "
-            f"{MAX_OBSERVATION_SIZE}. Lower --memory, or keep fewer channels."
+            f"With its past, an observation would hold {observation_size} values or more; the "
+            f"limit is {MAX_OBSERVATION_SIZE}. Lower --memory, or keep fewer channels."
         )
     if observation_size > MAX_OBSERVATION_SIZE or action_size > MAX_ACTION_SIZE:
         raise LeaseError(

@@ -37,7 +37,7 @@ def step_responses(world: WorldModel, data: Transitions, steps: int) -> list[Res
     ranges = data.action_high - data.action_low
     sizes = np.array([f"{STEP_SHARE * width:.1g}" for width in ranges], np.float32)
     units = np.eye(len(sizes), dtype=np.float32)
-    held = np.minimum(data.actions[rows], data.action_high - sizes)
+    held = data.actions[rows].clip(data.action_low, data.action_high - sizes)
     if data.discrete:
         held = np.tile(units[0], (count, 1))
     without = states(held)

@@ -30,6 +30,7 @@ from lease_envs.evaluation.rollouts import (
     imagine,
     judged_length,
     logged_episodes,
+    unbound,
     valuations,
 )
 from lease_envs.evaluation.verdict import Evidence
@@ -107,15 +108,17 @@ class Judge:
         everyone = np.random.default_rng(seed).permutation(len(self._data.episode_ends))[:500]
         starts = np.resize(everyone, self._count)
 
-        def run(act: Act, episodes: np.ndarray = starts) -> Episodes:
-            world = replace(self.world, fixed_elites=True)
-            return imagine(
-                world, self._data, episodes, act, length=self.length, seed=seed, device=device
-            )
-
         def imitate(episodes: np.ndarray, noisy: bool) -> Episodes:
             rng = np.random.default_rng(seed) if noisy else None
-            return run(lambda observations: self.imitator(observations, episodes, rng), episodes)
+            return imagine(
+                replace(unbound(self.world, self._data), fixed_elites=True),
+                self._data,
+                episodes,
+                lambda observations: self.imitator(observations, episodes, rng),
+                length=self.length,
+                seed=seed,
+                device=device,
+            )
 
         logs = logged_episodes(self._data, self.world, everyone, self.length)
         passed = False

@@ -48,10 +48,17 @@ def judged_length(data: Transitions, limit: int) -> int:
 
 
 def logged_episodes(
-    data: Transitions, world: WorldModel, episodes: np.ndarray, length: int
+    data: Transitions,
+    world: WorldModel,
+    episodes: np.ndarray,
+    length: int,
+    takeover_reward: float = 0.0,
 ) -> Episodes:
     """Collect logged episodes. One that was truncated before `length` is extrapolated at its mean
-    reward."""
+    reward.
+
+    A step of a trial at which operators had taken over earns `takeover_reward`.
+    """
     counts = np.minimum(data.episode_lengths[episodes], length)
     steps = np.arange(counts.max(initial=1)) < counts[:, None]
     last = data.episode_starts[episodes] + counts - 1
@@ -60,6 +67,8 @@ def logged_episodes(
     )
     rewards = np.zeros(steps.shape)
     rewards[steps] = world.logged_rewards(data, rows[steps])
+    if data.taken_over is not None:
+        rewards[steps & data.taken_over[rows]] = takeover_reward
     ended = data.terminations[last]
     lengths = np.where(ended, counts, length)
     all_succeed = world.ends.reason == "success"
@@ -144,6 +153,12 @@ def imagine(
     )
 
 
+def unbound(world: WorldModel, data: Transitions) -> WorldModel:
+    """Return the model for the logging controller, which the user's action limits did not bind."""
+    data = data.with_logged_limits()
+    return replace(world, action_low=data.action_low, action_high=data.action_high)
+
+
 def calibrate(
     world: WorldModel,
     imitator: Imitator,
@@ -166,7 +181,7 @@ def calibrate(
         np.resize(rng.permutation(episodes), CALIBRATION_EPISODES), len(NOISE_SCALES)
     )
     found = imagine(
-        replace(world, noise=np.tile(NOISE_SCALES, CALIBRATION_EPISODES)[:, None]),
+        replace(unbound(world, data), noise=np.tile(NOISE_SCALES, CALIBRATION_EPISODES)[:, None]),
         data,
         chosen,
         lambda observations: imitator(observations, chosen, rng),

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lease_envs.base.errors import warn
 from lease_envs.base.text import aligned
+from lease_envs.data.assembly.comparing import repeated_steps
 from lease_envs.data.transitions import Transitions
 from lease_envs.dynamics.world_model import WorldModel
 from lease_envs.evaluation.margins import ENDS
@@ -41,6 +43,8 @@ class Trial:
         reason: Why the comparison is not to be trusted. Empty if it is.
         measures: The trial's figures in the user's units, by title.
         logged_measures: The same for the logs.
+        taken_over: The share of the trial's steps that `--where` leaves out. Operators had taken
+            over there, so each counts with the worst reward that was seen.
     """
 
     value: float
@@ -54,6 +58,7 @@ class Trial:
     reason: str
     measures: dict[str, Measure]
     logged_measures: dict[str, Measure]
+    taken_over: float
 
     def __str__(self) -> str:
         rows = [
@@ -64,7 +69,12 @@ class Trial:
         table = measure_table({"(the logs)": self.logged_measures, "the trial": self.measures})
         gain = f"{self.value - self.logs:,.1f} ({self.low:,.1f} to {self.high:,.1f})"
         outcome = f"Real episodes, up to {self.steps:,} steps of each. Gain {gain}: {self.verdict}."
-        return "\n".join([*aligned(rows), "", *table, outcome, self._advice]).strip()
+        takeovers = (
+            f"--where leaves out {self.taken_over:.1%} of the trial's steps. They are taken as "
+            "takeovers by operators, and count with the worst reward that was seen."
+        )
+        notes = [takeovers] if self.taken_over else []
+        return "\n".join([*aligned(rows), "", *table, *notes, outcome, self._advice]).strip()
 
     @property
     def _advice(self) -> str:
@@ -109,11 +119,18 @@ def _compare_means(new: np.ndarray, old: np.ndarray) -> tuple[float, float, int 
 def compare_trial(logs: Transitions, tried: Transitions, world: WorldModel, doubt: str) -> Trial:
     """Compare two sets of logs that have the build's history. `doubt` is any problem of the
     reward."""
+    repeated = repeated_steps(logs, tried)
+    is_old = repeated.all() if tried.taken_over is None else repeated[~tried.taken_over].all()
+    if repeated.any() and not is_old:
+        warn(f"{repeated.sum():,} of the trial's steps are in the build's logs, and are left out.")
+        tried = tried.only(~_with_takeovers_between(repeated, tried))
+    taken_over = 0.0 if tried.taken_over is None else float(tried.taken_over.mean())
+    worst = min(world.logged_rewards(d, d.spread_rows(100_000)).min() for d in (logs, tried))
     length = judged_length(logs, world.ends.longest)
     tried = _in_episodes(tried, logs, world, length)
     length = judged_length(tried, length)
     old, new = (
-        logged_episodes(data, world, _some(len(data.episode_ends)), length)
+        logged_episodes(data, world, _some(len(data.episode_ends)), length, float(worst))
         for data in (logs, tried)
     )
     valued = (valuations(episodes, world, logs, length) for episodes in (new, old))
@@ -121,7 +138,9 @@ def compare_trial(logs: Transitions, tried: Transitions, world: WorldModel, doub
     low = min(np.subtract(gains, half_widths))
     high = max(np.add(gains, half_widths))
     problem = ""
-    if min(gains) < 0 < max(gains):
+    if is_old:
+        problem = "These steps are the build's own logs. Pass logs that it has not learned from."
+    elif min(gains) < 0 < max(gains):
         problem = ENDS
     elif len(old.returns) < 2:
         problem = "One logged episode cannot show how much episodes vary. Log more."
@@ -142,7 +161,17 @@ def compare_trial(logs: Transitions, tried: Transitions, world: WorldModel, doub
         reason=reason,
         measures=measures(logs.channels, new, has_goal),
         logged_measures=measures(logs.channels, old, has_goal),
+        taken_over=taken_over,
     )
+
+
+def _with_takeovers_between(repeated: np.ndarray, tried: Transitions) -> np.ndarray:
+    """Add to the build's own steps [N] those that --where left out of its logs before one of
+    them."""
+    if tried.taken_over is None:
+        return repeated
+    rows = np.arange(len(tried))
+    return repeated | (tried.taken_over & (rows < rows[repeated].max()))
 
 
 def _some(count: int) -> np.ndarray:

@@ -30,6 +30,8 @@ from lease_envs.feedback.preferences import (
 
 ANSWERS = (*LABEL_WORDS, "skip")
 MAX_RANKED = 30
+_UNANSWERED = ("", "na", "n/a", "#n/a", "nan", "null")
+"""How people and programs write that there is no answer."""
 _MAX_SKIPS = 40_000
 _BY_ORDER = (
     "do not fit the logs' own numbers, so they are counted from 0 in the order of loading. If they "
@@ -131,7 +133,7 @@ def _whole_number(column: str, text: str) -> int:
 
 
 def _grade(kind: Kind, text: str, delimiter: str) -> float | None:
-    if text.lower() in ("", "skip"):
+    if text.lower() in ("skip", *_UNANSWERED):
         return None
     if kind == "success":
         flag = _FLAGS.get(text.lower(), _number(kind, text, True))
@@ -199,7 +201,9 @@ class _RowParser:
 
     def pair(self, cells: Mapping[str, str], line: int = 0) -> Row:
         first, second = self._clip(cells, "first_"), self._clip(cells, "second_")
-        if (word := cells["preferred"].lower()) not in ANSWERS:
+        word = cells["preferred"].lower()
+        word = "skip" if word and word in _UNANSWERED else word
+        if word not in ANSWERS:
             why = " Libraries disagree on what digits mean." if _NUMBER.fullmatch(word) else ""
             raise ValueError(
                 f"preferred is {cells['preferred'][:40]!r}.{why} Write first, second, tie or skip."

@@ -2,6 +2,7 @@
 cells."""
 
 import csv
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from lease_envs.base.errors import LeaseError
+from lease_envs.base.text import decode
 from lease_envs.data.readers.text_table import MAX_TITLE_LINES, find_header
 
 Kind = Literal["preferred", "rating", "success", "rank"]
@@ -47,9 +49,18 @@ class Table:
     delimiter: str
     names: list[str]
     kind: Kind
+    encoding: str
+    mark: str
+    """The byte-order mark, if the file begins with one."""
 
     def encode(self) -> bytes:
-        return "".join(self.lines).encode(errors="surrogateescape")
+        try:
+            return (self.mark + "".join(self.lines)).encode(self.encoding)
+        except UnicodeEncodeError as error:
+            raise LeaseError(
+                f"The encoding of {self.path} cannot hold this episode's name. Save it as CSV in "
+                "UTF-8."
+            ) from error
 
     def refusal(self, index: int, cause: object) -> LeaseError:
         return LeaseError(f"{self.path}, line {index + 1}: {cause}")
@@ -101,15 +112,15 @@ class Table:
 def read_table(path: Path) -> Table:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise LeaseError(f"{path} is over the limit of 10 MB for a label file. Use fewer rows.")
-    # Our columns are ASCII, so a byte that is not UTF-8 can only be in a column we ignore.
-    with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
-        lines = file.readlines()
+    text, encoding = decode(content := path.read_bytes())
+    mark = "\ufeff" * content.startswith("\ufeff".encode(encoding, "ignore") or b"\0")
+    lines = io.StringIO(text, newline="").readlines()
     if len(lines) > MAX_LINES:
         raise LeaseError(f"{path} is over the limit of {MAX_LINES:,} lines. Remove the empty ones.")
     header = find_header(lines[: 2 * MAX_TITLE_LINES], _count_wanted)
     names = [*map(_column_name, header.names)]
     kind = max(KNOWN, key=lambda kind: _known_count(names, kind))
-    table = Table(path, lines, header.line, header.delimiter, names, kind)
+    table = Table(path, lines, header.line, header.delimiter, names, kind, encoding, mark)
     _check_header(table)
     return table
 
@@ -146,8 +157,7 @@ def _check_header(table: Table) -> None:
     required = _required(table)
     if not {*names} & {*known}:
         raise LeaseError(
-            f"{table.path} has no header line, or is not UTF-8 text. Save it as CSV (UTF-8) with "
-            f"the header {_HEADERS}."
+            f"{table.path} has no header line. Save it as CSV with the header {_HEADERS}."
         )
     answers = [kind for kind in KNOWN if kind in names]
     places = [name for name in names if _PLACE.search(name)]

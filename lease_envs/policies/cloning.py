@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -152,6 +153,11 @@ class Imitator:
     network: Network
     styles: np.ndarray
 
+    @cached_property
+    def _limits(self) -> tuple[np.ndarray, np.ndarray]:
+        logged = self.data.with_logged_limits()
+        return logged.action_low, logged.action_high
+
     def __call__(
         self, observations: np.ndarray, episodes: np.ndarray, rng: np.random.Generator | None
     ) -> np.ndarray:
@@ -166,11 +172,13 @@ class Imitator:
         if rng is not None:
             noise = rng.standard_normal(centre.shape, np.float32)
             centre = centre + np.exp(log_std.clip(-5, 0)) * noise
-        return data.action_low + (centre.clip(-1, 1) + 1) / 2 * (data.action_high - data.action_low)
+        low, high = self._limits
+        return low + (centre.clip(-1, 1) + 1) / 2 * (high - low)
 
 
 def fit_imitator(
     data: Transitions, steps: int, rng: np.random.Generator, device: torch.device = CPU
 ) -> Imitator:
     rows = data.spread_rows(ROWS)
-    return Imitator(data, *_fit(IMITATOR, data, rows, steps=steps, rng=rng, device=device))
+    logged = data.with_logged_limits()
+    return Imitator(data, *_fit(IMITATOR, logged, rows, steps=steps, rng=rng, device=device))

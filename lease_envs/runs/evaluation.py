@@ -13,13 +13,15 @@ from lease_envs.base.arrays import Arrays, from_named_arrays, named_arrays
 from lease_envs.base.devices import choose_device
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import locked
+from lease_envs.base.options import flag
 from lease_envs.builds.build import Build
 from lease_envs.builds.making import load_or_build
 from lease_envs.builds.store import note_check
 from lease_envs.builds.updating import read_new_logs
-from lease_envs.data.loading import DatasetLike
+from lease_envs.data.account import FILTERED
+from lease_envs.data.loading import OF_THE_BUILD, DatasetLike
 from lease_envs.data.options import ReadOptions
-from lease_envs.data.transitions import Act
+from lease_envs.data.transitions import Act, Transitions
 from lease_envs.dynamics.ensemble import Dynamics
 from lease_envs.dynamics.termination import Classifier
 from lease_envs.evaluation.blind_check import (
@@ -185,14 +187,25 @@ def trial(
         The gain over the logs, with its interval and its verdict.
 
     Raises:
-        LeaseError: If the episodes cannot be read, or have other channels.
+        LeaseError: If the episodes cannot be read, or have other channels or units.
 
     Examples:
         >>> print(trial("tank", "tank.csv").verdict)
         cannot tell
     """
     build = load_or_build(name)
-    tried = read_new_logs(build, dataset, (read or ReadOptions()).updated(**reading))
+    read = (read or ReadOptions()).updated(**reading)
+    if unfit := read.given().keys() & {*OF_THE_BUILD}:
+        raise LeaseError(
+            f"A trial uses the build's own roles and limits. Leave out {flag(min(unfit))}."
+        )
+    for part in dataset if isinstance(dataset, list | tuple) else [dataset]:
+        if isinstance(part, Transitions) and part.account and part.account.dropped[FILTERED]:
+            raise LeaseError(
+                "These logs were loaded with `where`, so the steps at which operators took over "
+                "are gone. Pass the file or the data frame itself, with `where`."
+            )
+    tried = read_new_logs(build, dataset, read, keep_takeovers=True)
     return compare_trial(build.states, tried.with_past(), build.world, build.reward_doubt)
 
 

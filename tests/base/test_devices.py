@@ -66,6 +66,9 @@ def elsewhere(monkeypatch):
     seeded = torch.Generator()
     monkeypatch.setattr(torch, "Generator", lambda *_: seeded)
     monkeypatch.setattr(optimisers, "ThreadPoolExecutor", SameThread)
+    # Torch's fused Adam takes a GPU's tensors, but no meta tensors.
+    adam = torch.optim.Adam
+    monkeypatch.setattr(torch.optim, "Adam", lambda *args, fused=None, **more: adam(*args, **more))
     with Elsewhere() as mode:
         monkeypatch.setattr(torch, "tensor", mode.tensor)
         yield mode

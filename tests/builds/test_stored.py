@@ -129,7 +129,7 @@ def test_an_update_adds_labels_once_and_keeps_the_dynamics(tmp_path, monkeypatch
         assert (len(new.preferences), new.test_preferences) == (count - 5, held_out)
         assert new.preferences[:10] == train and new.manifest["label_files"] == [str(labels)]
     assert minari.load_dataset("lease/grow-v0").storage.metadata["lease"]["labels"]["count"] == 25
-    with pytest.raises(SystemExit, match="takes only --labels"):
+    with pytest.raises(SystemExit, match="cannot apply --seed"):
         cli.main(["build", "grow", "--update", "--labels", "labels.csv", "--seed", "2"])
 
 

@@ -270,7 +270,7 @@ def test_declared_limits_hold_and_odd_ones_give_way_to_the_logged_range(declared
 
 def test_clipping_warns_and_other_units_are_refused():
     with pytest.warns(LeaseWarning, match=r"'action\[0\]' runs from -1 to 2"):
-        load_dataset(RAMP, action_low=-1, action_high=1)
+        load_dataset(RAMP | {"action_low": [-1], "action_high": [1]})
     rng = np.random.default_rng(0)
     hops = BARE | {"observations": rng.random((15, 11)), "actions": rng.uniform(-200, 200, (15, 3))}
     with pytest.raises(LeaseError, match="other units"):

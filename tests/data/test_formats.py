@@ -218,3 +218,59 @@ def test_a_success_array_says_why_each_episode_ended(success):
     flags = {"terminals": np.isin(steps, [2, 4]), "timeouts": steps == 6, "success": success}
     data = load_dataset({"observations": steps**2, "actions": steps / 2, **flags})
     assert data.end_reasons.tolist() == ["succeeded", "failed", "cut off"]
+
+
+def test_a_state_that_is_recorded_after_the_step_meets_the_next_action():
+    """Row t holds the state t + 1, to which the action t / 10 led."""
+    isaac = {"states/arm": STEPS + 1, "initial_state/arm": STEPS[:1]}
+    data = load_dataset(write_demos(DEMO | isaac), observations="states/*")
+    np.testing.assert_allclose(data.inputs(slice(None)), STEPS * [1, 0.1])
+    assert data.next_observations.ravel().tolist() == [1, 2, 3, 4]
+
+    notes = {"bddl_file_name": "task.bddl", "macros_image_convention": "opengl"}
+    libero = write_demos(DEMO | {"robot_states": STEPS + 1, "states": STEPS * [0.05, 1]}, **notes)
+    data = load_dataset(libero, observations=["robot_states", "states"])
+    np.testing.assert_allclose(data.inputs(slice(None)), STEPS[1:] * [1, 1, 0.1])
+
+
+def test_alohas_files_are_an_episode_each():
+    Path("aloha").mkdir()
+    for number in (0, 2, 10):
+        joints = {"observations/qpos": STEPS + number, "observations/qvel": -STEPS}
+        camera = {"observations/images/top": pictures(range(4))}
+        toy.write_hdf5(f"aloha/episode_{number}.hdf5", joints | camera | {"action": STEPS / 10})
+    data = load_dataset("aloha")
+    assert data.observation_names == ("qpos[0]", "qvel[0]") and data.cameras == ("images/top",)
+    assert data.episode_names.tolist() == [0, 2, 10]
+    assert data.observations[8:].tolist() == [[10, 0], [11, -1], [12, -2], [13, -3]]
+
+
+def test_maniskill_has_one_more_observation_than_actions():
+    with h5py.File("trajectory.h5", "w") as file:
+        for number, succeeds in ((0, True), (1, False)):
+            flag = (STEPS[:3, 0] >= 1) & succeeds
+            arrays = {"obs/agent/qpos": STEPS + 10 * number, "actions": STEPS[:3] / 10}
+            file.create_group(f"traj_{number}").update(
+                arrays | {"success": flag, "terminated": flag}
+            )
+    data = load_dataset("trajectory.h5")
+    assert (data.format, data.end_reasons.tolist()) == ("ManiSkill", ["succeeded", "cut off"])
+    assert data.observations.ravel().tolist() == [0, 1, 2, 10, 11, 12]
+    assert data.next_observations.ravel().tolist() == [1, 2, 3, 11, 12, 13]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda features: features.pop("frame_index"), "has no 'frame_index'"),
+        (lambda features: features["action"].update(shape=[3], names=None), r"shape \[3\].*\[1\]"),
+    ],
+)
+def test_a_lerobot_folder_that_is_whole_is_not_called_damaged(tmp_path, change, message):
+    path = write_lerobot(tmp_path / "robot", "v2.1") / "meta/info.json"
+    info = json.loads(path.read_text())
+    change(info["features"])
+    path.write_text(json.dumps(info))
+    with pytest.raises(LeaseError, match=message) as refusal:
+        load_dataset(tmp_path / "robot")
+    assert "damaged" not in str(refusal.value)

@@ -225,8 +225,7 @@ def test_a_long_table_is_pivoted_and_resampled():
     ]
     data = load(*lines, rate=0.5)
     assert (values(data), data.rate) == (([1, 1, 2, 3], [5, 5, 6, 6]), 0.5)
-    with pytest.raises(LeaseError, match="Pass --rate"):
-        load(*lines)
+    assert values(load(*lines)) == ([1, 2, 3], [5, 5, 6])  # The fastest tag sets the pace.
 
 
 def test_run_names_are_text():

@@ -41,6 +41,8 @@ def test_rows_resolve_past_timeouts_and_up_to_an_episodes_last_step(load):
         CLEAN.replace(",", ";"),
         CLEAN.replace(",", "\t"),
         "\ufeff" + CLEAN,
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("skip", "NA"),
         CLEAN.upper(),
         CLEAN.replace("_", " ").title(),
         CLEAN.replace(",", " , "),
@@ -87,7 +89,6 @@ def test_a_bad_row_is_refused_by_line(load, row, message):
     ("content", "message"),
     [
         ("", "no header"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
         (CLEAN.replace("length,", "steps,"), "line 1: the header lacks length"),
         (CLEAN.replace("preferred", "preferred,length"), "length exactly once"),
         (CLEAN + "0,0,1,0,5,tie\n" * 10_000, "limit of 10,000 labels"),

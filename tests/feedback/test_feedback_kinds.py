@@ -42,6 +42,11 @@ def load(text, data=DATA):
     return load_preferences("labels.csv", data)
 
 
+def test_rs_na_is_no_rating():
+    rated = '"episode","rating"\n0,1\n2,5\n3,2\n'
+    assert load(rated.replace("\n2,", "\n1,NA\n2,")) == load(rated)
+
+
 def word(first, second):
     return "first" if first > second else "second"
 

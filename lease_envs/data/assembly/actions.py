@@ -1,5 +1,10 @@
-"""Converting logged actions to what the models take: clipped to their limits, or one-hot."""
+"""Settling the actions' type and limits.
 
+A limit that the format declares is the actuator's, so it clipped what was logged. A limit that the
+user states binds the policy, and leaves the logs as they are.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -43,6 +48,11 @@ def as_choices(data: Transitions, count: int) -> Transitions:
     return replace(data, actions=one_hot(choices, count), channels=channels)
 
 
+def _plausible_size(least: np.ndarray, greatest: np.ndarray) -> np.ndarray:
+    """A limit beyond this, such as 1e30, means "none", and would leave a policy no resolution."""
+    return 100 * np.maximum(1, np.maximum(abs(least), abs(greatest)), dtype=float)
+
+
 def within_limits(
     data: Transitions, low: ArrayLike, high: ArrayLike, quiet: bool = False
 ) -> Transitions:
@@ -53,11 +63,9 @@ def within_limits(
     actions = data.actions
     names = np.array(data.action_names)
     least, greatest = column_range(actions)
-    if {np.size(low), np.size(high)} - {1, len(names)}:
-        raise LeaseError(f"An action has {len(names)} values. Give one limit, or one for each.")
+
     low, high = (np.broadcast_to(np.asarray(side, float), len(names)) for side in (low, high))
-    # A limit such as 1e30 means "none", and would leave a policy no resolution.
-    plausible = 100 * np.maximum(1, np.maximum(abs(least), abs(greatest)), dtype=float)
+    plausible = _plausible_size(least, greatest)
     low = np.where(abs(low) <= plausible, low, -np.inf)
     high = np.where(abs(high) <= plausible, high, np.inf)
     if (odd := (low > high) | ((low == high) & ((least != low) | (greatest != low)))).any():
@@ -81,7 +89,7 @@ def within_limits(
         if (excess > span).mean() > 0.25 or beyond.mean() > 0.9:
             raise LeaseError(
                 f"{problem} They seem to be in other units. Rescale them, or correct the limits "
-                "(--action-low and --action-high, or no --task)."
+                "that the file or the --task declares."
             )
         if beyond.any() and not quiet:
             warn(f"{problem} They are clipped.")
@@ -103,4 +111,40 @@ def settle_actions(data: Transitions, options: ReadOptions) -> Transitions:
     if options.action_type == "discrete" or (data.discrete and options.action_type is None):
         count = int(high[0]) + 1 if np.isfinite(high[0]) else len(options.action_names)
         return as_choices(data, count)
-    return within_limits(data, options.action_low or data.action_low, high)
+    # A stated limit that is wider than the declared one corrects it.
+    low = np.minimum(data.action_low, _stated(data, options.action_low, np.inf))
+    high = np.maximum(data.action_high, _stated(data, options.action_high, -np.inf))
+    return with_stated_limits(within_limits(data, low, high), options)
+
+
+def _stated(data: Transitions, limits: Sequence[float], default: ArrayLike) -> np.ndarray:
+    count = len(data.action_names)
+    if len(limits) not in (0, 1, count):
+        raise LeaseError(f"An action has {count} values. Give one limit, or one for each.")
+    return np.broadcast_to(np.asarray(limits or default, np.float32), count)
+
+
+def with_stated_limits(data: Transitions, options: ReadOptions) -> Transitions:
+    """Give the policy the user's limits. The logged actions stay, even where they lie beyond."""
+    if data.discrete or not (options.action_low or options.action_high):
+        return data
+    least, greatest = column_range(data.actions)
+    plausible = _plausible_size(least, greatest)
+    low = _stated(data, options.action_low, data.action_low)
+    high = _stated(data, options.action_high, data.action_high)
+    low = np.where(abs(low) <= plausible, low, data.action_low)
+    high = np.where(abs(high) <= plausible, high, data.action_high)
+    beyond = ((data.actions < low) | (data.actions > high)).mean(axis=0)
+    for column, name in enumerate(data.action_names):
+        stated = f"{name!r} {low[column]:.4g} to {high[column]:.4g}"
+        logged = f"{least[column]:.4g} to {greatest[column]:.4g}"
+        if low[column] > high[column] or (
+            beyond[column] > 0.9 and least[column] < greatest[column]
+        ):
+            raise LeaseError(
+                f"--action-low and --action-high allow {stated}, where the logs run from {logged}. "
+                "The limits seem to be reversed, or in other units. Correct them."
+            )
+    # An action that is pinned to one value still needs a range to be scaled by.
+    room = np.where(low == high, 1e-3 * (1 + abs(low)), 0).astype(np.float32)
+    return replace(data, channels=data.channels.with_action_limits(low - room, high + room))

@@ -7,36 +7,46 @@ from functools import partial
 import numpy as np
 
 from lease_envs.base.errors import LeaseError, warn
+from lease_envs.data.account import Account
 from lease_envs.data.assembly.episodes import find_episodes, numbering, with_outcomes
-from lease_envs.data.assembly.long_tables import widened
-from lease_envs.data.assembly.rows import FLAGS, Rows, read_rows
+from lease_envs.data.assembly.layouts import read_table
+from lease_envs.data.assembly.ordering import in_order
+from lease_envs.data.assembly.rows import Rows, rows_of_arrays, rows_of_table, usable_rows
 from lease_envs.data.assembly.selection import Selection, select
+from lease_envs.data.assembly.time_axis import on_time_axis
 from lease_envs.data.channels import Channel, Channels
 from lease_envs.data.options import ReadOptions
-from lease_envs.data.readers.log import Log
+from lease_envs.data.readers.log import FLAGS, Log
 from lease_envs.data.transitions import Frames, Transitions
 
 
-def assemble(log: Log, options: ReadOptions) -> Transitions:
-    """Return the log's steps. Their actions and limits are still as the log states them."""
-    log = widened(log, options)
-    chosen = select(log, options)
-    says_ends = chosen.following or chosen.time_keys or chosen.parts.keys() & {*FLAGS, "episode"}
-    if not (log.skips_gaps or says_ends or options.episode_length):
-        raise LeaseError(
-            "The dataset does not say where episodes end. Add 'timeouts' (or 'terminals'), true "
-            "on each episode's last step, or cut one long run with --episode-length."
-        )
-    rows = read_rows(log, chosen, options)
+def assemble(log: Log, options: ReadOptions, keep_takeovers: bool = False) -> Transitions:
+    """Return the log's steps. Their actions and limits are still as the log states them.
+
+    With `keep_takeovers`, the steps that --where would leave out of an episode stay, and are
+    marked.
+    """
+    account = Account()
+    if log.is_table:
+        table = in_order(read_table(log, options, account), options, account)
+        table, steps = on_time_axis(table, options, account)
+        log = table.log
+        chosen = table.chosen
+        rows = rows_of_table(table, steps)
+        del table, steps
+    else:
+        chosen = select(log, options)
+        _require_ends(log, chosen, options)
+        rows = rows_of_arrays(log, chosen, options)
+        account.rows = len(rows)
+    account.rows += log.skipped.total()
+    account.dropped += log.skipped
+    rows = usable_rows(rows, log, chosen, account, keep_takeovers)
     found, outcomes = with_outcomes(find_episodes(rows, log.exact_successors))
 
-    if found.rate and not 1e-5 < found.rate < 1e3 and not options.rate:
-        warn(
-            f"If {rows.keys['time']!r} is in seconds, there are {found.rate:g} steps a second. If "
-            "it is in another unit, pass --rate."
-        )
     other_channels = bool(options.observations or options.actions)
-    used = {*chosen.keys, *log.videos} - ({*chosen.time_keys} - {rows.keys.get("time")})
+    unused_times = {*chosen.time_keys} - {*rows.keys.get("time", "").split(" + ")}
+    used = {*chosen.keys, *log.videos} - unused_times
     source_rows = found.rows.parts["row"]
     return Transitions(
         observations=found.rows.observations,
@@ -48,13 +58,24 @@ def assemble(log: Log, options: ReadOptions) -> Transitions:
         channels=_channels(log, chosen),
         outcomes=outcomes,
         rewards=_rewards(found.rows),
-        rate=log.rate or found.rate,
+        rate=log.rate or rows.rate,
         numbering=numbering(found),
         videos={name: partial(_at, frames, source_rows) for name, frames in log.videos.items()},
         format=log.format,
         unused=[key for key in log.columns if key not in used],
         simulator={} if other_channels else log.simulator,
+        account=account,
+        taken_over=~found.rows.parts["wanted"] if keep_takeovers else None,
     )
+
+
+def _require_ends(log: Log, chosen: Selection, options: ReadOptions) -> None:
+    says_ends = chosen.following or chosen.time or chosen.parts.keys() & {*FLAGS, "episode"}
+    if not (log.skips_gaps or says_ends or options.episode_length):
+        raise LeaseError(
+            "The dataset does not say where episodes end. Add 'timeouts' (or 'terminals'), true "
+            "on each episode's last step, or cut one long run with --episode-length."
+        )
 
 
 def _channels(log: Log, chosen: Selection) -> Channels:

@@ -1,50 +1,109 @@
 """Parsing a column's cells as numbers, flags or names."""
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lease_envs.base.errors import LeaseError
-from lease_envs.data.readers.log import Cells
+from lease_envs.data.readers.log import STATES, Cells
+
+FAILED_READING = np.inf
+"""Stands for a cell that says that there is no value, such as `Bad`. An empty cell is NaN. The
+difference matters, because a value can hold over an empty cell, but never over a failed reading."""
 
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _BEGINS_AS_NUMBER = r"^[-+(<>~$€£]*\s*[.,]?\d"
-_MAYBE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}%s\d{3}$"
+_MAYBE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}%s\d{3}([^\d.,].*)?$"
+_WITH_UNIT = re.compile(r"[-+\N{MINUS SIGN}]?[\d.,]*\d(?:[eE][-+]?\d+)?+\s*((?:[^\W\d_]|[%°/]).*)")
+_EMPTY = ("na", "nan", "null", "none")
+"""How programs spell an empty cell."""
 
 
 def as_text(cells: Cells) -> pa.ChunkedArray:
     """Return the cells as trimmed text, with null for an empty cell."""
-    if isinstance(cells, np.ndarray):
+    if isinstance(cells, np.ndarray) and cells.dtype.kind in "biufM":
+        cells = pa.chunked_array([pa.array(cells.ravel(), from_pandas=True)]).cast(pa.string())
+    elif isinstance(cells, np.ndarray):
         texts = [None if cell is None or cell != cell else str(cell) for cell in cells.ravel()]
         cells = pa.chunked_array([texts], pa.string())
     text = pc.utf8_trim_whitespace(cells)
-    return pc.if_else(pc.equal(text, ""), None, text)
+    is_empty = pc.equal(text, "")
+    return pc.if_else(is_empty, None, text) if pc.any(is_empty).as_py() else text
 
 
 def is_text(cells: Cells) -> bool:
     return not isinstance(cells, np.ndarray) or cells.dtype.kind in "OU"
 
 
-def _first(text: pa.ChunkedArray, mask: pa.ChunkedArray) -> str | None:
-    row = pc.index(mask, True).as_py()
-    return None if row < 0 else f"row {row}, counted from 0, holds {text[row].as_py()!r}"
+def taken(cells: Cells, rows: np.ndarray) -> Cells:
+    """Return the cells of some rows."""
+    return cells[rows] if isinstance(cells, np.ndarray) else cells.take(rows)
+
+
+def distinct(cells: Cells) -> tuple[np.ndarray, pa.Array]:
+    """Return each cell's index [N] into the distinct trimmed texts, and those texts.
+
+    An empty cell has the index -1.
+    """
+    written = cells if isinstance(cells, pa.ChunkedArray) else as_text(cells)
+    encoded = written.dictionary_encode().combine_chunks()
+    trimmed = as_text(pa.chunked_array([encoded.dictionary])).dictionary_encode().combine_chunks()
+    renumbered = np.append(trimmed.indices.fill_null(-1).to_numpy(), -1)
+    return renumbered[encoded.indices.fill_null(-1).to_numpy()], trimmed.dictionary
+
+
+def _first(text: pa.ChunkedArray, mask: pa.ChunkedArray, rows: np.ndarray | None) -> str | None:
+    if (place := pc.index(mask, True).as_py()) < 0:
+        return None
+    row = place if rows is None else rows[place]
+    return f"row {row}, counted from 0, holds {text[place].as_py()!r}"
 
 
 def has_decimal_commas(columns: Iterable[Cells]) -> bool:
     """Return whether some number in these columns can only be read with a decimal comma."""
-    for text in (as_text(cells[:5000]) for cells in columns if is_text(cells)):
-        commas = pc.match_substring_regex(text, r"^[-+]?\d*,\d+([eE][-+]?\d+)?$")
+    for cells in filter(is_text, columns):
+        text = cells if isinstance(cells, pa.ChunkedArray) else as_text(cells)
+        text = as_text(text.filter(pc.match_substring(text, ","))[:5000])
+        commas = pc.match_substring_regex(text, r"^[-+]?\d*,\d+([^\d.,].*)?$")
         doubtful = pc.match_substring_regex(text, _MAYBE_THOUSANDS % ",")
         if pc.any(pc.and_not(commas, doubtful)).as_py():
             return True
     return False
 
 
-def numbers(key: str, cells: Cells, commas: bool = False) -> np.ndarray:
-    """Parse numbers. A word such as `Bad` becomes NaN. `commas` makes the comma the decimal
-    mark."""
+def unit_of(cells: Cells) -> str:
+    """Return the unit that follows the first number in these cells, as in `20 °C`, if any does."""
+    if not is_text(cells):
+        return ""
+    head = (cells.drop_null() if isinstance(cells, pa.ChunkedArray) else cells)[:50]
+    texts = (
+        str(cell).strip() for cell in (head.tolist() if isinstance(head, np.ndarray) else head)
+    )
+    first = next((text for text in texts if re.match(r"[-+\N{MINUS SIGN}]?[.,]?\d", text)), "")
+    return match[1] if (match := _WITH_UNIT.fullmatch(first)) else ""
+
+
+def numbers(
+    key: str,
+    cells: Cells,
+    commas: bool = False,
+    *,
+    failed: float = np.nan,
+    rows: np.ndarray | None = None,
+) -> np.ndarray:
+    """Parse numbers, which may all carry one unit, or states such as `ON` and `OFF`.
+
+    Args:
+        key: The column's name, for messages.
+        cells: Its cells.
+        commas: Whether the comma is the decimal mark.
+        failed: What a word such as `Bad` becomes. An empty cell becomes NaN.
+        rows: Each cell's row in the source, for messages. By default its position.
+    """
     if not is_text(cells):
         if cells.dtype.kind not in "biuf":
             raise LeaseError(
@@ -56,27 +115,52 @@ def numbers(key: str, cells: Cells, commas: bool = False) -> np.ndarray:
             return pc.cast(cells, pa.float64()).to_numpy()
         except pa.ArrowInvalid:
             pass
-    written = text = as_text(cells)
+    written = as_text(cells)
+    text = pc.replace_substring(written, "\N{MINUS SIGN}", "-")
+    is_number = pc.match_substring_regex(text, _BEGINS_AS_NUMBER)
+    if unit := unit_of(written):
+        bare = pc.utf8_rtrim_whitespace(pc.utf8_slice_codeunits(text, 0, -len(unit)))
+        text = pc.if_else(pc.ends_with(text, unit), bare, "")
     if commas:
-        if place := _first(text, pc.match_substring_regex(text, _MAYBE_THOUSANDS % r"\.")):
+        if place := _first(written, pc.match_substring_regex(text, _MAYBE_THOUSANDS % r"\."), rows):
             raise LeaseError(
                 f"The table has decimal commas, but in {key!r}, {place}. Use one decimal mark, "
                 "and no thousands separators."
             )
         text = pc.replace_substring(text, ",", ".")
-    text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
-    for word, digit in (("true", "1"), ("false", "0")):
-        text = pc.if_else(pc.equal(pc.utf8_lower(text), word), digit, text)
     readable = pc.match_substring_regex(text, _NUMBER)
-    spoiled = pc.and_not(pc.match_substring_regex(text, _BEGINS_AS_NUMBER), readable)
-    only_words = pc.invert(readable) if not pc.any(readable).as_py() else spoiled
-    if place := _first(written, only_words):
+    if place := _first(written, pc.and_not(is_number, readable), rows):
         raise LeaseError(
-            f"{key!r} is not an array of numbers: {place}. Write plain numbers, with no units or "
-            "thousands separators, or leave it out. --where chooses rows by a column of words."
+            f"{key!r} is not an array of numbers: {place}. Write plain numbers with no thousands "
+            "separators, and one unit for all or for none."
         )
-    values = pc.cast(pc.if_else(readable, text, None), pa.float64()).to_numpy()
+    values = pc.cast(pc.if_else(readable, text, None), pa.float64()).to_numpy().copy()
+    words = np.flatnonzero(pc.invert(readable).fill_null(False).to_numpy())
+    if words.size:
+        word_rows = words if rows is None else rows[words]
+        values[words] = _words(key, written.take(words), word_rows, values, failed)
     return values.reshape(cells.shape) if isinstance(cells, np.ndarray) else values
+
+
+def _words(
+    key: str, words: pa.ChunkedArray, rows: np.ndarray, others: np.ndarray, failed: float
+) -> np.ndarray:
+    """Return the values of a column's words. `others` holds the values of its numbers."""
+    codes, texts = distinct(words)
+    lower = [text.lower() for text in texts.to_pylist()]
+    is_empty = np.isin(lower, _EMPTY)[codes]
+    amounts = others[~np.isnan(others)]
+    # Among amounts, a word such as `Off` does not say what the amount was.
+    known = STATES if np.isin(amounts, (0, 1)).all() else {}
+    states = np.array([known.get(word, np.nan) for word in lower])[codes]
+    is_unknown = np.isnan(states) & ~is_empty
+    if not amounts.size and is_unknown.sum() > np.isfinite(states).sum() / 10:
+        raise LeaseError(
+            f"{key!r} is not an array of numbers: {_first(words, pa.array(is_unknown), rows)}. "
+            "Write numbers, or two states such as ON and OFF, or leave it out. --where chooses "
+            "rows by a column of words."
+        )
+    return np.where(is_unknown, failed, states)
 
 
 def flags(key: str, cells: Cells, used: np.ndarray) -> np.ndarray:
@@ -88,20 +172,19 @@ def flags(key: str, cells: Cells, used: np.ndarray) -> np.ndarray:
     return values == 1
 
 
-def names(cells: Cells) -> np.ndarray:
-    """Parse episode names. An empty cell is NaN among numbers, and "" among text.
+def episode_names(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's index [N] into the distinct episode names, and those names.
 
-    Text stays text unless all of it is plain whole numbers, so that 1.10 differs from 1.1, and 007
-    from 7.
+    An empty cell has the index -1. Text stays text unless all of it is plain whole numbers, so that
+    1.10 differs from 1.1, and 007 from 7.
     """
-    if not is_text(cells):
-        return cells.ravel()
-    encoded = as_text(cells).combine_chunks().dictionary_encode()
-    known = encoded.dictionary
-    places = encoded.indices.fill_null(len(known)).to_numpy()
-    whole = pc.match_substring_regex(known, r"^(0|-?[1-9]\d{0,14})([.,]0+|\.0+e\+00)?$")
+    if not is_text(cells) and cells.dtype.kind in "biuf":
+        codes, values = pd.factorize(cells.ravel())
+        return codes, values
+    codes, texts = distinct(cells)
+    whole = pc.match_substring_regex(texts, r"^(0|-?[1-9]\d{0,14})([.,]0+|\.0+e\+00)?$")
     if pc.all(whole).as_py():
-        values = pc.cast(pc.replace_substring(known, ",", "."), pa.float64()).to_numpy()
-        if len(np.unique(values)) == len(known):
-            return np.append(values, np.nan)[places]
-    return np.array([*known.to_pylist(), ""])[places]
+        values = pc.cast(pc.replace_substring(texts, ",", "."), pa.float64()).to_numpy()
+        if len(np.unique(values)) == len(texts):
+            return codes, values
+    return codes, np.array(texts.to_pylist(), str)

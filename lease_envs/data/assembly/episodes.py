@@ -7,8 +7,9 @@ import numpy as np
 
 from lease_envs.base.arrays import chunks
 from lease_envs.base.errors import LeaseError, warn
-from lease_envs.data.assembly.rows import FLAGS, Rows
-from lease_envs.data.assembly.times import timing
+from lease_envs.base.text import step_time
+from lease_envs.data.assembly.rows import Rows
+from lease_envs.data.readers.log import FLAGS
 from lease_envs.data.transitions import FAILED, SUCCEEDED, Numbering, spread
 
 
@@ -21,21 +22,24 @@ class Episodes:
     has_next: np.ndarray
     terminations: np.ndarray
     truncations: np.ndarray
-    rate: float | None
 
 
 def find_episodes(rows: Rows, exact_successors: bool) -> Episodes:
     flags = {part: rows.parts[part] for part in FLAGS if part in rows.parts}
-    cuts = np.append(np.diff(rows.parts["row"]) > 1, True)
-    cuts[:-1] |= np.diff(rows.parts["step"]) != 1
+    cuts = np.append(np.diff(rows.parts["step"]) != 1, True)
     cuts |= rows.parts.get("finals", False)
     if "episode" in rows.parts:
-        cuts |= _changes(rows.keys["episode"], rows.parts["episode"])
-    rate = None
-    if "time" in rows.parts:
+        cuts |= _episode_changes(rows)
+    if "gaps" in rows.parts:
         flagged = [np.roll(flag, -1) if part == "starts" else flag for part, flag in flags.items()]
-        gaps, rate = timing(rows.keys["time"], rows.parts["time"], np.any([cuts, *flagged], axis=0))
-        cuts |= gaps
+        if (gaps := rows.parts["gaps"] & ~np.any([cuts, *flagged], axis=0)).any():
+            usual = f", where a step usually takes {step_time(rows.rate)}" if rows.rate else ""
+            warn(
+                f"The time {rows.keys.get('time', '')!r} skips or starts again after "
+                f"{gaps.sum():,} rows (first: row {rows.parts['row'][gaps.argmax()]}){usual}. "
+                "Episodes are cut there."
+            )
+        cuts |= rows.parts["gaps"]
 
     jumped = None
     if rows.successors is not None and not exact_successors:
@@ -67,7 +71,6 @@ def find_episodes(rows: Rows, exact_successors: bool) -> Episodes:
         has_next=has_next,
         terminations=terminations,
         truncations=truncations,
-        rate=rate,
     )
     return _without_final_rows(found)
 
@@ -122,31 +125,33 @@ def numbering(found: Episodes) -> Numbering | None:
     """Return the source's episode and step numbers, or None if they are the same as ours."""
     parts = found.rows.parts
     starts = np.flatnonzero(np.roll(found.terminations | found.truncations, 1))
-    if "episode" in parts:
-        own = parts["episode"][starts]
+    if found.rows.names is not None:
+        own = found.rows.names[parts["episode"][starts]]
         if own.dtype.kind == "f" and (own % 1 == 0).all():
             own = own.astype(np.int64)
         own = own if own.dtype.kind in "iuf" else own.astype(str)
         return Numbering(own, parts["step"][starts].astype(np.int64))
     if found.rows.successors is not None or parts.keys() & {*FLAGS}:
         return None
-    return Numbering(np.zeros_like(starts), parts["row"][starts])
+    return Numbering(np.zeros_like(starts), parts["step"][starts])
 
 
-def _changes(key: str, episodes: np.ndarray) -> np.ndarray:
+def _episode_changes(rows: Rows) -> np.ndarray:
     """Mark the last row [N] of each run of one episode number or name."""
+    key = rows.keys["episode"]
+    episodes = rows.parts["episode"]
+    if (episodes < 0).any():
+        row = rows.parts["row"][(episodes < 0).argmax()]
+        raise LeaseError(f"{key!r} is empty in row {row}. Give every row its episode.")
     last = np.append(episodes[1:] != episodes[:-1], True)
-    seen = set()
-    for row, episode in zip(np.flatnonzero(last), episodes[last].tolist(), strict=True):
-        if episode == "" or episode != episode:
-            raise LeaseError(f"{key!r} is empty in row {row}. Give every row its episode.")
-        if episode in seen:
-            name = f"{episode:g}" if isinstance(episode, float) else repr(episode)
-            raise LeaseError(
-                f"Episode {name} of {key!r} comes again after another one. Sort the rows by "
-                "episode and time, or give each episode a number of its own."
-            )
-        seen.add(episode)
+    counts = np.bincount(episodes[last])
+    if counts.max() > 1 and "time" not in rows.keys and rows.names is not None:
+        episode = rows.names[counts.argmax()].item()
+        name = f"{episode:g}" if isinstance(episode, float) else repr(episode)
+        raise LeaseError(
+            f"Episode {name} of {key!r} comes again after another one. Sort the rows by episode "
+            "and time, or give each episode a number of its own."
+        )
     return last
 
 

@@ -3,6 +3,7 @@
 Channels are matched by name.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,8 @@ import numpy as np
 
 from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.text import listing
-from lease_envs.data.assembly.actions import within_limits
+from lease_envs.data.account import Account
+from lease_envs.data.assembly.comparing import repeated_steps, require_same_units, step_hashes
 from lease_envs.data.readers.video import by_part
 from lease_envs.data.transitions import Numbering, Transitions
 
@@ -38,7 +40,10 @@ def matched(parts: Mapping[str, Transitions]) -> list[Transitions]:
             f"The logs were recorded at {min(rates):g} to {max(rates):g} steps a second, so a "
             "step does not mean the same in all. Resample them to one rate, or use some of them."
         )
-    return [_in_order_of(first, part) for part in parts.values()]
+    ordered = [_in_order_of(first, part) for part in parts.values()]
+    for name, part in zip(parts, ordered, strict=True):
+        require_same_units(first, part, (first_name, name))
+    return ordered
 
 
 def join(parts: Mapping[str, Transitions]) -> Transitions:
@@ -53,6 +58,8 @@ def join(parts: Mapping[str, Transitions]) -> Transitions:
     own, steps = zip(*(part.source_numbers(part.episode_starts) for part in every), strict=True)
     files = np.repeat(list(parts), [len(part.episode_starts) for part in every])
     lengths = [len(part) for part in every]
+    accounts = [part.account for part in every if part.account]
+    taken_over = [np.zeros(len(p), bool) if p.taken_over is None else p.taken_over for p in every]
     cameras = dict.fromkeys(camera for part in every for camera in part.cameras)
     return Transitions(
         observations=joined("observations"),
@@ -73,6 +80,8 @@ def join(parts: Mapping[str, Transitions]) -> Transitions:
         format=f"{len(every)} x " + " or ".join(dict.fromkeys(part.format for part in every)),
         unused=first.unused,
         simulator=first.simulator if all(p.simulator == first.simulator for p in every) else {},
+        account=Account.total(accounts) if len(accounts) == len(every) else None,
+        taken_over=np.concatenate(taken_over) if any(map(np.any, taken_over)) else None,
     )
 
 
@@ -81,13 +90,17 @@ def _in_order_of(first: Transitions, part: Transitions) -> Transitions:
         return part
     readings = [*map(part.observation_names.index, first.observation_names)]
     actions = [*map(part.action_names.index, first.action_names)]
-    limits = part.action_low[actions], part.action_high[actions]
+    channels = replace(
+        first.channels,
+        readings=tuple(part.channels.readings[column] for column in readings),
+        actions=tuple(part.channels.actions[column] for column in actions),
+    )
     return replace(
         part,
         observations=part.observations[:, readings],
         actions=part.actions[:, actions],
         next_observations=part.next_observations[:, readings],
-        channels=first.channels.with_action_limits(*limits),
+        channels=channels,
     )
 
 
@@ -97,41 +110,56 @@ def _frames(parts: Sequence[Transitions], camera: str, part: int, rows: np.ndarr
     return parts[part].frames(camera, rows)
 
 
-def extended(old: Transitions, new: Transitions, *, fixed_limits: bool) -> Transitions:
+def without_steps(data: Transitions, repeated: np.ndarray) -> Transitions:
+    """Remove the steps under the mask [N]. The others keep the source's numbers."""
+    if not repeated.any():
+        return data
+    kept = np.flatnonzero(~repeated)
+    rest = data.only(kept)
+    firsts = kept[rest.episode_starts]
+    numbering = Numbering(
+        data.episode_names[data.episode_of_row[firsts]], data.source_numbers(firsts)[1]
+    )
+    account = data.account
+    if account is not None:
+        # A long table uses several rows a step.
+        count = round(account.used * repeated.mean())
+        merged = account.merged + Counter({"in an earlier file too": count})
+        account = replace(account, used=account.used - count, merged=merged)
+    return replace(rest, numbering=numbering, account=account)
+
+
+def without_overlaps(parts: Mapping[str, Transitions]) -> dict[str, Transitions]:
+    """Remove from each source the steps that an earlier one has, as overlapping exports do."""
+    kept: dict[str, Transitions] = {}
+    owners: dict[int, str] = {}
+    for name, part in zip(parts, matched(parts), strict=True):
+        hashes = step_hashes(part).tolist()
+        repeated = np.zeros(len(part), bool)
+        for other in {owners[value] for value in hashes if value in owners}:
+            repeated |= repeated_steps(kept[other], part)
+        if repeated.any():
+            warn(f"{repeated.sum():,} steps of {name} are in an earlier file too, and count once.")
+        if not repeated.all():
+            kept[name] = without_steps(part, repeated)
+            owners |= dict.fromkeys(np.array(hashes, np.uint64)[~repeated].tolist(), name)
+        elif part.account and (first := next(iter(kept.values())).account):
+            first.rows += part.account.rows
+            first.merged["in an earlier file too"] += part.account.rows
+    return kept
+
+
+def extended(old: Transitions, new: Transitions) -> Transitions:
     """Append the steps of `new` that `old` lacks. The rows and episode names of `old` stay."""
-    if not (fresh := _fresh_rows(old, new)).any():
+    if (repeated := repeated_steps(old, new)).all():
         return old
-    if not fresh.all():
-        warn(f"{(~fresh).sum():,} of the new steps are in the build already, and are left out.")
-        new = replace(new.only(fresh), numbering=_numbering_of(new, fresh))
-    if fixed_limits and not old.discrete:
-        new = within_limits(new, old.action_low, old.action_high)
+    if repeated.any():
+        warn(f"{repeated.sum():,} of the new steps are in the build already, and are left out.")
+    new = without_steps(new, repeated)
     both = join({OLD: old, NEW: new})
     assert both.numbering is not None
     names = np.concatenate([old.episode_names, _free_names(old.episode_names, new.episode_names)])
     return replace(both, numbering=Numbering(names, both.numbering.first_steps), format=old.format)
-
-
-def _fresh_rows(old: Transitions, new: Transitions) -> np.ndarray:
-    """Mark the rows that are not in `old`. A later export often repeats an earlier one's
-    episodes."""
-    known: dict[bytes, list[slice]] = {}
-    for rows in map(slice, old.episode_starts, old.episode_ends):
-        known.setdefault(old.inputs(rows)[0].tobytes(), []).append(rows)
-    fresh = np.ones(len(new), bool)
-    for start, end in zip(new.episode_starts, new.episode_ends, strict=True):
-        steps = new.inputs(slice(start, end))
-        for rows in known.get(steps[0].tobytes(), []):
-            shared = min(len(steps), rows.stop - rows.start)
-            if np.array_equal(old.inputs(rows)[:shared], steps[:shared]):
-                fresh[start : start + shared] = False
-    return fresh
-
-
-def _numbering_of(data: Transitions, rows: np.ndarray) -> Numbering:
-    kept = np.flatnonzero(rows)
-    episodes, firsts = np.unique(data.episode_of_row[kept], return_index=True)
-    return Numbering(data.episode_names[episodes], data.source_numbers(kept[firsts])[1])
 
 
 def _free_names(taken: np.ndarray, names: np.ndarray) -> np.ndarray:

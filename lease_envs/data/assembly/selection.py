@@ -1,7 +1,7 @@
 """Choosing a log's columns by name, and laying their channels side by side as float32."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -11,10 +11,15 @@ import numpy as np
 from lease_envs.base.arrays import chunks
 from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.text import listing, matching, suggestion
-from lease_envs.data.assembly.times import time_columns
+from lease_envs.data.assembly.filters import refuse_contradictions
+from lease_envs.data.assembly.stamps import time_columns
 from lease_envs.data.options import Condition, ReadOptions, conditions
-from lease_envs.data.readers.log import Log
+from lease_envs.data.readers.log import Column, Log
 from lease_envs.data.transitions import MAX_OBSERVATION_SIZE, check_size, spread
+
+
+class UnknownName(LeaseError):
+    """The logs have no column or tag of a name that was asked for."""
 
 
 class Source(NamedTuple):
@@ -35,7 +40,9 @@ class Selection:
     parts: Mapping[str, str]
     """The key of each other part, as in `Log.parts`."""
     time_keys: list[str]
-    """The candidates for the time column. The first whose values increase is used."""
+    """The columns that may hold the time, or a part of it."""
+    time: str | None
+    """The one that the user names."""
     conditions: list[tuple[str, Condition]]
 
     @property
@@ -49,45 +56,56 @@ class Selection:
         return [*dict.fromkeys([*self.number_keys, *self.parts.values(), *self.time_keys, *tested])]
 
 
-def select(log: Log, options: ReadOptions) -> Selection:
+def select(
+    log: Log, options: ReadOptions, attributes: Mapping[str, Column] | None = None
+) -> Selection:
+    """Find the columns that the options name. `attributes` are a long table's own columns."""
     observed = _choose(log, "observations", options.observations)
     acted = _choose(log, "actions", options.actions)
     if both := [source.name for source in acted if source in observed]:
         raise LeaseError(f"--observations and --actions both match {listing(both)}. Narrow one.")
     check_size(1 if log.steps is None else log.steps, len(observed), len(acted))
+    if options.memory:  # At least one reading responds to the actions, and has a history.
+        check_size(1, len(observed) + options.memory * (len(acted) + 1), 1, remembered=True)
+    named = {**(attributes or {}), **log.columns}
     following = []
     if all(source.key in log.successors for source in observed):
         following = [source._replace(key=log.successors[source.key]) for source in observed]
     parts = dict(log.parts)
     if options.episode is not None:
-        parts["episode"] = scalar_key(log, options.episode, "--episode")
+        parts["episode"] = scalar_key(named, options.episode, "--episode")
+    stamped = log.columns if attributes is None else attributes
+    time = None
     time_keys = []
-    if options.time is None and log.is_table:
-        taken = {source.key for source in (*observed, *acted)} | {parts.get("episode")}
-        time_keys = [key for key in time_columns(log) if key not in taken]
-    elif options.time not in (None, "none"):
-        time_keys = [scalar_key(log, str(options.time), "--time")]
+    if options.time not in (None, "none"):
+        time = scalar_key(stamped, str(options.time), "--time")
+        time_keys = [time]
+    if options.time != "none" and log.is_table:
+        taken = {source.key for source in (*observed, *acted)} | {parts.get("episode"), time}
+        time_keys += [key for key in time_columns(stamped) if key not in taken]
+    tested = [(scalar_key(named, c.name, "--where"), c) for c in conditions(options)]
+    refuse_contradictions(tested)
     return Selection(
         observed=observed,
         acted=acted,
         following=following,
         parts=parts,
         time_keys=time_keys,
-        conditions=[(scalar_key(log, c.name, "--where"), c) for c in conditions(options)],
+        time=time,
+        conditions=tested,
     )
 
 
-def _unknown(log: Log, name: str, flag: str) -> LeaseError:
-    return LeaseError(
-        f"Nothing matches {flag} {name!r}. {suggestion(name, log.columns)}The logs hold "
-        f"{listing(log.columns)}."
+def unknown_name(names: Collection[str], name: str, flag: str) -> UnknownName:
+    return UnknownName(
+        f"Nothing matches {flag} {name!r}. {suggestion(name, names)}The logs hold {listing(names)}."
     )
 
 
-def scalar_key(log: Log, name: str, flag: str) -> str:
-    if not (keys := matching(log.columns, name.strip())):
-        raise _unknown(log, name, flag)
-    if len(keys) > 1 or np.prod(log.columns[keys[0]].shape) != 1:
+def scalar_key(columns: Mapping[str, Column], name: str, flag: str) -> str:
+    if not (keys := matching(columns, name.strip())):
+        raise unknown_name(columns, name, flag)
+    if len(keys) > 1 or np.prod(columns[keys[0]].shape) != 1:
         raise LeaseError(f"{flag} {name!r} holds several values a step. Name a column with one.")
     return keys[0]
 
@@ -124,7 +142,7 @@ def _choose(log: Log, role: str, patterns: Sequence[str]) -> list[Source]:
             names = set(matching((channel.name for channel in found), pattern))
             found = [channel for channel in found if channel.name in names]
         if not found and not keys:
-            raise _unknown(log, pattern, f"--{role}")
+            raise unknown_name(log.columns, pattern, f"--{role}")
         chosen += found
     chosen = list(dict.fromkeys(chosen))
     if log.keyed and role == "observations":  # The order in which a dict is flattened.

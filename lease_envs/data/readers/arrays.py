@@ -1,6 +1,7 @@
 """Reading arrays by key, as D4RL stores them: an HDF5 file, an NPZ file, or a mapping in memory."""
 
 import math
+import re
 import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -14,7 +15,7 @@ import numpy as np
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.channels import numbered
 from lease_envs.data.observations import leaves
-from lease_envs.data.readers.log import Column, Log, conventional
+from lease_envs.data.readers.log import FLAGS, Column, Log, conventional
 from lease_envs.data.readers.video import array_frames, by_part
 from lease_envs.data.transitions import MAX_OBSERVATION_SIZE
 
@@ -45,6 +46,15 @@ def hdf5_frames(path: Path, key: str, rows: np.ndarray) -> np.ndarray:
         return array_frames(file[key], rows)
 
 
+def _own_episode(path: Path, headers: Mapping[str, Header]) -> int | None:
+    """Return the episode's number if the file holds one episode, as ALOHA's and `episode_3` do."""
+    if match := re.fullmatch(
+        r"(?i)(episode|ep|demo|traj|trajectory|rollout)[-_ ]?(\d+)", path.stem
+    ):
+        return int(match[2])
+    return 0 if {"observations/qpos", "action"} <= headers.keys() else None
+
+
 def read_hdf5(path: Path) -> Log:
     with h5py.File(path, "r") as file:
         if "episode_0" in file:
@@ -60,7 +70,7 @@ def read_hdf5(path: Path) -> Log:
         with h5py.File(path, "r") as file:
             return file[key][()]
 
-    return _log("HDF5", headers, read, partial(hdf5_frames, path))
+    return _log("HDF5", headers, read, partial(hdf5_frames, path), _own_episode(path, headers))
 
 
 def read_npz(path: Path) -> Log:
@@ -78,7 +88,13 @@ def read_npz(path: Path) -> Log:
         with np.load(path, allow_pickle=False) as file:
             return file[key]
 
-    return _log("NPZ", headers, read, lambda key, rows: array_frames(read(key), rows))
+    return _log(
+        "NPZ",
+        headers,
+        read,
+        lambda key, rows: array_frames(read(key), rows),
+        _own_episode(path, headers),
+    )
 
 
 def read_mapping(arrays: Mapping[str, Any]) -> Log:
@@ -142,7 +158,9 @@ def _by_own_keys(headers: dict[str, Header], known: dict[str, Any]) -> dict[str,
         part: f"{after}/{part}" for part in parts if f"{after}/{part}" in headers
     }
     columns = {part: Column(headers[key][0][1:], headers[key][1]) for part, key in parts.items()}
-    known["observations"] = tuple(part for part in parts if not columns[part].is_image)
+    # ALOHA can store each of its `images` as one row of JPEG bytes.
+    pictures = [part for part in parts if columns[part].is_image or part.startswith("images/")]
+    known["observations"] = tuple(part for part in parts if part not in pictures)
     return {key: key for key in headers if key not in parts.values()} | parts
 
 
@@ -151,6 +169,7 @@ def _log(
     headers: dict[str, Header],
     read: Callable[[str], np.ndarray],
     frames: Callable[[str, np.ndarray], np.ndarray],
+    episode: int | None = None,
 ) -> Log:
     known = conventional([*headers, *(key.partition("/")[0] for key in headers)])
     keyed = bool(known["observations"]) and known["observations"][0] not in headers
@@ -187,10 +206,14 @@ def _log(
         known["successors"] |= {key: _NEXT + key for key in longer}
     elif "index" in headers.keys() - columns.keys() and len(headers["index"][0]) == 1:
         known["parts"].setdefault("starts", _INDEX)  # NeoRL lists the rows between episodes.
+    elif episode is not None and not known["successors"] and not known["parts"].keys() & {*FLAGS}:
+        known["parts"].setdefault("episode", _EPISODE)
 
     def column_values(key: str) -> np.ndarray:
         if key == _EPISODE:
-            return np.repeat(np.arange(leading[0]), leading[1])
+            return (
+                np.repeat(np.arange(leading[0]), leading[1]) if stacked else np.full(steps, episode)
+            )
         if key == _INDEX:
             return np.isin(np.arange(steps), read("index"))
         if key == _PADDING:

@@ -23,7 +23,7 @@ from lease_envs.data.readers.log import (
     natural_order,
     refuse_lfs_pointer,
 )
-from lease_envs.data.readers.tables import cells
+from lease_envs.data.readers.tables import HEAD_ROWS, cells, describe
 from lease_envs.data.readers.video import by_part, encoded_frames, movie_frames
 
 _PICTURES = ("video", "image")
@@ -161,6 +161,13 @@ def read_lerobot(folder: Path) -> Log:
         for key, feature in features.items()
         if key in kinds and _VALUES.fullmatch(feature["dtype"]) and None not in feature["shape"]
     }
+    for key in ("episode_index", "frame_index"):
+        if key not in columns:
+            raise LeaseError(
+                f"{folder} has no {key!r} in its data files or in meta/info.json, and LeRobot "
+                "writes it to both. Add it, or pass the Parquet files themselves with "
+                "--observations, --actions and --episode."
+            )
     known = conventional(columns)
     cameras = _Cameras(folder.resolve(), info, [file.resolve() for file in files])
     observed = [k for k, c in columns.items() if k.startswith("observation.") and not c.is_image]
@@ -169,6 +176,13 @@ def read_lerobot(folder: Path) -> Log:
 
     def read(keys: Collection[str]) -> dict[str, Cells]:
         table = source.to_table(columns=[key for key in keys if key != _BEYOND])
+        for key in table.column_names:
+            stored = describe(key, table[key][:HEAD_ROWS]).shape
+            if stored != columns[key].shape:
+                raise LeaseError(
+                    f"meta/info.json of {folder} gives {key!r} the shape {[*columns[key].shape]}, "
+                    f"but its rows have the shape {[*stored]}. Correct the shape there."
+                )
         values = {key: cells(key, table[key], columns[key].shape) for key in table.column_names}
         beyond = _beyond_length(folder, values["episode_index"], values["frame_index"])
         return values | {_BEYOND: beyond}

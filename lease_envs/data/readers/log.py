@@ -3,6 +3,7 @@ roles."""
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +31,23 @@ CONVENTIONS = {
 }
 """The usual keys for each part, in order of preference. `dones` mix terminations and time
 limits."""
+
+FLAGS = ("terminations", "truncations", "dones", "ends", "starts")
+"""The parts that mark where episodes end."""
+
+SECTION = "\0section"
+"""The key that numbers the sections of a text file in which the header comes again."""
+
+_STATE_PAIRS = (
+    "true/false on/off yes/no open/closed running/stopped run/stop active/inactive "
+    "enabled/disabled occupied/unoccupied"
+)
+STATES = {
+    word: value
+    for pair in _STATE_PAIRS.split()
+    for word, value in zip(pair.split("/"), (1.0, 0.0), strict=True)
+}
+"""The words that stand for 1 and 0."""
 
 Cells = Any
 """A column's values: a NumPy array [N, ...], or an Arrow column of text."""
@@ -78,7 +96,9 @@ class Log:
     keyed: bool = False
     """Whether the robot's observations are dicts of these columns."""
     is_table: bool = False
-    """Whether it may have a time column, and short gaps that are to be bridged."""
+    """Whether its rows are stamped records, which must first be put on one time axis."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    """The rows that the reader itself leaves out, counted by reason."""
     skips_gaps: bool = True
     """Whether a row with a missing value is left out, and not refused."""
     exact_successors: bool = False

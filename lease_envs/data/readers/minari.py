@@ -257,6 +257,11 @@ def _description(dataset: minari.MinariDataset) -> dict[str, Any]:
     return dataset.storage.metadata.get(PROVENANCE_KEY, {}).get("description", {})
 
 
+def is_export(dataset: minari.MinariDataset) -> bool:
+    """Return whether a build wrote this dataset."""
+    return bool(_description(dataset))
+
+
 def described_channels(description: Mapping[str, Any]) -> Channels:
     """Read the channels from a dataset's description, converting format 1, which had only names."""
     if "channels" in description:

@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -16,13 +17,33 @@ from lease_envs.base.errors import LeaseError
 from lease_envs.data.readers.log import Cells, Column, Log, conventional
 
 LONG_COLUMNS = {
-    "tag": ("tag", "tagname", "tag name", "tag_name", "point", "variable", "signal", "name"),
-    "value": ("value", "val"),
+    "tag": (
+        *("tag", "tagname", "point", "pointname", "variable", "varname", "signal", "name"),
+        *("field", "measurement", "sensor", "channel", "metric", "item", "entityid"),
+    ),
+    "value": ("value", "val", "varvalue", "presentvalue"),
+    "quality": ("quality", "qual", "valuequality", "validity", "status"),
+    "unit": ("unit", "units", "uom"),
 }
-"""The usual names in a long table, whose rows are a time, a tag and its value."""
+"""The usual names of a long table's columns, in order of preference and without punctuation."""
 HEAD_ROWS = 100
-_AGAIN = " (again)"
-_DATE_OR_CLOCK = re.compile(r"(\d\d?|\d{4})[-/. ]\w+[-/. ]\d\d|\d\d?:\d\d")
+AGAIN = " (again)"
+DATE_OR_CLOCK = re.compile(
+    r"(?i)(\d\d?|\d{4})[-/. ]+\w+[-/. ]+\d\d|\d{4}[-/.]\d\d?[-/.]\d|\d\d?:\d\d|"
+    r"((mon|tue|wed|thu|fri|sat|sun)\w*,? )?(\d\d? )?"
+    r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.? +\d.*\d\d"
+)
+
+
+def long_columns(names: Iterable[str], part: str) -> list[str]:
+    """List those of `names` that are usual for one part of a long table."""
+    bare = {re.sub(r"[\W_]+", "", name.lower()): name for name in names}
+    return [bare[name] for name in LONG_COLUMNS[part] if name in bare]
+
+
+def is_table(format: str) -> bool:
+    """Return whether this is the name of a table's format, wide or long."""
+    return format.endswith(("CSV", "Parquet", "data frame"))
 
 
 def column_names(header: Sequence[object]) -> list[str]:
@@ -31,7 +52,7 @@ def column_names(header: Sequence[object]) -> list[str]:
     names = []
     for place, cell in enumerate(header):
         name = str(cell).strip() or f"column {place + 1}"
-        names.append(name + _AGAIN * seen[name])
+        names.append(name + AGAIN * seen[name])
         seen[name] += 1
     return names
 
@@ -39,8 +60,8 @@ def column_names(header: Sequence[object]) -> list[str]:
 def require_one(keys: Collection[str], names: Collection[str]) -> None:
     """Refuse a duplicated name that is used. Two unused columns may share one."""
     for key in keys:
-        if key + _AGAIN in names or key.endswith(_AGAIN):
-            raise LeaseError(f"Two columns are named {key.replace(_AGAIN, '')!r}. Rename one.")
+        if key + AGAIN in names or key.endswith(AGAIN):
+            raise LeaseError(f"Two columns are named {key.replace(AGAIN, '')!r}. Rename one.")
 
 
 def unit_in(name: str) -> str:
@@ -53,12 +74,14 @@ def unit_in(name: str) -> str:
 def text_type(cells: Sequence[str | None]) -> np.dtype:
     """Infer from a text column's first cells whether it holds dates."""
     filled = [cell.strip() for cell in cells if cell]
-    dates = sum(_DATE_OR_CLOCK.match(cell) is not None for cell in filled)
+    dates = sum(DATE_OR_CLOCK.match(cell) is not None for cell in filled)
     return np.dtype("datetime64[us]" if dates > len(filled) / 2 else object)
 
 
 def _plain(column: Any) -> Any:
     """Decode Arrow's dictionary and extension types, and give all text one type."""
+    if getattr(column.type, "extension_name", "") == "pandas.period":
+        return _from_pandas(pd.Series(pd.PeriodDtype(column.type.freq).__from_arrow__(column)))
     if isinstance(column.type, pa.BaseExtensionType):
         column = column.cast(column.type.storage_type)
     if pa.types.is_dictionary(column.type):
@@ -95,7 +118,8 @@ def describe(name: str, head: Any) -> Column:
         shape.append(len(column))
     is_simple = pa.types.is_primitive(column.type)
     dtype = column[:0].to_numpy().dtype if is_simple else np.dtype(object)
-    return Column(tuple(shape), dtype, unit=unit_in(name))
+    has_zone = getattr(column.type, "tz", None)
+    return Column(tuple(shape), dtype, unit="UTC" if has_zone else unit_in(name))
 
 
 def cells(key: str, column: Any, shape: tuple[int, ...]) -> Cells:
@@ -123,6 +147,8 @@ def cells(key: str, column: Any, shape: tuple[int, ...]) -> Cells:
 
 def _from_pandas(series: Any) -> Any:
     """Convert a pandas column. One that mixes numbers with words such as `Bad` is read as text."""
+    if isinstance(series.dtype, pd.PeriodDtype):
+        series = series.dt.to_timestamp()
     if series.dtype == object and any(isinstance(cell, str) for cell in series):
         series = series.astype("string")
     return pa.chunked_array([pa.array(series, from_pandas=True)])
@@ -130,8 +156,10 @@ def _from_pandas(series: Any) -> Any:
 
 def read_frame(frame: Any) -> Log:
     """Read a pandas, Polars or Arrow table. Of pandas' columns, only those in use are converted."""
-    if hasattr(frame, "iloc"):
-        unnamed_dates = frame.index.dtype.kind == "M"
+    if isinstance(frame, pd.DataFrame):
+        unnamed_dates = isinstance(
+            frame.index, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex
+        )
         frame = (
             frame.reset_index(allow_duplicates=True)
             if unnamed_dates or any(frame.index.names)
@@ -171,12 +199,17 @@ def read_frame(frame: Any) -> Log:
     )
 
 
+def _is_described(kind: Any) -> bool:
+    """Return whether a column's type says all about it, without a look at its first rows."""
+    return pa.types.is_primitive(kind) and not pa.types.is_time(kind)
+
+
 def read_parquet(path: Path) -> Log:
     file = pq.ParquetFile(path)
     schema = file.schema_arrow
     stored = dict(zip(column_names(schema.names), schema.names, strict=True))
     heads = dict(zip(schema.names, schema.empty_table().columns, strict=True))
-    varied = [field.name for field in schema if not pa.types.is_primitive(field.type)]
+    varied = [field.name for field in schema if not _is_described(field.type)]
     for batch in islice(file.iter_batches(HEAD_ROWS, columns=varied), 1 if varied else 0):
         heads |= dict(zip(batch.schema.names, pa.table(batch).columns, strict=True))
     columns = {name: describe(name, heads[key]) for name, key in stored.items()}
