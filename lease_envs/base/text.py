@@ -1,6 +1,7 @@
 """Decoding files, formatting names and tables for messages, and matching the names that users
 type."""
 
+import codecs
 import shlex
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -16,6 +17,14 @@ def decode(content: bytes) -> tuple[str, str]:
     """
     decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252", "latin-1"])
     return decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+
+
+def as_utf8(content: bytes) -> bytes:
+    """Return the text of a file as UTF-8, without a byte-order mark."""
+    if content.isascii():  # This spares a large file two copies.
+        return content
+    text, encoding = decode(content)
+    return content.removeprefix(codecs.BOM_UTF8) if encoding == "utf-8" else text.encode()
 
 
 def step_time(rate: float) -> str:

@@ -133,6 +133,8 @@ def _renamed(data: Transitions, readings: Sequence[str], actions: Sequence[str])
                 f"{flag} gives {len(set(names))} different names for {len(present)} values. Give "
                 "one for each, in order."
             )
+    if not (readings or actions):
+        return data
     return replace(data, channels=data.channels.renamed(readings, actions))
 
 

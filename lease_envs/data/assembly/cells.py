@@ -41,6 +41,8 @@ def is_text(cells: Cells) -> bool:
 
 def taken(cells: Cells, rows: np.ndarray) -> Cells:
     """Return the cells of some rows."""
+    if len(rows) == len(cells) and (np.diff(rows) == 1).all():
+        return cells
     return cells[rows] if isinstance(cells, np.ndarray) else cells.take(rows)
 
 

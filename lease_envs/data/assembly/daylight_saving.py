@@ -115,8 +115,8 @@ def true_time(
         originals: Returns the positions of the rows that are no copy of an earlier one.
         zone: The clock's time zone, if the user or the file states it.
     """
-    own_hours = seconds // HOUR * HOUR
-    logged = pd.unique(own_hours).astype(np.int64)
+    own_hours = np.floor(seconds / HOUR) * HOUR
+    logged = np.unique(own_hours[np.diff(own_hours, prepend=np.nan) != 0]).astype(np.int64)
     hours = np.unique(logged[:, None] + HOUR * np.arange(-1, 5))
     for candidate in [zone] if zone else _RULES:
         try:

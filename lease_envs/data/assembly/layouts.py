@@ -18,7 +18,7 @@ from lease_envs.data.account import Account
 from lease_envs.data.assembly import cells
 from lease_envs.data.assembly.filters import Filter, read_filter
 from lease_envs.data.assembly.selection import Selection, scalar_key, select
-from lease_envs.data.assembly.stamps import Stamps, find_stamps
+from lease_envs.data.assembly.stamps import Stamps, find_stamps, time_columns
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.readers.log import FLAGS, SECTION, Cells, Column, Log, conventional
 from lease_envs.data.readers.tables import AGAIN, long_columns, unit_in
@@ -224,10 +224,11 @@ def _part(part: str, key: str, column: Cells, commas: bool) -> np.ndarray | None
     return None if is_everyday and not is_flag else values
 
 
-def _tags(log: Log, keys: list[str], options: ReadOptions) -> tuple[str, np.ndarray, list[str]]:
+def _tags(
+    read: Mapping[str, Cells], keys: list[str], options: ReadOptions
+) -> tuple[str, np.ndarray, list[str]]:
     """Return the column that holds most of the asked tags, each row's index, and the tags."""
     asked = [name.strip() for name in (*options.observations, *options.actions)]
-    read = log.read(keys)
     found = [
         (key, codes, tags.to_pylist())
         for key in keys
@@ -239,7 +240,11 @@ def _tags(log: Log, keys: list[str], options: ReadOptions) -> tuple[str, np.ndar
 def _long(
     log: Log, tag_keys: list[str], value_key: str, options: ReadOptions, account: Account
 ) -> Table:
-    tag_key, codes, every_tag = _tags(log, tag_keys, options)
+    quality_keys = [key for key in long_columns(log.columns, "quality") if key != value_key]
+    unit_keys = [key for key in long_columns(log.columns, "unit") if key != value_key][:1]
+    usual_keys = [*tag_keys, value_key, *time_columns(log.columns), *quality_keys, *unit_keys]
+    read = dict(log.read([*dict.fromkeys(usual_keys)]))
+    tag_key, codes, every_tag = _tags(read, tag_keys, options)
     columns = {tag: Column((), np.dtype(float), unit=unit_in(tag)) for tag in every_tag}
     known = conventional(columns)
     if log.parts.get("episode", SECTION) != SECTION:
@@ -248,10 +253,9 @@ def _long(
     attributes = {key: c for key, c in log.columns.items() if key not in (tag_key, value_key)}
     chosen = select(as_wide, options, attributes)
     tags = [key for key in chosen.keys if key in columns]
-    quality_keys = long_columns(attributes, "quality")
-    unit_keys = long_columns(attributes, "unit")[:1]
     own_keys = [key for key in chosen.keys if key not in columns]
-    read = log.read([*dict.fromkeys([value_key, *own_keys, *quality_keys, *unit_keys])])
+    if unread := [key for key in own_keys if key not in read]:
+        read |= log.read(unread)
 
     # The rows in use are grouped by tag. A small integer type makes that a radix sort.
     places = pd.Index(tags).get_indexer(pd.Index(every_tag))

@@ -37,7 +37,8 @@ class _Sorted(NamedTuple):
 
 
 def _groups(records: Records) -> np.ndarray:
-    return records.series * (records.runs.max(initial=0) + 1) + records.runs
+    last_run = records.runs.max(initial=0)
+    return records.series * (last_run + 1) + records.runs if last_run else records.series
 
 
 def _grouped(records: Records) -> Records:

@@ -161,9 +161,8 @@ def _check_precision(values: np.ndarray, names: Sequence[str]) -> None:
         then = then[usable].astype(float)
         if not (error := abs(now - now.astype(np.float32)).mean() if len(now) else 0):
             continue
-        middle = np.median(now)
         step = abs(then - now).mean()
-        if error < 0.02 * step or step < 1e-12 * abs(middle):
+        if error < 0.02 * step or step < 1e-12 * abs(middle := np.median(now)):
             continue
         problem = (
             f"{name!r} lies near {middle:.9g} and moves by about {step:.2g} a step, but as "

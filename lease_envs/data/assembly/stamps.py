@@ -117,7 +117,7 @@ def _first_of(forms: Mapping[str, str], form: str, preferred: str | None) -> str
 
 def _count_distinct(values: Cells) -> int:
     """Count the distinct stamps in a sample from both ends of the column."""
-    rows = np.unique(np.r_[:20_000, len(values) - 20_000 : len(values)].clip(0, len(values) - 1))
+    rows = np.r_[:20_000, len(values) - 20_000 : len(values)].clip(0, len(values) - 1)
     return len(cells.distinct(cells.taken(values, rows))[1]) if len(values) else 0
 
 
@@ -180,13 +180,19 @@ def _from_numbers(key: str, values: Cells, unit: str) -> Stamps:
     return Stamps(key, stamps, "unitless")
 
 
+def _decoded(stamps: pa.RunEndEncodedArray, kind: pa.DataType) -> np.ndarray:
+    moments = pc.cast(stamps.values, kind).to_numpy(zero_copy_only=False)
+    return _seconds(moments).repeat(np.diff(stamps.run_ends, prepend=0))
+
+
 def _from_text(key: str, values: Cells, spelling: str | None) -> Stamps:
     written = values if isinstance(values, pa.ChunkedArray) else cells.as_text(values)
     for zone in () if spelling else (None, "UTC"):
         with suppress(pa.ArrowInvalid):  # ISO 8601, which Arrow parses quickest.
             pc.cast(written[:100], kind := pa.timestamp("ns", zone))
-            moments = pc.cast(written, kind).to_numpy()
-            return Stamps(key, _seconds(moments), "absolute" if zone else "local")
+            runs = pc.run_end_encode(written).chunks  # A long table repeats each stamp.
+            seconds = np.concatenate([_decoded(run, kind) for run in runs])
+            return Stamps(key, seconds, "absolute" if zone else "local")
 
     codes, text = cells.distinct(written)
     # A word in place of a stamp, as in a line of comment, is no stamp.

@@ -241,6 +241,8 @@ def _value_at_steps(
     count = len(axis.steps)
     if not len(places):
         return np.full((count, *values.shape[1:]), np.nan), None
+    if np.array_equal(places, axis.steps):
+        return values, None
     found, in_steps = axis.step_of(places)
     fresh = _last_of_each(found, count)
     latest = np.maximum.accumulate(fresh)
@@ -362,7 +364,9 @@ def on_time_axis(table: Table, options: ReadOptions, account: Account) -> tuple[
     rate = None if table.stamps.kind == "rows" else rate_of(intervals[~ends[:-1]])
     _warn_of_unit(table, rate, options)
     rows = records.rows[own_records]
-    numbers = pd.Series(labels).groupby(labels).cumcount().to_numpy()
+    numbers = np.arange(count)
+    if labels.any():
+        numbers = pd.Series(labels).groupby(labels).cumcount().to_numpy()
     steps = Steps(values, held, labels, numbers, rows, weights, gaps, rate)
     is_by_row = not table.tags and (np.diff(rows)[~gaps[:-1]] == 1).all() and weights.all()
     return table, _numbered_by_row(steps) if is_by_row else steps
@@ -379,6 +383,10 @@ def _records_of_steps(
     own = np.full(count, -1)
     bounds = np.searchsorted(table.records.series, np.arange(max(len(table.tags), 1) + 1))
     for start, stop in pairwise(bounds):
+        if np.array_equal(places[start:stop], axis.steps):
+            weights += 1
+            own = np.where(own < 0, np.arange(start, stop), own)
+            continue
         found, _ = axis.step_of(places[start:stop])
         seen = found < count
         if not axis.is_one_history:

@@ -16,8 +16,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
+from lease_envs.base.arrays import chunks
 from lease_envs.base.errors import LeaseError, warn
-from lease_envs.base.text import decode, listing, matching
+from lease_envs.base.text import as_utf8, listing, matching
 from lease_envs.data.options import ReadOptions, conditions
 from lease_envs.data.readers.log import (
     CONVENTIONS,
@@ -182,6 +183,7 @@ class _Section:
     names: list[str]
     units: list[str]
     body: memoryview
+    has_quotes: bool = False
 
 
 def _section(path: Path, header: Header, text: memoryview) -> _Section:
@@ -208,12 +210,17 @@ def _header_cells(line: bytes, header: Header) -> list[str] | None:
 
 def _later_headers(content: bytes, start: int, header: Header) -> Iterator[tuple[int, Header]]:
     """Find where the header comes again, as it does in joined files and in InfluxDB's exports."""
-    head = content[start : start + HEAD_BYTES].splitlines()[1:HEAD_LINES]
+    head = content[start : start + _MAX_LINE].splitlines()[1:HEAD_LINES]
     rows = b"\n".join(line for line in head if not _header_cells(line, header))
     marks = sorted({name.encode() for name in header.names if name}, key=len, reverse=True)
+    first_row = _LINE_END.search(content, start)
     found = {}
     for mark in [mark for mark in marks if mark not in rows][:2]:
-        place = start
+        # A search for one byte is many times quicker, and rules most files out.
+        rare = [byte for byte in mark if byte not in rows]
+        place = first_row.end() if first_row else len(content)
+        if rare and content.find(rare[0], place) < 0:
+            continue
         while (place := content.find(mark, place)) >= 0:
             nearby = max(place - _MAX_LINE, 0)
             begin = content.rfind(b"\n", nearby, place) + 1
@@ -259,7 +266,8 @@ def _sections(
         else:
             section = _section(path, own, text)
         body = _without_footer(section.body, header.delimiter, titles, skipped)
-        sections.append(replace(section, body=body))
+        has_quotes = content.find(b'"', begin + len(section.top), end) >= 0
+        sections.append(replace(section, body=body, has_quotes=has_quotes))
     return [section for section in sections if len(section.body)] or sections[:1]
 
 
@@ -270,7 +278,6 @@ class _Body:
     delimiter: str
     numeric: set[str]
     """The columns that begin with plain numbers, and that are wanted as numbers."""
-    has_quotes: bool
     skipped: Counter[str]
 
     def read(self, keys: Collection[str]) -> dict[str, Cells]:
@@ -308,12 +315,10 @@ class _Body:
     def _table(self, section: _Section, keys: list[str], numeric: set[str]) -> pa.Table:
         """Parse a section, without letting an unclosed quotation mark swallow the rows after it."""
         types = {key: pa.float64() if key in numeric else pa.string() for key in keys}
-        table, odd_rows = self._parse(section.body, section.names, types)
-        if self.has_quotes and b'"' in (text := bytes(section.body)):
-            lines = text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n")
-            if len(table) + len(odd_rows) < lines:
-                closed = self._closing_strays(text, len(section.names))
-                table, odd_rows = self._parse(memoryview(closed), section.names, types)
+        table, odd_rows = self._parse(section, types)
+        if section.has_quotes and len(table) + len(odd_rows) < _count_lines(section.body):
+            closed = self._closing_strays(bytes(section.body), len(section.names))
+            table, odd_rows = self._parse(replace(section, body=memoryview(closed)), types)
         for row in odd_rows:
             if row.text.startswith("#") or not row.text.strip(self.delimiter + " "):
                 continue
@@ -343,16 +348,18 @@ class _Body:
                     is_open = not is_open
         return b"".join(lines)
 
-    def _parse(self, body: memoryview, names: list[str], types: dict) -> tuple[pa.Table, list]:
+    def _parse(self, section: _Section, types: dict) -> tuple[pa.Table, list]:
+        body = section.body
+        names = section.names
         odd_rows: list = []
         if self.delimiter == " ":
             body = memoryview(re.sub(rb"(?m)^ +| +(?=\r?$)|(?<= ) +", b"", body))
         table = arrow_csv.read_csv(
             pa.py_buffer(body if len(body) else b"\n"),
-            arrow_csv.ReadOptions(column_names=names, block_size=max(4096 * len(names), 1 << 20)),
+            arrow_csv.ReadOptions(column_names=names, block_size=max(16_384 * len(names), 1 << 20)),
             arrow_csv.ParseOptions(
                 delimiter=self.delimiter,
-                newlines_in_values=self.has_quotes,
+                newlines_in_values=section.has_quotes,
                 invalid_row_handler=lambda row: odd_rows.append(row) or "skip",  # type: ignore[func-returns-value]
             ),
             arrow_csv.ConvertOptions(
@@ -364,6 +371,12 @@ class _Body:
             ),
         )
         return table, odd_rows
+
+
+def _count_lines(body: memoryview) -> int:
+    content = np.frombuffer(body, np.uint8)
+    parts = [content[part] for part in chunks(len(content), HEAD_BYTES)]
+    return max(sum(np.count_nonzero(part == end) for part in parts) for end in b"\n\r")
 
 
 def _tail(section: _Section) -> list[str]:
@@ -392,13 +405,12 @@ def _cut_number(section: _Section, delimiter: str) -> str | None:
 
 
 def read_csv(path: Path, options: ReadOptions) -> Log:
-    content = decode(path.read_bytes())[0].removeprefix("\ufeff").encode()
+    content = as_utf8(path.read_bytes())
     head = content[:HEAD_BYTES].splitlines(keepends=True)[:HEAD_LINES]
     lines = [line.decode(errors="replace") for line in head]
     header = _header(path, lines, options)
     separator = header.delimiter.encode()
-    has_quotes = b'"' in content
-    if has_quotes and header.delimiter != " " and separator + b' "' in content:
+    if separator != b" " and content.find(separator + b' "', 0, content.rfind(b'"') + 1) >= 0:
         content = content.replace(separator + b' "', separator + b'"')  # Arrow skips no space.
         lines = [line.replace(f'{header.delimiter} "', f'{header.delimiter}"') for line in lines]
     skipped: Counter[str] = Counter()
@@ -427,7 +439,7 @@ def read_csv(path: Path, options: ReadOptions) -> Log:
     numeric -= {known["parts"].get("episode"), *long_columns(columns, "tag")}
     if len(sections) > 1:
         known["parts"].setdefault("episode", SECTION)
-    body = _Body(path, sections, header.delimiter, numeric, has_quotes, skipped)
+    body = _Body(path, sections, header.delimiter, numeric, skipped)
     return Log(
         format="CSV",
         steps=None,
