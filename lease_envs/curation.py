@@ -15,9 +15,10 @@ from lease_envs.base.errors import LeaseError, optional_module, warn
 from lease_envs.base.files import write_atomically
 from lease_envs.base.tables import write_table
 from lease_envs.builds.build import Build
-from lease_envs.data.loading import DatasetLike, load_dataset, source_paths
+from lease_envs.data.loading import load_dataset
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.readers.lerobot import served_frames
+from lease_envs.data.sources import DatasetLike, source_paths
 from lease_envs.feedback.loading import LabelPaths, label_paths, load_preferences
 from lease_envs.feedback.preferences import Preferences
 from lease_envs.identify.roles import find_roles

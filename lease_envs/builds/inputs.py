@@ -11,8 +11,9 @@ from lease_envs.base.options import check_choice
 from lease_envs.builds.logs import locate
 from lease_envs.builds.manifest import Location, Origin
 from lease_envs.data.assembly.actions import with_stated_limits, within_limits
-from lease_envs.data.loading import DatasetLike, load_dataset
+from lease_envs.data.loading import load_dataset
 from lease_envs.data.options import ReadOptions
+from lease_envs.data.sources import DatasetLike
 from lease_envs.data.transitions import FAILED, Transitions
 from lease_envs.feedback.imagined import NO_IMAGINED, ImaginedLabels
 from lease_envs.feedback.loading import LabelPaths, describe_source, label_paths, load_preferences

@@ -12,9 +12,10 @@ from lease_envs.base.arrays import Arrays
 from lease_envs.base.errors import LeaseError, LeaseWarning
 from lease_envs.builds.manifest import Description, Location, Notes
 from lease_envs.data.channels import Channels, are_unnamed
-from lease_envs.data.loading import DatasetLike, load_dataset, source_paths
+from lease_envs.data.loading import load_dataset
 from lease_envs.data.memory import Memory
 from lease_envs.data.options import ReadOptions
+from lease_envs.data.sources import DatasetLike, source_paths
 from lease_envs.data.transitions import STORED_FIELDS, Numbering, Transitions
 
 _REMEDY = "Repeat the `lease build` command with their present path to see their pictures."

@@ -17,8 +17,8 @@ from lease_envs.builds.migration import former_defaults
 from lease_envs.builds.names import build_folder, dataset_id
 from lease_envs.builds.store import annotate, write_build
 from lease_envs.data.channels import Channel, Channels
-from lease_envs.data.loading import DatasetLike
 from lease_envs.data.options import OPTION_NAMES, ReadOptions
+from lease_envs.data.sources import DatasetLike
 from lease_envs.feedback.teacher import Teacher
 from lease_envs.rewards.endings import BY_TRANSFORM, TRANSFORMS
 from lease_envs.rewards.refinement import warn_of_unrefined_reward

@@ -20,9 +20,10 @@ from lease_envs.builds.names import build_folder
 from lease_envs.builds.store import write_build
 from lease_envs.data.assembly.actions import with_stated_limits
 from lease_envs.data.assembly.joining import extended
-from lease_envs.data.loading import OF_THE_BUILD, DatasetLike, load_like, source_paths
+from lease_envs.data.loading import OF_THE_BUILD, load_like
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.roles import ROLE_OPTIONS, with_stated_roles
+from lease_envs.data.sources import DatasetLike, source_paths
 from lease_envs.data.transitions import Transitions
 from lease_envs.evaluation.blind_check import checks_of_run, is_run
 from lease_envs.feedback.imagined import ImaginedLabels

@@ -1,20 +1,14 @@
 """Loading logs, in any supported format, as validated `Transitions`."""
 
-import glob
-import json
 import os
 import warnings
-import zipfile
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from minari import MinariDataset
 
 from lease_envs.base.errors import LeaseError
@@ -24,41 +18,18 @@ from lease_envs.data.assembly.comparing import require_same_ranges
 from lease_envs.data.assembly.joining import NEW, OLD, join, matched, without_overlaps
 from lease_envs.data.assembly.layouts import holds_all
 from lease_envs.data.assembly.selection import UnknownName
-from lease_envs.data.assembly.tag_files import stacked
+from lease_envs.data.assembly.stacking import by_own_times, stacked
 from lease_envs.data.assembly.validation import check_finite, warn_of_sentinels
 from lease_envs.data.channels import are_unnamed
 from lease_envs.data.options import ReadOptions
-from lease_envs.data.readers import arrays, formats, minari, tables
-from lease_envs.data.readers.log import Log, natural_order
+from lease_envs.data.readers import minari, tables
+from lease_envs.data.readers.log import Log
 from lease_envs.data.roles import ROLE_OPTIONS, with_stated_roles
+from lease_envs.data.sources import DatasetLike, list_sources, open_source
 from lease_envs.data.transitions import FAILED, SUCCEEDED, Transitions, check_size
 
 OF_THE_BUILD = (*ROLE_OPTIONS, "ends", "memory", "max_change", "keep", "action_low", "action_high")
 """The options that describe the plant or its policy, and not how a file is read."""
-_DAMAGED = (
-    OSError,
-    EOFError,
-    zipfile.BadZipFile,
-    zlib.error,
-    json.JSONDecodeError,
-    pa.ArrowInvalid,
-)
-"""What the formats' libraries raise for bytes that they cannot parse."""
-
-
-class DataFrame(Protocol):
-    def __arrow_c_stream__(self) -> object: ...
-
-
-DatasetLike: TypeAlias = (
-    str
-    | PathLike[str]
-    | Mapping[str, Any]
-    | MinariDataset
-    | DataFrame
-    | Transitions
-    | Sequence["DatasetLike"]
-)
 
 
 def load_dataset(
@@ -100,7 +71,7 @@ def _load(dataset: DatasetLike, options: ReadOptions, keep_takeovers: bool = Fal
             data = settle_actions(data, options)
         data = with_stated_limits(data, options)
     else:
-        sources = _sources(dataset)
+        sources = list_sources(dataset)
         data = _read_all(sources, options, keep_takeovers)
         check_finite(data)
         data = _renamed(data, options.observation_names, ())
@@ -138,87 +109,13 @@ def _renamed(data: Transitions, readings: Sequence[str], actions: Sequence[str])
     return replace(data, channels=data.channels.renamed(readings, actions))
 
 
-@contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except PermissionError as error:
-        raise LeaseError(f"Cannot read {path} ({error}). Check its permissions.") from error
-    except _DAMAGED as error:
-        raise LeaseError(
-            f"Cannot read {path}: it is truncated or damaged ({error}). Copy or save it again."
-        ) from error
-    except (KeyError, ValueError, RuntimeError) as error:
-        raise LeaseError(
-            f"Cannot read {path}: its content is not what its format prescribes "
-            f"({type(error).__name__}: {error}). Write it again with the program that made it."
-        ) from error
-
-
-def _sources(dataset: DatasetLike) -> list[Any]:
-    """List the single sources: each a path in a known format, or an object in memory."""
-    if isinstance(dataset, list | tuple):
-        return [source for part in dataset for source in _sources(part)]
-    if not isinstance(dataset, str | PathLike):
-        return [dataset]
-    if (path := Path(dataset).expanduser()).exists():
-        with _explained(path):
-            if format := formats.find_format(path):
-                return [minari.open_folder(path) if format.name == "Minari" else path]
-            if path.is_dir() and (found := formats.sources_in(path)):
-                return found
-        raise formats.unknown_format(path)
-    if isinstance(dataset, str) and minari.is_minari_id(dataset):
-        return [minari.open_id(dataset)]
-    if matches := _matches(path):
-        return _sources(matches)
-    raise LeaseError(
-        f"There is no file or folder {path}, and it is not a Minari id either (an id ends in a "
-        "version, as in D4RL/door/human-v2). Check the spelling."
-    )
-
-
-def _matches(pattern: Path) -> list[Path]:
-    return sorted(map(Path, glob.glob(str(pattern), recursive=True)), key=natural_order)
-
-
-def source_paths(dataset: DatasetLike) -> list[Path]:
-    """List the absolute paths from which a dataset can be read again. Data in memory has none."""
-    if isinstance(dataset, list | tuple):
-        parts = [source_paths(part) for part in dataset]
-        return [path for part in parts for path in part] if all(parts) else []
-    if not isinstance(dataset, str | PathLike):
-        return []
-    if (path := Path(dataset).expanduser()).exists():
-        return [path.resolve()]
-    if isinstance(dataset, str) and minari.is_minari_id(dataset):
-        return [minari.folder_of(dataset).resolve()]
-    return [match.resolve() for match in _matches(path)]
-
-
-def _open(source: Any, options: ReadOptions) -> Log:
-    if isinstance(source, Path):
-        with _explained(source):
-            format = formats.find_format(source)
-            assert format is not None
-            log = format.read(source, options)
-        return replace(log, read=_explained(source)(log.read))
-    if isinstance(source, MinariDataset):
-        return minari.read_dataset(source)
-    if isinstance(source, Mapping):
-        return arrays.read_mapping(source)
-    if hasattr(source, "__arrow_c_stream__"):
-        return tables.read_frame(source)
-    raise LeaseError(
-        f"A {type(source).__name__} is not a dataset. Pass a path, a Minari id, a data frame, a "
-        "dict of arrays with D4RL's keys, or a list of these."
-    )
-
-
 def _read(source: Any, options: ReadOptions, keep_takeovers: bool) -> Transitions:
     if isinstance(source, Transitions):
         return source.without_past()
-    data = assemble(_open(source, options), options, keep_takeovers)
+    log = open_source(source, options)
+    if log.is_table and (trends := by_own_times(log, options)):
+        log, options = stacked(trends, replace(options, time=None))
+    data = assemble(log, options, keep_takeovers)
     if isinstance(source, MinariDataset):
         return minari.as_exported(data, source)
     return replace(data, file=source) if isinstance(source, Path) and source.is_file() else data
@@ -240,11 +137,22 @@ def _read_all(sources: list[Any], options: ReadOptions, keep_takeovers: bool) ->
         for place, source in enumerate(sources)
     }
     try:
-        parts = _read_each(named, options, keep_takeovers)
-    except UnknownName:
-        if (table := _one_table(named, options)) is None:
-            raise
-        return assemble(*table, keep_takeovers)
+        parts, messages = _read_each(named, options, keep_takeovers)
+    except LeaseError as error:
+        logs = _tables(named, options)
+        if logs and isinstance(error, UnknownName):
+            if any(holds_all(log, options) for log in logs.values()):
+                raise
+            return assemble(*stacked(logs, options), keep_takeovers)  # They share out the channels.
+        if whole := _one_history(logs, options, keep_takeovers, 0):
+            return whole
+        raise
+    accounts = [part.account for part in parts.values() if part.account]
+    if any(+account.held and +account.dropped for account in accounts):
+        steps = sum(map(len, parts.values()))
+        if whole := _one_history(_tables(named, options), options, keep_takeovers, steps):
+            return whole
+    _repeat(messages)
     if any(part.is_one_hot for part in parts.values()):  # Some were loaded before.
         parts = {name: _one_hot_like(part, parts.values()) for name, part in parts.items()}
     # Only tables with times are exports of a period. A robot may well repeat an episode.
@@ -254,10 +162,10 @@ def _read_all(sources: list[Any], options: ReadOptions, keep_takeovers: bool) ->
 
 def _read_each(
     sources: Mapping[str, Any], options: ReadOptions, keep_takeovers: bool
-) -> dict[str, Transitions]:
-    """Read sources that each hold all channels. Their messages begin with their names."""
+) -> tuple[dict[str, Transitions], list[Warning]]:
+    """Read sources that each hold all channels. Their warnings begin with their names."""
     parts = {}
-    messages = []
+    messages: list[Warning] = []
     steps = 0
     for name, source in sources.items():
         try:
@@ -265,21 +173,49 @@ def _read_each(
                 parts[name] = part = _read(source, options, keep_takeovers)
         except LeaseError as error:
             raise type(error)(f"{name}: {error}") from error
-        messages += [(f"{name}: {warning.message}", warning.category) for warning in caught or ()]
+        messages += [warning.category(f"{name}: {warning.message}") for warning in caught or ()]
         check_size(steps := steps + len(part), part.observations.shape[1], part.actions.shape[1])
-    for message, category in messages:
-        warnings.warn(message, category, stacklevel=2)
-    return parts
+    return parts, messages
 
 
-def _one_table(sources: Mapping[str, Any], options: ReadOptions) -> tuple[Log, ReadOptions] | None:
-    """Stack the sources, if they are tables that share the channels out among them."""
+def _repeat(messages: Iterable[Warning | str]) -> None:
+    for message in messages:
+        warnings.warn(message, stacklevel=2)
+
+
+def _tables(sources: Mapping[str, Any], options: ReadOptions) -> dict[Path, Log]:
+    """Open the sources if all of them are tables. Otherwise return none."""
     logs = {}
     for name, source in sources.items():
-        if isinstance(source, Transitions) or not (log := _open(source, options)).is_table:
-            return None
-        logs[Path(name)] = log
-    return None if any(holds_all(log, options) for log in logs.values()) else stacked(logs, options)
+        with suppress(LeaseError):
+            if (
+                not isinstance(source, Transitions)
+                and (log := open_source(source, options)).is_table
+            ):
+                logs[Path(name)] = log
+                continue
+        return {}
+    return logs
+
+
+def _one_history(
+    logs: Mapping[Path, Log], options: ReadOptions, keep_takeovers: bool, steps: int
+) -> Transitions | None:
+    """Read exports of successive periods as one, so that a value holds from one to the next.
+
+    Returns None unless they have dates, and give more than `steps` steps in that way.
+    """
+    if not logs or any(log.parts.keys() - {"episode"} or log.successors for log in logs.values()):
+        return None
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            data = assemble(*stacked(logs, options, needs_dates=True), keep_takeovers)
+    except LeaseError:
+        return None
+    if len(data) <= steps or not (data.account and +data.account.held):
+        return None
+    _repeat(warning.message for warning in caught or ())
+    return data
 
 
 def _one_hot_like(part: Transitions, others: Iterable[Transitions]) -> Transitions:

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from lease_envs.base.errors import missing_extra
-from lease_envs.data.loading import DatasetLike, load_with_rewards
+from lease_envs.data.loading import load_with_rewards
+from lease_envs.data.sources import DatasetLike
 
 try:
     from tensordict import TensorDict

@@ -19,8 +19,9 @@ from lease_envs.builds.making import load_or_build
 from lease_envs.builds.store import note_check
 from lease_envs.builds.updating import read_new_logs
 from lease_envs.data.account import FILTERED
-from lease_envs.data.loading import OF_THE_BUILD, DatasetLike
+from lease_envs.data.loading import OF_THE_BUILD
 from lease_envs.data.options import ReadOptions
+from lease_envs.data.sources import DatasetLike
 from lease_envs.data.transitions import Act, Transitions
 from lease_envs.dynamics.ensemble import Dynamics
 from lease_envs.dynamics.termination import Classifier

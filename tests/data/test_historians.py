@@ -60,6 +60,38 @@ def test_a_value_of_bad_quality_is_missing(good, bad):
         assert "10 in 'PV'" in str(caught[1].message)
 
 
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("Good", True, False),
+        ("Questionable", False, True),
+        ("Status", "{ok}", "{fault}"),
+        ("StatusCode", "Good", "BadNoCommunication"),
+        ("PV_status", "Good", "Bad"),
+    ],
+)
+def test_each_systems_own_quality_column_is_understood(name, good, bad):
+    table = TANK.assign(PV=TANK.PV.mask(TANK.index == 20, 0))
+    table = table if name == "PV_status" else as_long(table)
+    table[name] = np.where((table == 0).any(axis=1), bad, good)
+    bridged = TANK.assign(PV=TANK.PV.mask(TANK.index == 20).interpolate())
+    assert_holds(load_quietly(table), bridged)
+
+
+@pytest.mark.parametrize(
+    ("table", "options", "message"),
+    [
+        (TANK.assign(Quality=np.where(TANK.index == 9, "Bad", "Good")), {}, "Quality=Good"),
+        (LONG.assign(tag=LONG.tag.mask(LONG.index == 598, "sp")), {}, "spell both alike"),
+        (TANK.assign(fan=1), {"where": "fan!=0"}, "drops nothing"),
+    ],
+)
+def test_what_may_be_a_mistake_is_named(table, options, message):
+    with pytest.warns(LeaseWarning) as caught:
+        load(table, **options)
+    assert message in str(caught[0].message)
+
+
 def test_an_unknown_quality_is_not_guessed():
     table = LONG.assign(quality=np.where(LONG.index % 50, "A", "S"))
     with pytest.raises(LeaseError, match="unknown which of these mean a good value"):
@@ -172,10 +204,30 @@ def test_one_file_for_each_tag_is_joined_by_time(form):
         assert_holds(load(source), TANK)
 
 
-def test_overlapping_files_count_each_step_once():
-    files = [saved(TANK[:120], "week1.csv"), saved(TANK[80:], "week2.csv")]
+@strict
+@pytest.mark.parametrize("heading", ["Timestamp", "{} time"])
+def test_trends_side_by_side_each_have_their_own_times(heading):
+    sparse = TANK.assign(SP=on_change(TANK.SP))
+    trends = [sparse[["time", tag]].dropna(ignore_index=True) for tag in TAGS]
+    named = [own.rename(columns={"time": heading.format(own.columns[1])}) for own in trends]
+    assert_holds(load(saved(pd.concat(named, axis=1))), TANK)
+
+
+@strict
+@pytest.mark.parametrize("layout", [pd.DataFrame, lambda frame: as_long(frame).dropna()])
+@pytest.mark.parametrize("cut", [100, 170])
+def test_a_value_holds_from_one_days_file_to_the_next(layout, cut):
+    sparse = TANK.assign(SP=on_change(TANK.SP))
+    files = [saved(layout(sparse[:cut]), "day1.csv"), saved(layout(sparse[cut:]), "day2.csv")]
+    assert_holds(load(files), TANK)
+
+
+@pytest.mark.parametrize("decimals", [3, 1])
+def test_overlapping_files_count_each_step_once(decimals):
+    later = TANK[80:].round(dict.fromkeys(TAGS, decimals))
+    files = [saved(TANK[:120], "week1.csv"), saved(later, "week2.csv")]
     with pytest.warns(LeaseWarning, match="40 steps of week2.csv are in an earlier file"):
-        assert_holds(load(files), TANK[:120], TANK[120:])
+        assert_holds(load(files), TANK[:120], later[40:])
 
 
 @strict

@@ -117,6 +117,41 @@ def test_the_newest_row_first_is_put_in_order(layout):
     assert "newest row came first" in describe_logs(data)
 
 
+FAST = history(every="250ms").time
+CALENDAR = ("year", "month", "day", "hour", "minute")
+
+
+@strict
+@pytest.mark.parametrize(
+    ("stamps", "period"),
+    [
+        ({"t": TANK.index / 50}, 0.02),
+        ({"Elapsed (min)": TANK.index}, 60),
+        ({"epoch_ms": 1_700_000_000_000 + TANK.index * 20}, 0.02),
+        ({"step": TANK.index}, None),
+        ({part.title(): getattr(TANK.time.dt, part) for part in CALENDAR}, 60),
+        ({"time": TANK.time.dt.strftime("%Y%m%d%H%M%S")}, 60),
+        ({"When": TANK.time.dt.strftime("%Y%m%dT%H%M")}, 60),
+        ({"time": (TANK.time - TANK.time[0]).astype(str)}, 60),
+        ({"time": FAST.dt.strftime("%d.%m.%Y %H:%M:%S:%f").str[:-3]}, 0.25),
+        ({"time": FAST.dt.floor("s"), "Millitm": FAST.dt.microsecond // 1000}, 0.25),
+        ({"stamp.sec": TANK.index // 4, "stamp.nanosec": FAST.dt.microsecond * 1000}, 0.25),
+        ({"time": history(every="10s").time.dt.strftime("%m/%d/%Y %H:%M")}, 10),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
+)
+def test_each_way_to_write_the_time_gives_the_order_and_the_rate(stamps, period):
+    table = TANK.drop(columns="time").assign(**stamps)
+    for rows in (table, table[::-1]):
+        assert_holds(load(rows), TANK, period=period)
+
+
+@strict
+@pytest.mark.parametrize("name", ["time left", "remaining_time", "T", "t_in", "Month"])
+def test_a_column_that_counts_down_is_not_the_time(name):
+    assert_holds(load(TANK.drop(columns="time").assign(**{name: -TANK.index})), TANK, period=None)
+
+
 @strict
 @layouts
 def test_shuffled_rows_are_put_in_order(layout):
@@ -180,6 +215,19 @@ def test_two_zones_that_no_column_tells_apart_are_refused(layout, every):
     both = pd.concat([history(seed=seed, every=every) for seed in range(2)])
     with pytest.raises(LeaseError, match="two different values"):
         load(layout(both.sort_values("time", kind="stable")))
+
+
+def test_two_zones_that_take_turns_get_a_message():
+    later = history(seed=1, start="2025-01-14 10:00:30")
+    with pytest.warns(LeaseWarning, match="2 plants or zones in turn"):
+        load(pd.concat([TANK, later]).sort_values("time"))
+
+
+@strict
+@pytest.mark.parametrize("rows", [np.r_[:120, 80:200], np.random.default_rng(0).permutation(200)])
+def test_disorder_in_an_hour_that_some_clocks_repeat_is_no_change_of_the_clock(rows):
+    tank = history(start="2025-10-26 01:15", every="1s")
+    assert_holds(load(tank.iloc[rows]), tank, period=1)
 
 
 def test_a_pause_in_a_ros_export_cuts_the_run():

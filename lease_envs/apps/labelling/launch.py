@@ -23,8 +23,8 @@ from lease_envs.builds.build import Build, find_build, load_build
 from lease_envs.builds.inputs import choose_task_and_source, load_data
 from lease_envs.builds.names import build_folder
 from lease_envs.builds.summary import main_inputs
-from lease_envs.data.loading import DatasetLike
 from lease_envs.data.options import ReadOptions
+from lease_envs.data.sources import DatasetLike
 from lease_envs.data.transitions import Transitions
 from lease_envs.evaluation.blind_check import read_check
 from lease_envs.feedback.loading import endings_path

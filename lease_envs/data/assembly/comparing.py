@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from lease_envs.base.arrays import chunks
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.assembly.holding import MAX_BRIDGED
 from lease_envs.data.channels import Channel
@@ -78,11 +79,27 @@ def _other_units(channel: Channel, was: np.ndarray, now: np.ndarray) -> str:
     return "in other units, or of another plant" if is_far else ""
 
 
-def step_hashes(data: Transitions) -> np.ndarray:
-    """Return a hash [N] of each step's readings and action."""
+def _values(data: Transitions, rows: np.ndarray) -> np.ndarray:
+    return np.hstack([data.readings[rows], data.actions[rows]], dtype=float)
+
+
+def resolutions(*logs: Transitions) -> np.ndarray:
+    """Return the last decimal place [O + A] that all these logs give of each channel, or 0."""
+    found = np.zeros(len(_channels(logs[0])))
+    for data in logs:
+        values = _values(data, data.spread_rows(1000))
+        for size in 10.0 ** np.arange(-6, 1):
+            is_rounded = abs(values - (values / size).round() * size) <= 1e-7 * abs(values)
+            found = np.where(is_rounded.mean(axis=0) > 0.95, np.maximum(found, size), found)
+    return found
+
+
+def step_hashes(data: Transitions, resolution: np.ndarray) -> np.ndarray:
+    """Return a hash [N] of each step's readings and action, rounded to the `resolution`."""
     hashes = np.zeros(len(data), np.uint64)
-    for column in (*data.readings.T, *data.actions.T):
-        hashes = hashes * np.uint64(1_000_003) ^ pd.util.hash_array(column + np.float32(0))
+    for column, size in zip((*data.readings.T, *data.actions.T), resolution, strict=True):
+        rounded = (column / size).round() if size else column
+        hashes = hashes * np.uint64(1_000_003) ^ pd.util.hash_array(rounded + np.float32(0))
     return hashes
 
 
@@ -92,8 +109,14 @@ def repeated_steps(old: Transitions, new: Transitions) -> np.ndarray:
     Steps are recognised by their values. A steady plant repeats single steps by chance, so two
     episodes must agree all the way from the later of their starts to the earlier of their ends.
     """
-    old_hashes = step_hashes(old)
-    new_hashes = step_hashes(new)
+    resolution = resolutions(old, new)  # One export may have fewer decimals than the other.
+    old_hashes = step_hashes(old, resolution)
+    new_hashes = step_hashes(new, resolution)
+
+    def agree(rows: np.ndarray, shift: int) -> bool:
+        before = _values(old, rows + shift)
+        return np.allclose(_values(new, rows), before, rtol=2e-7, atol=0.51 * resolution)
+
     repeated = np.zeros(len(new), bool)
     for old_episode, new_episode, shift in _alignments(old, new, old_hashes, new_hashes):
         start = max(new.episode_starts[new_episode], old.episode_starts[old_episode] - shift)
@@ -101,7 +124,7 @@ def repeated_steps(old: Transitions, new: Transitions) -> np.ndarray:
         # What was bridged or held can differ at the edges of an export.
         edge = MAX_BRIDGED if end - start > _WINDOW else 0
         inner = np.arange(start + edge, end - edge)
-        if all((new_hashes[x] == old_hashes[x + shift]).all() for x in (inner[:_WINDOW], inner)):
+        if all(agree(inner[rows], shift) for rows in (slice(_WINDOW), *chunks(len(inner)))):
             repeated[start:end] = True
     return repeated
 

@@ -36,8 +36,8 @@ def find_episodes(rows: Rows, exact_successors: bool) -> Episodes:
             usual = f", where a step usually takes {step_time(rows.rate)}" if rows.rate else ""
             warn(
                 f"The time {rows.keys.get('time', '')!r} skips or starts again after "
-                f"{gaps.sum():,} rows (first: row {rows.parts['row'][gaps.argmax()]}){usual}. "
-                "Episodes are cut there."
+                f"{gaps.sum():,} of the rows (first: row {rows.parts['row'][gaps.argmax()]})"
+                f"{usual}. Episodes are cut there."
             )
         cuts |= rows.parts["gaps"]
 

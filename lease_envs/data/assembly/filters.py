@@ -61,6 +61,8 @@ def read_filter(
                 raise
     if values is not None:
         found = Filter(key, condition, amounts, None)
+        if condition.sign == "!=" and not np.isin(values, amounts).any():
+            warn(f"--where {''.join(condition)} drops nothing: {key!r} never has that value.")
     else:
         codes, texts = cells.distinct(column)
         words = texts.to_pylist()

@@ -13,7 +13,12 @@ import numpy as np
 from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.text import listing
 from lease_envs.data.account import Account
-from lease_envs.data.assembly.comparing import repeated_steps, require_same_units, step_hashes
+from lease_envs.data.assembly.comparing import (
+    repeated_steps,
+    require_same_units,
+    resolutions,
+    step_hashes,
+)
 from lease_envs.data.readers.video import by_part
 from lease_envs.data.transitions import Numbering, Transitions
 
@@ -133,8 +138,10 @@ def without_overlaps(parts: Mapping[str, Transitions]) -> dict[str, Transitions]
     """Remove from each source the steps that an earlier one has, as overlapping exports do."""
     kept: dict[str, Transitions] = {}
     owners: dict[int, str] = {}
-    for name, part in zip(parts, matched(parts), strict=True):
-        hashes = step_hashes(part).tolist()
+    every = matched(parts)
+    resolution = resolutions(*every)
+    for name, part in zip(parts, every, strict=True):
+        hashes = step_hashes(part, resolution).tolist()
         repeated = np.zeros(len(part), bool)
         for other in {owners[value] for value in hashes if value in owners}:
             repeated |= repeated_steps(kept[other], part)

@@ -18,17 +18,18 @@ from lease_envs.data.account import Account
 from lease_envs.data.assembly import cells
 from lease_envs.data.assembly.filters import Filter, read_filter
 from lease_envs.data.assembly.selection import Selection, scalar_key, select
-from lease_envs.data.assembly.stamps import Stamps, find_stamps, time_columns
+from lease_envs.data.assembly.stamps import Stamps
+from lease_envs.data.assembly.time_columns import find_stamps, time_columns
 from lease_envs.data.options import ReadOptions
-from lease_envs.data.readers.log import FLAGS, SECTION, Cells, Column, Log, conventional
-from lease_envs.data.readers.tables import AGAIN, long_columns, unit_in
+from lease_envs.data.readers.log import FLAGS, SECTION, STATES, Cells, Column, Log, conventional
+from lease_envs.data.readers.tables import AGAIN, long_columns, require_one, unit_in
 
 EPISODE = "\0episode"
 _VALUE = "\0value"
 _EVERYDAY_WORDS = ("timeout", "done", "terminal")
 """Names of end flags that a plant's own columns can have too."""
-_BAD = re.compile(r"(?i)bad|uncertain|questionable|invalid|error|fail|fault|stale")
-_GOOD = re.compile(r"(?i)good|ok|valid|normal")
+_BAD = re.compile(r"(?i)\W*(bad|uncertain|questionable|invalid|error|(comm\W*)?fail|fault|stale)")
+_GOOD = re.compile(r"(?i)\W*(good|ok|valid|normal)")
 _OPC_GOOD = 192
 
 
@@ -110,6 +111,7 @@ def find_tags(log: Log, options: ReadOptions) -> tuple[list[str], str] | None:
         raise LeaseError(
             f"A long table needs both --tag and --value. Its columns are {listing(log.columns)}."
         )
+    require_one([*tags[:1], *values[:1]] * bool(tags and values), log.columns)
     return (tags, values[0]) if tags and values else None
 
 
@@ -130,8 +132,11 @@ def _failed(key: str, column: Cells, is_certain: bool) -> np.ndarray:
     words = texts.to_pylist()
     amounts = pd.to_numeric(pd.Series(words, dtype=object), errors="coerce").to_numpy(float)
     bad = np.array([bool(_BAD.match(word)) for word in words], bool)
-    if key.lower() == "validity":  # As Siemens' panels write it.
-        bad |= amounts != 1
+    states = np.where(np.isnan(amounts), [STATES.get(w.lower(), np.nan) for w in words], amounts)
+    if key.lower() in ("validity", "good", "isgood"):  # As Siemens' panels and PI write them.
+        bad |= states != 1
+    elif key.lower() == "questionable":
+        bad |= states == 1
     elif (amounts == _OPC_GOOD).any():
         bad |= amounts < _OPC_GOOD
     elif is_certain and sum(not _BAD.match(word) for word in words) > 1:
@@ -153,13 +158,28 @@ def _floats(values: np.ndarray) -> np.ndarray:
     return values if values.dtype.kind == "f" else values.astype(float)
 
 
+def _own_qualities(keys: list[str], others: list[str]) -> dict[str, str]:
+    """Find the columns such as `PV_quality`, which describe another column's values."""
+
+    def bare(key: str) -> str:
+        return re.sub(r"[\W_]+", "", key.lower())
+
+    described = {re.sub("(quality|status(code)?)$", "\0", bare(key)): key for key in others}
+    return {key: described[bare(key) + "\0"] for key in keys if bare(key) + "\0" in described}
+
+
 def _wide(log: Log, options: ReadOptions, account: Account) -> Table:
     chosen = select(log, options)
-    tested = {key for key, _ in chosen.conditions}
-    by_name = {re.sub(r"[\W_]+", "", key.lower()): key for key in log.columns}
-    siblings = {k: by_name.get(re.sub(r"[\W_]+", "", k.lower()) + "quality") for k in chosen.keys}
-    qualities = {key: name for key, name in siblings.items() if name and name not in tested}
-    read = log.read([*dict.fromkeys([*chosen.keys, *qualities.values()])])
+    unused = [key for key in log.columns if key not in chosen.keys]
+    qualities = _own_qualities(chosen.number_keys, unused)
+    of_rows = [key for key in unused if key.lower() == "quality"]
+    read = log.read([*dict.fromkeys([*chosen.keys, *qualities.values(), *of_rows])])
+    for key in of_rows:
+        if bad := int(_failed(key, read[key], is_certain=False).sum()):
+            warn(
+                f"{key!r} marks {bad:,} rows as bad, and they are used. If it is the quality of "
+                f"the readings, keep only the good rows, as in --where {key}=Good."
+            )
     count = len(read[chosen.observed[0].key])
     account.rows += count
     commas = cells.has_decimal_commas(read[key] for key in chosen.number_keys)
@@ -253,6 +273,9 @@ def _long(
     attributes = {key: c for key, c in log.columns.items() if key not in (tag_key, value_key)}
     chosen = select(as_wide, options, attributes)
     tags = [key for key in chosen.keys if key in columns]
+    by_case = {tag.lower(): tag for tag in tags}
+    for tag in (tag for tag in every_tag if tag.lower() in by_case and tag not in tags):
+        warn(f"The tag {tag!r} is not used. If it is {by_case[tag.lower()]!r}, spell both alike.")
     own_keys = [key for key in chosen.keys if key not in columns]
     if unread := [key for key in own_keys if key not in read]:
         read |= log.read(unread)

@@ -99,6 +99,11 @@ def in_order(table: Table, options: ReadOptions, account: Account) -> Table:
         table, found = _explained(table, found, options, account)
     elif _alternates(table, found.records) and (split := _by_column(table, found, account)):
         table, found = split
+    elif count := _interleaved_series(table, found.records):
+        warn(
+            f"Every reading jumps from row to row, and returns after {count} rows. If the rows "
+            f"are of {count} plants or zones in turn, add a column that tells them apart."
+        )
     elif (_intervals(table.records) < 0).any():
         account.notes.append("The rows were not in order of time, and are sorted.")
     account.merged["the same instant again"] += int(found.repeats.sum())
@@ -293,6 +298,15 @@ def _alternates(table: Table, records: Records) -> bool:
     )
 
 
+def _interleaved_series(table: Table, records: Records) -> int | None:
+    """Return the number of rows after which all readings come back, if they jump in between."""
+    moving = [values for _, values in _readings(table, records) if _roughness(values, 1) > 0]
+    for lag in range(2, 5) if moving and len(moving[0]) >= 100 else ():
+        if all(_roughness(values, lag) < _roughness(values, 1) / 4 for values in moving):
+            return lag
+    return None
+
+
 def _by_coarse(table: Table, found: _Sorted, account: Account) -> tuple[Table, _Sorted] | None:
     """Spread out rows that share a whole second or minute, if they continue one another."""
     records = table.records
@@ -323,7 +337,10 @@ def _by_coarse(table: Table, found: _Sorted, account: Account) -> tuple[Table, _
     next_to_shared = np.roll(shared, 1) | np.roll(shared, -1)
     longest = tick * np.where(next_to_shared & (period > tick / GAP), 2, 1)
     is_step = (intervals >= 0) & (intervals <= longest)
-    period = intervals[is_step].mean()
+    # The first and the last stamp may have only some of their rows.
+    changes = np.flatnonzero(intervals > 0)
+    whole = slice(changes[0] + 1, changes[-1] + 1) if len(changes) > 1 else slice(None)
+    period = intervals[whole][is_step[whole]].mean()
     times = np.cumsum(np.where(is_step, period, 2 * (tick + period)))
     account.notes.append(
         f"Several rows share each stamp, and are taken as steps of {period:.4g} s."

@@ -16,8 +16,8 @@ from lease_envs.data.assembly.holding import MAX_BRIDGED, is_two_state
 from lease_envs.data.assembly.layouts import Table
 from lease_envs.data.assembly.selection import Selection, gather
 from lease_envs.data.assembly.spacing import find_gaps, rate_of, spacing
-from lease_envs.data.assembly.stamps import find_stamps
 from lease_envs.data.assembly.time_axis import Steps
+from lease_envs.data.assembly.time_columns import find_stamps
 from lease_envs.data.assembly.validation import all_finite
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.readers.log import FLAGS, Log

@@ -12,9 +12,10 @@ from lease_envs.base.arrays import chunks
 from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.text import listing, matching, suggestion
 from lease_envs.data.assembly.filters import refuse_contradictions
-from lease_envs.data.assembly.stamps import time_columns
+from lease_envs.data.assembly.time_columns import time_columns
 from lease_envs.data.options import Condition, ReadOptions, conditions
 from lease_envs.data.readers.log import Column, Log
+from lease_envs.data.readers.tables import require_one
 from lease_envs.data.transitions import MAX_OBSERVATION_SIZE, check_size, spread
 
 
@@ -85,6 +86,8 @@ def select(
         time_keys += [key for key in time_columns(stamped) if key not in taken]
     tested = [(scalar_key(named, c.name, "--where"), c) for c in conditions(options)]
     refuse_contradictions(tested)
+    used = [*(source.key for source in (*observed, *acted)), *parts.values(), *dict(tested)]
+    require_one(used, named)
     return Selection(
         observed=observed,
         acted=acted,

@@ -1,7 +1,7 @@
-"""Finding a table's time column, and parsing its stamps as seconds."""
+"""Parsing a column of time stamps as seconds."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
@@ -16,7 +16,7 @@ from lease_envs.data.assembly.daylight_saving import HOUR, zone_offset
 from lease_envs.data.readers.log import Cells, Column
 
 DAY = 86_400
-_UNITS = {
+UNITS = {
     r"s|secs?|seconds?": 1.0,
     r"ms|msecs?|millis(?:econds?)?": 1e-3,
     r"[uµμ]s|micros(?:econds?)?": 1e-6,
@@ -25,15 +25,12 @@ _UNITS = {
     r"h|hrs?|hours?": float(HOUR),
     r"d|days?": float(DAY),
 }
-_TIME = r"(?i)[%_]*(time|time[ _]?stamp|date[ _]?time)"
-_CERTAIN_NAME = re.compile(rf"{_TIME}(\s*[_(\[ ]\s*({'|'.join(_UNITS)})[)\]]?)?")
-_POSSIBLE_NAME = re.compile(rf"{_TIME}[ _(\[].*")
-"""A name such as `time left` is the time only if its values rise."""
+_COMPACT = r"^((?:19|20)\d\d)([01]\d)([0-3]\d)[T_ ]?([0-2]\d)([0-5]\d)(?:([0-5]\d)(Z?))?$"
 _SPREADSHEET_EPOCH = 25_569
 """A spreadsheet's number for 1 January 1970."""
 
 _CLOCK = (
-    r"(?P<hour>\d{1,3}):(?P<minute>\d\d?)(?::(?P<second>\d\d?))?(?:[.,](?P<fraction>\d+))?"
+    r"(?P<hour>\d{1,3}):(?P<minute>\d\d?)(?::(?P<second>\d\d?))?(?:[.,:](?P<fraction>\d+))?"
     r"\s*(?P<half>[AaPp]\.?[Mm]\.?)?"
 )
 _STAMP = rf"^(?:(?P<date>[^:]*\d)[ T_,-]+)?{_CLOCK}\s*(?P<zone>.*)$"
@@ -64,71 +61,35 @@ class Stamps(NamedTuple):
         return self.kind in ("local", "absolute")
 
 
-def time_columns(columns: Mapping[str, Column]) -> list[str]:
-    """List the columns that may hold the time: dates first, then numbers with a time-like name."""
-    scalars = {key: column for key, column in columns.items() if not column.shape}
-    dates = [key for key, column in scalars.items() if column.dtype.kind in "mM"]
-    dates.sort(key=lambda key: not _CERTAIN_NAME.fullmatch(key))
-    named = [
-        key for name in (_CERTAIN_NAME, _POSSIBLE_NAME) for key in filter(name.fullmatch, scalars)
-    ]
-    return [*dict.fromkeys(dates + named)]
+def parse_stamps(key: str, values: Cells, column: Column, spelling: str | None) -> Stamps:
+    """Parse dates, clock times, durations or numbers. `spelling` is the user's --time-format."""
+    if not cells.is_text(values) and values.dtype.kind in "mM":
+        dated: Kind = "absolute" if column.unit == "UTC" else "local"
+        return Stamps(key, in_seconds(values), dated if values.dtype.kind == "M" else "elapsed")
+    head = _written(values[:100])
+    if spelling:
+        return _from_text(key, _written(values), spelling)
+    if pc.all(pc.match_substring_regex(head, _COMPACT)).as_py():
+        spelled = pc.replace_substring_regex(_written(values), _COMPACT, r"\1-\2-\3 \4:\5:\6\7")
+        return _from_text(key, pc.utf8_rtrim(spelled, ":"), None)
+    if pc.all(pc.match_substring_regex(head, r"^\d+ days? \d")).as_py():  # As pandas writes them.
+        durations = pd.to_timedelta(_written(values).to_pylist(), errors="coerce")
+        return Stamps(key, in_seconds(durations.to_numpy()), "elapsed")
+    if cells.is_text(values) and column.dtype.kind in "mM":
+        return _from_text(key, values, None)
+    return _from_numbers(key, values, column.unit)
 
 
-def find_stamps(
-    candidates: Mapping[str, Cells],
-    columns: Mapping[str, Column],
-    named: str | None,
-    spelling: str | None,
-) -> Stamps | None:
-    """Parse the time column, which is `named` or else chosen among the candidates.
-
-    A column of dates is joined with one of clock times. A column that hardly changes, such as the
-    start of the export, is passed over.
-    """
-    dated = {key for key in candidates if columns[key].dtype.kind in "mM"}
-    choices = {key: (key, values) for key, values in candidates.items()}
-    forms = {key: _form(values) for key, values in candidates.items() if key in dated}
-    pair = [_first_of(forms, form, named) for form in ("date", "clock")]
-    if pair[0] and pair[1]:
-        joined = _joined(candidates[pair[0]], candidates[pair[1]])
-        choices |= dict.fromkeys(pair, (f"{pair[0]} + {pair[1]}", joined))  # type: ignore[arg-type]
-
-    def parse(key: str) -> Stamps:
-        title, values = choices[key]
-        if cells.is_text(values) and (key in dated or spelling):
-            return _from_text(title, values, spelling)
-        return _from_numbers(title, values, columns[key].unit)
-
-    if named:
-        return parse(named)
-    for key in candidates.keys() - dated:
-        if not _CERTAIN_NAME.fullmatch(key) and not _rises(candidates[key]):
-            del choices[key]
-    counts = {key: _count_distinct(values) for key, (_, values) in choices.items()}
-    finest = max(counts.values(), default=0)
-    return parse(next(key for key in counts if counts[key] > finest / 2)) if finest > 1 else None
+def _written(values: Cells) -> pa.ChunkedArray:
+    """Return the cells as text, with a large whole number in full and not with an exponent."""
+    if not cells.is_text(values) and values.dtype.kind == "f":
+        with suppress(pa.ArrowInvalid):
+            whole = pa.array(values.ravel(), from_pandas=True).cast(pa.int64())
+            return pa.chunked_array([whole.cast(pa.string())])
+    return cells.as_text(values)
 
 
-def _first_of(forms: Mapping[str, str], form: str, preferred: str | None) -> str | None:
-    keys = [key for key in forms if forms[key] == form]
-    return preferred if preferred in keys else next(iter(keys), None)
-
-
-def _count_distinct(values: Cells) -> int:
-    """Count the distinct stamps in a sample from both ends of the column."""
-    rows = np.r_[:20_000, len(values) - 20_000 : len(values)].clip(0, len(values) - 1)
-    return len(cells.distinct(cells.taken(values, rows))[1]) if len(values) else 0
-
-
-def _rises(values: Cells) -> bool:
-    with suppress(LeaseError):
-        steps = np.diff(cells.numbers("", values, cells.has_decimal_commas([values])).astype(float))
-        return bool((steps > 0).sum() > 2 * (steps < 0).sum())
-    return False
-
-
-def _form(values: Cells) -> str:
+def form_of(values: Cells) -> str:
     """Tell whether a column holds a `date` alone, a `clock` alone, or `both`."""
     if not cells.is_text(values) and values.dtype.kind == "m":
         return "clock"
@@ -140,7 +101,7 @@ def _form(values: Cells) -> str:
     return "both" if pc.any(pc.match_substring(bare, ":")).as_py() else "date"
 
 
-def _joined(dates: Cells, clocks: Cells) -> pa.ChunkedArray:
+def joined(dates: Cells, clocks: Cells) -> pa.ChunkedArray:
     """Join dates and clock times. A date that is written once a day holds."""
     if not cells.is_text(clocks):
         moments = cells.as_text(np.datetime64(0, "us") + clocks)
@@ -150,23 +111,20 @@ def _joined(dates: Cells, clocks: Cells) -> pa.ChunkedArray:
     return pc.binary_join_element_wise(pc.fill_null_forward(days), cells.as_text(clocks), " ")
 
 
-def _seconds(moments: np.ndarray) -> np.ndarray:
+def in_seconds(moments: np.ndarray) -> np.ndarray:
     zero = np.datetime64(0, "s") if moments.dtype.kind == "M" else np.timedelta64(0, "s")
     return (moments - zero) / np.timedelta64(1, "s")
 
 
 def _from_numbers(key: str, values: Cells, unit: str) -> Stamps:
     """Scale by the stated unit, or by the size of Unix or spreadsheet stamps."""
-    if not cells.is_text(values) and values.dtype.kind in "mM":
-        dated: Kind = "absolute" if unit == "UTC" else "local"
-        return Stamps(key, _seconds(values), dated if values.dtype.kind == "M" else "elapsed")
-    unit = unit or cells.unit_of(values) or re.split("[ _]", key)[-1]
+    unit = unit or cells.unit_of(values) or re.split("[ _.]", key)[-1]
     unit = "ns" if key == "%time" else unit  # As ROS writes it.
     stamps = cells.numbers(key, values, cells.has_decimal_commas([values])).ravel().astype(float)
     stamps[~np.isfinite(stamps)] = np.nan
     some = np.unique(stamps[~np.isnan(stamps)][:100_000])
     middle = float(np.median(some)) if some.size else 0.0
-    stated = [size for pattern, size in _UNITS.items() if re.fullmatch(pattern, unit.lower())]
+    stated = [size for pattern, size in UNITS.items() if re.fullmatch(pattern, unit.lower())]
     for size in stated or (1.0, 1e-3, 1e-6, 1e-9):
         if 3e8 < middle * size < 5e9:
             return Stamps(key, stamps * size, "absolute")
@@ -182,7 +140,7 @@ def _from_numbers(key: str, values: Cells, unit: str) -> Stamps:
 
 def _decoded(stamps: pa.RunEndEncodedArray, kind: pa.DataType) -> np.ndarray:
     moments = pc.cast(stamps.values, kind).to_numpy(zero_copy_only=False)
-    return _seconds(moments).repeat(np.diff(stamps.run_ends, prepend=0))
+    return in_seconds(moments).repeat(np.diff(stamps.run_ends, prepend=0))
 
 
 def _from_text(key: str, values: Cells, spelling: str | None) -> Stamps:
@@ -233,7 +191,7 @@ def _as_spelled(key: str, text: pa.Array, spelling: str) -> Stamps:
             f"--time-format {spelling!r} is not understood ({error}). Write it as in "
             "'%d/%m/%Y %H:%M:%S'."
         ) from error
-    seconds = _seconds(moments.dt.tz_localize(None).to_numpy())
+    seconds = in_seconds(moments.dt.tz_localize(None).to_numpy())
     if not re.search("%[djcx]", spelling):
         return Stamps(key, seconds % DAY, "clock")
     return Stamps(key, seconds, "absolute") if "%z" in spelling else _in_zones(key, seconds, zones)
@@ -281,7 +239,7 @@ def _readings_of(dates: pd.Series) -> Iterator[tuple[str, np.ndarray]]:
     """Yield each possible order of day, month and year, with the dates' seconds under it."""
     if not dates.str.match(_NUMERIC_DATE).any():
         moments = pd.to_datetime(dates, format="mixed", errors="coerce")
-        yield "", _seconds(moments.to_numpy())
+        yield "", in_seconds(moments.to_numpy())
         return
     marks = re.findall(r"\D+", dates[dates.str.match(_NUMERIC_DATE)].iloc[0])
     plain = dates.str.replace(_NUMERIC_DATE, r"\1 \2 \3", regex=True)
@@ -290,7 +248,7 @@ def _readings_of(dates: pd.Series) -> Iterator[tuple[str, np.ndarray]]:
     for first, second, third in orders:
         moments = pd.to_datetime(plain, format=f"{first} {second} {third}", errors="coerce")
         if first != "%m" or marks[0] != ".":  # Nobody writes the month first with points.
-            yield f"{first}{marks[0]}{second}{marks[1]}{third}", _seconds(moments.to_numpy())
+            yield f"{first}{marks[0]}{second}{marks[1]}{third}", in_seconds(moments.to_numpy())
 
 
 def _only_reading(key: str, readings: dict[str, np.ndarray]) -> np.ndarray:

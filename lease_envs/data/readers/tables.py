@@ -21,15 +21,18 @@ LONG_COLUMNS = {
         *("tag", "tagname", "point", "pointname", "variable", "varname", "signal", "name"),
         *("field", "measurement", "sensor", "channel", "metric", "item", "entityid"),
     ),
-    "value": ("value", "val", "varvalue", "presentvalue"),
-    "quality": ("quality", "qual", "valuequality", "validity", "status"),
+    "value": ("value", "val", "varvalue", "presentvalue", "state"),
+    "quality": (
+        *("quality", "qual", "valuequality", "opcquality", "validity", "status", "statuscode"),
+        *("good", "isgood", "questionable"),
+    ),
     "unit": ("unit", "units", "uom"),
 }
 """The usual names of a long table's columns, in order of preference and without punctuation."""
 HEAD_ROWS = 100
 AGAIN = " (again)"
 DATE_OR_CLOCK = re.compile(
-    r"(?i)(\d\d?|\d{4})[-/. ]+\w+[-/. ]+\d\d|\d{4}[-/.]\d\d?[-/.]\d|\d\d?:\d\d|"
+    r"(?i)(\d\d?|\d{4})[-/. ]+\w+[-/. ]+\d\d|\d{4}[-/.]\d\d?[-/.]\d|\d\d?:\d\d|\d{8}T\d{4}|"
     r"((mon|tue|wed|thu|fri|sat|sun)\w*,? )?(\d\d? )?"
     r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.? +\d.*\d\d"
 )
@@ -180,7 +183,6 @@ def read_frame(frame: Any) -> Log:
             return Column((), np.dtype(object))
 
     def read(keys: Collection[str]) -> dict[str, Cells]:
-        require_one(keys, sources)
         try:
             return {key: cells(key, convert(sources[key]), columns[key].shape) for key in keys}
         except pa.ArrowException as error:

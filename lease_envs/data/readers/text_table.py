@@ -34,7 +34,6 @@ from lease_envs.data.readers.tables import (
     cells,
     column_names,
     long_columns,
-    require_one,
     text_type,
     unit_in,
 )
@@ -127,7 +126,7 @@ def _header(path: Path, lines: list[str], options: ReadOptions) -> Header:
     if len(header.names) < 2 or "\0" in "".join(lines):
         raise LeaseError(
             f"Found no rows of numbers in {path}. It needs a header, and then one row a step with "
-            "at least an observation and an action. Save it as CSV."
+            "at least an observation and an action. Save it as CSV in UTF-8."
         )
     if all(is_figure(name) or DATE_OR_CLOCK.match(name) for name in header.names if name):
         return header._replace(names=[""] * len(header.names))
@@ -282,8 +281,6 @@ class _Body:
 
     def read(self, keys: Collection[str]) -> dict[str, Cells]:
         wanted = [key for key in keys if key != SECTION] or self.sections[0].names[:1]
-        for section in self.sections:
-            require_one(wanted, section.names)
         self._require_same_units(wanted)
         try:
             tables = [self._table(section, wanted, self.numeric) for section in self.sections]
@@ -376,7 +373,7 @@ class _Body:
 def _count_lines(body: memoryview) -> int:
     content = np.frombuffer(body, np.uint8)
     parts = [content[part] for part in chunks(len(content), HEAD_BYTES)]
-    return max(sum(np.count_nonzero(part == end) for part in parts) for end in b"\n\r")
+    return max(sum(int(np.count_nonzero(part == end)) for part in parts) for end in b"\n\r")
 
 
 def _tail(section: _Section) -> list[str]:

@@ -1,18 +1,20 @@
-"""Stacking files that each hold only some of the channels into one long table."""
+"""Stacking parts of one history into one long table: files, or columns with their own times."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.text import matching
 from lease_envs.data.assembly import cells
-from lease_envs.data.assembly.layouts import find_tags
-from lease_envs.data.assembly.selection import scalar_key
-from lease_envs.data.assembly.stamps import Stamps, find_stamps, time_columns
+from lease_envs.data.assembly.layouts import find_tags, holds_all
+from lease_envs.data.assembly.selection import scalar_key, select
+from lease_envs.data.assembly.stamps import Stamps
+from lease_envs.data.assembly.time_columns import find_stamps, is_certain_time, time_columns
 from lease_envs.data.options import ReadOptions, conditions
 from lease_envs.data.readers.log import Cells, Log
 from lease_envs.data.readers.tables import long_columns, read_frame
@@ -20,7 +22,43 @@ from lease_envs.data.readers.tables import long_columns, read_frame
 _TIME = "time (s)"
 
 
-def stacked(logs: Mapping[Path, Log], options: ReadOptions) -> tuple[Log, ReadOptions]:
+def by_own_times(log: Log, options: ReadOptions) -> dict[Path, Log]:
+    """Split a wide table in which the channels follow different columns of times.
+
+    That is how a spreadsheet lists several trends side by side. Other tables give no parts.
+    """
+    times = [key for key in log.columns if is_certain_time(key, log.columns[key])]
+    if len(times) < 2 or options.time == "none" or not holds_all(log, options):
+        return {}
+    groups: dict[str, list[str]] = {}
+    for key in log.columns:
+        if key in times or groups:
+            groups.setdefault(key if key in times else [*groups][-1], []).append(key)
+    used = select(log, options).number_keys
+    groups = {time: keys for time, keys in groups.items() if {*keys} & {*used}}
+    if len(groups) < 2:
+        return {}
+    read = log.read([*groups])
+    first, *others = (
+        _stamps(log, {time: read[time]}, replace(options, time=time)) for time in groups
+    )
+    if all(_are_same_instants(first.seconds, other.seconds) for other in others):
+        return {}
+    columns = {time: {key: log.columns[key] for key in keys} for time, keys in groups.items()}
+    return {Path(time): replace(log, columns=own) for time, own in columns.items()}
+
+
+def _are_same_instants(main: np.ndarray, other: np.ndarray) -> bool:
+    """Return whether a second column of times is the first in another zone, or only a note."""
+    if any(pd.Series(stamps).dropna().duplicated().mean() > 0.5 for stamps in (main, other)):
+        return True
+    offsets = np.unique(other - main)
+    return len(offsets) <= 2 and not (offsets % 900).any()
+
+
+def stacked(
+    logs: Mapping[Path, Log], options: ReadOptions, needs_dates: bool = False
+) -> tuple[Log, ReadOptions]:
     """Return one long table of all files' rows, and the options with which to read it."""
     tables: list[pa.Table] = []
     kinds = {}
@@ -32,7 +70,7 @@ def stacked(logs: Mapping[Path, Log], options: ReadOptions) -> tuple[Log, ReadOp
         except LeaseError as error:
             raise LeaseError(f"{path.name}: {error}") from error
         kinds[stamps.kind if stamps.has_dates else "elapsed"] = path.name
-    if len(kinds) > 1:
+    if len(kinds) > 1 or (needs_dates and "elapsed" in kinds):
         raise LeaseError(
             f"{' and '.join(kinds.values())} count time differently, such as with a zone and "
             "without. Write the stamps of all files in the same way."
@@ -47,7 +85,7 @@ def stacked(logs: Mapping[Path, Log], options: ReadOptions) -> tuple[Log, ReadOp
 
 
 def _stamps(log: Log, read: Mapping[str, Cells], options: ReadOptions) -> Stamps:
-    keys = time_columns(log.columns)
+    keys = [key for key in time_columns(log.columns) if key in read]
     named = scalar_key(log.columns, options.time, "--time") if options.time else None
     named = named or (keys[0] if len(keys) == 1 else None)  # A lone row's stamp never changes.
     candidates = {key: read[key] for key in ([named, *keys] if named else keys)}
@@ -68,10 +106,12 @@ def _long_tables(
     asked = [*options.observations, *options.actions, *(c.name for c in conditions(options))]
     asked += [options.episode] if options.episode else []
     describing = [*long_columns(log.columns, "quality"), *long_columns(log.columns, "unit")]
-    others = [key for key in read if key not in (*time_columns(log.columns), stamps.key)]
 
     def is_asked(name: str) -> bool:
         return any(matching([name], pattern.strip()) for pattern in asked)
+
+    times = {key for key in time_columns(log.columns) if not is_asked(key)} | {stamps.key}
+    others = [key for key in read if key not in times]
 
     def table(tags: Cells, value_key: str, attributes: list[str]) -> pa.Table:
         columns = {key: cells.as_text(read[key]) for key in attributes}
