@@ -8,7 +8,7 @@ A page holds a table between `<!-- table: NAME -->` and `<!-- end -->`.
 import re
 from collections.abc import Callable, Iterator
 
-from benchmarks import bundled, reward_tables, stock, verdicts, waiting, walkers
+from benchmarks import bundled, reading, reward_tables, stock, verdicts, waiting, walkers
 from benchmarks.demonstrations import cloning, ranking, video
 from benchmarks.experiments import evidence
 from benchmarks.field import figures
@@ -88,6 +88,7 @@ _TABLES: list[Callable[[], Iterator[Row]]] = [
     envs,
     shortcuts,
     scale,
+    reading.reading,
 ]
 TABLES = {table.__name__: table for table in _TABLES}
 

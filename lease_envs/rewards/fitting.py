@@ -125,8 +125,7 @@ def thinned(
     labelled = np.append(labels.first, labels.second)
     kept[labelled] = True
     kept[np.maximum(labelled - 1, 0)] = True
-    before_gap = np.append(~kept[1:], False)
-    part = replace(data, truncations=data.truncations | before_gap).only(kept)
+    part = data.only(kept)
     places = np.cumsum(kept) - 1
     return part, replace(labels, first=places[labels.first], second=places[labels.second])
 

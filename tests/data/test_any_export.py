@@ -107,7 +107,7 @@ def repeats_an_hour(export):
     return export.stamps in LOCAL and moments.tz_localize(None).has_duplicates
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", [*range(250), 356, 596, 762])
 def test_an_export_gives_its_history_or_the_cause(seed):
     export = draw_export(seed)
     batches = [history(STEPS, export.seed + number) for number in range(export.batches)]
@@ -116,8 +116,8 @@ def test_an_export_gives_its_history_or_the_cause(seed):
     except LeaseError as error:
         assert "/" in export.stamps and "day and the month could be either way round" in str(error)
         return
-    is_disordered = export.order == "shuffled" or export.repeats == "overlap"
-    if is_disordered and repeats_an_hour(export) and +data.account.dropped:
+    hides_pass = export.order == "shuffled" or export.repeats == "overlap" or export.sparse
+    if hides_pass and repeats_an_hour(export) and +data.account.dropped:
         assert_only_true_steps(data, batches)
         return
     order = np.argsort(data.episode_names)
@@ -126,8 +126,8 @@ def test_an_export_gives_its_history_or_the_cause(seed):
 
 
 def assert_only_true_steps(data, batches):
-    """Each episode is an unbroken stretch of a batch, and only two hours of each are lost."""
-    assert len(data) >= len(batches) * (STEPS - 7200 * data.rate - 1)
+    """Each episode is an unbroken stretch of a batch. Only two hours and a set point are lost."""
+    assert len(data) >= len(batches) * (STEPS - 7200 * data.rate - 41)
     for start, end, name in zip(
         data.episode_starts, data.episode_ends, data.episode_names, strict=True
     ):

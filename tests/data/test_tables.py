@@ -152,6 +152,7 @@ def test_an_ambiguous_day_and_month_is_named_and_can_be_stated():
         ("timestamp", 1_710_000_000_000_000, 10_000, 100),
         ("time (ms)", 0, 20, 50),
         ("time_us", 0, 10_000, 100),
+        ("time", 45_000, 1 / 30, 30),
         ("Time", 45_365.5, 10 / 86_400, 0.1),
     ],
 )

@@ -67,6 +67,18 @@ def _changes(hours: np.ndarray, zone: str) -> tuple[np.ndarray, np.ndarray]:
     return hours[skipped], hours[repeated]
 
 
+def _hours_around(seconds: np.ndarray) -> np.ndarray:
+    hours = np.floor(seconds[np.isfinite(seconds)] / HOUR) * HOUR
+    logged = np.unique(hours[np.diff(hours, prepend=np.nan) != 0]).astype(np.int64)
+    return np.unique(logged[:, None] + HOUR * np.arange(-1, 5))
+
+
+def may_change_clock(seconds: np.ndarray) -> bool:
+    """Return whether some usual rule changes the clock during these stamps."""
+    hours = _hours_around(seconds)
+    return any(changed.size for zone in _RULES for changed in _changes(hours, zone))
+
+
 def _jumps_over(start: float, seconds: np.ndarray) -> bool:
     """Return whether the stamps jump an hour further than usual over the hour at `start`."""
     before = np.unique(seconds[(seconds < start) & (seconds > start - 48 * HOUR)])[-50:]
@@ -116,8 +128,7 @@ def true_time(
         zone: The clock's time zone, if the user or the file states it.
     """
     own_hours = np.floor(seconds / HOUR) * HOUR
-    logged = np.unique(own_hours[np.diff(own_hours, prepend=np.nan) != 0]).astype(np.int64)
-    hours = np.unique(logged[:, None] + HOUR * np.arange(-1, 5))
+    hours = _hours_around(seconds)
     for candidate in [zone] if zone else _RULES:
         try:
             skipped, repeated = _changes(hours, ZoneInfo(candidate).key)
@@ -125,7 +136,7 @@ def true_time(
             raise LeaseError(
                 f"There is no time zone {zone!r}. Name one as in --time-zone Europe/Berlin."
             ) from error
-        impossible = np.intersect1d(skipped, logged)
+        impossible = skipped[np.isin(skipped, own_hours)]
         if zone and impossible.size:
             raise LeaseError(
                 f"The logs have stamps in the hour from {pd.Timestamp(impossible[0], unit='s')}, "

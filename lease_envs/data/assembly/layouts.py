@@ -23,6 +23,7 @@ from lease_envs.data.assembly.time_columns import find_stamps, time_columns
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.readers.log import FLAGS, SECTION, STATES, Cells, Column, Log, conventional
 from lease_envs.data.readers.tables import AGAIN, long_columns, require_one, unit_in
+from lease_envs.data.transitions import check_size
 
 EPISODE = "\0episode"
 _VALUE = "\0value"
@@ -181,6 +182,7 @@ def _wide(log: Log, options: ReadOptions, account: Account) -> Table:
                 f"the readings, keep only the good rows, as in --where {key}=Good."
             )
     count = len(read[chosen.observed[0].key])
+    check_size(count, len(chosen.observed), len(chosen.acted))
     account.rows += count
     commas = cells.has_decimal_commas(read[key] for key in chosen.number_keys)
     values = {}
@@ -264,6 +266,7 @@ def _long(
     unit_keys = [key for key in long_columns(log.columns, "unit") if key != value_key][:1]
     usual_keys = [*tag_keys, value_key, *time_columns(log.columns), *quality_keys, *unit_keys]
     read = dict(log.read([*dict.fromkeys(usual_keys)]))
+    check_size(min(len(read[value_key]), 1), 1, 1)  # A header alone is an empty dataset.
     tag_key, codes, every_tag = _tags(read, tag_keys, options)
     columns = {tag: Column((), np.dtype(float), unit=unit_in(tag)) for tag in every_tag}
     known = conventional(columns)

@@ -1,6 +1,7 @@
 """Stacking parts of one history into one long table: files, or columns with their own times."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from lease_envs.base.text import matching
 from lease_envs.data.assembly import cells
 from lease_envs.data.assembly.layouts import find_tags, holds_all
 from lease_envs.data.assembly.selection import scalar_key, select
-from lease_envs.data.assembly.stamps import Stamps
+from lease_envs.data.assembly.stamps import Stamps, as_spreadsheet_days
 from lease_envs.data.assembly.time_columns import find_stamps, is_certain_time, time_columns
 from lease_envs.data.options import ReadOptions, conditions
 from lease_envs.data.readers.log import Cells, Log
@@ -60,15 +61,20 @@ def stacked(
     logs: Mapping[Path, Log], options: ReadOptions, needs_dates: bool = False
 ) -> tuple[Log, ReadOptions]:
     """Return one long table of all files' rows, and the options with which to read it."""
+    reads = {}
+    times = {}
+    for path, log in logs.items():
+        with _naming(path):
+            reads[path] = log.read([key for key, column in log.columns.items() if not column.shape])
+            times[path] = _stamps(log, reads[path], options)
+    # The few stamps of a slow tag cannot show that they count days.
+    has_dates = any(stamps.has_dates for stamps in times.values())
     tables: list[pa.Table] = []
     kinds = {}
     for path, log in logs.items():
-        try:
-            read = log.read([key for key, column in log.columns.items() if not column.shape])
-            stamps = _stamps(log, read, options)
-            tables += _long_tables(path.stem, log, read, stamps, options)
-        except LeaseError as error:
-            raise LeaseError(f"{path.name}: {error}") from error
+        stamps = as_spreadsheet_days(times[path]) if has_dates else times[path]
+        with _naming(path):
+            tables += _long_tables(path.stem, log, reads[path], stamps, options)
         kinds[stamps.kind if stamps.has_dates else "elapsed"] = path.name
     if len(kinds) > 1 or (needs_dates and "elapsed" in kinds):
         raise LeaseError(
@@ -82,6 +88,14 @@ def stacked(
     formats = " or ".join(dict.fromkeys(log.format for log in logs.values()))
     log = replace(read_frame(table), format=f"table from {len(logs)} x {formats}")
     return log, replace(options, time=_TIME, time_format=None, tag="tag", value="value")
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except LeaseError as error:
+        raise LeaseError(f"{path.name}: {error}") from error
 
 
 def _stamps(log: Log, read: Mapping[str, Cells], options: ReadOptions) -> Stamps:

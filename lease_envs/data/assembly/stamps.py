@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.assembly import cells
-from lease_envs.data.assembly.daylight_saving import HOUR, zone_offset
+from lease_envs.data.assembly.daylight_saving import HOUR, may_change_clock, zone_offset
 from lease_envs.data.readers.log import Cells, Column
 
 DAY = 86_400
@@ -133,9 +133,18 @@ def _from_numbers(key: str, values: Cells, unit: str) -> Stamps:
     step = float(np.median(np.diff(some))) if some.size > 1 else 0.0
     is_round = abs(step * 1000 - round(step * 1000)) < 1e-3 and step > 5e-4
     is_tenths = abs(step * DAY - round(step * DAY, 1)) < 0.01 * step * DAY
-    if 25_000 < middle < 75_000 and step < 0.05 and not is_round and is_tenths:
-        return Stamps(key, ((stamps - _SPREADSHEET_EPOCH) * DAY).round(3), "local")
-    return Stamps(key, stamps, "unitless")
+    is_frame_rate = np.isclose(step * np.array([30, 60, 90, 120, 240]), 1, rtol=0.01).any()
+    found = Stamps(key, stamps, "unitless")
+    is_days = step < 0.05 and is_tenths and not (is_round or is_frame_rate)
+    return as_spreadsheet_days(found) if is_days else found
+
+
+def as_spreadsheet_days(stamps: Stamps) -> Stamps:
+    """Take numbers of no known unit as a spreadsheet's dates, if they are of that size."""
+    days = stamps.seconds
+    if stamps.kind != "unitless" or not ((days > 25_000) & (days < 75_000)).mean() > 0.5:
+        return stamps
+    return Stamps(stamps.key, ((days - _SPREADSHEET_EPOCH) * DAY).round(3), "local")
 
 
 def _decoded(stamps: pa.RunEndEncodedArray, kind: pa.DataType) -> np.ndarray:
@@ -254,8 +263,9 @@ def _readings_of(dates: pd.Series) -> Iterator[tuple[str, np.ndarray]]:
 def _only_reading(key: str, readings: dict[str, np.ndarray]) -> np.ndarray:
     """Choose the order of day, month and year.
 
-    Within one day it makes no difference, and across midnight only one order continues without a
-    jump. The year is taken to come first only if that alone avoids a jump.
+    Within one day it makes no difference, unless the clock changes on that day. Across midnight,
+    only one order continues without a jump. The year is taken to come first only if that alone
+    avoids a jump.
     """
     most = max(np.isfinite(times).sum() for times in readings.values())
     readings = {name: times for name, times in readings.items() if np.isfinite(times).sum() == most}
@@ -264,7 +274,7 @@ def _only_reading(key: str, readings: dict[str, np.ndarray]) -> np.ndarray:
     names = unbroken or [name for name in readings if name[:2] != "%y"] or [*readings]
     first, *others = (readings[name] - ordered[name][:1].sum() for name in names)
     if all(np.allclose(first, times, rtol=0, atol=1e-3, equal_nan=True) for times in others):
-        return readings[names[0]]
+        return max((readings[name] for name in names), key=may_change_clock)
     raise LeaseError(
         f"In {key!r}, the day and the month could be either way round. Pass --time-format with "
         f"{' or '.join(names)} for the date, and the clock's format after it, such as %H:%M:%S."

@@ -123,7 +123,7 @@ def _header(path: Path, lines: list[str], options: ReadOptions) -> Header:
         return 2 * (found + is_long) + (len(usual) > 1)
 
     header = find_header(lines, count_wanted)
-    if len(header.names) < 2 or "\0" in "".join(lines):
+    if len(header.names) < 2 or "".join(lines).count("\0") > len(lines) / 2:
         raise LeaseError(
             f"Found no rows of numbers in {path}. It needs a header, and then one row a step with "
             "at least an observation and an action. Save it as CSV in UTF-8."
