@@ -3,6 +3,7 @@
     python -m benchmarks.reading
 
 The tables are random walks at one row a second, with a text stamp in each row of a CSV file.
+A wide table is cut to a hundred million cells, so that it fits in a laptop's memory.
 """
 
 import tempfile
@@ -20,6 +21,7 @@ import lease_envs
 from benchmarks.records import RESULTS, Results, Row, read_entries
 
 ROUNDS = 3
+MOST_CELLS = 100_000_000
 READERS: dict[str, dict[str, Callable[[Path], object]]] = {
     "csv": {"arrow": csv.read_csv, "pandas": pd.read_csv},
     "parquet": {"arrow": parquet.read_table, "pandas": pd.read_parquet},
@@ -53,12 +55,12 @@ def least_seconds(read: Callable[[Path], object], path: Path) -> float:
 
 
 def reading() -> Iterator[Row]:
-    yield "A million rows", "Tags", "`load_dataset` (s)", "Times Arrow's read", "Times pandas'"
+    yield "Table", "Rows", "Tags", "`load_dataset` (s)", "Times Arrow's read", "Times pandas'"
     for key, found in read_entries("reading").items():
         layout, kind, tags = key.split("/")
         ratios = (f"{found['ours'] / found[library]:.1f}" for library in ("arrow", "pandas"))
         title = f"{layout.capitalize()} {'CSV' if kind == 'csv' else 'Parquet'}"
-        yield title, tags, f"{found['ours']:.2f}", *ratios
+        yield title, f"{found['rows']:,}", tags, f"{found['ours']:.2f}", *ratios
 
 
 def main(
@@ -70,8 +72,9 @@ def main(
     results = Results("reading", output)
     for layout in layouts:
         for count in tags:
+            length = min(rows, MOST_CELLS // count) if layout == "wide" else rows
             with tempfile.TemporaryDirectory() as folder:
-                table = plant_table(layout, rows, count)
+                table = plant_table(layout, length, count)
                 csv.write_csv(table, f"{folder}/plant.csv", csv.WriteOptions(quoting_style="none"))
                 parquet.write_table(table, f"{folder}/plant.parquet")
                 del table
@@ -79,7 +82,7 @@ def main(
                     path = Path(folder, f"plant.{kind}")
                     timed = {"ours": load, **readers}
                     seconds = {name: least_seconds(read, path) for name, read in timed.items()}
-                    results.add(f"{layout}/{kind}/{count}", **seconds)
+                    results.add(f"{layout}/{kind}/{count}", rows=length, **seconds)
 
 
 if __name__ == "__main__":
