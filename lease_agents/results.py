@@ -2,7 +2,7 @@
 
 import platform
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -28,6 +28,10 @@ class EstimateRecord(TypedDict):
     """The logged episodes' mean return under the same reward."""
     measures: dict[str, float]
     """Figures in the user's own units, such as the mean distance from a set point."""
+    worst_case: NotRequired[dict[str, float]]
+    """Each of those distances on the changed plant where it is largest."""
+    evidence: NotRequired[Mapping[str, Any]]
+    """What the verdict was decided from."""
     why: NotRequired[str]
     """Why `improve` kept this candidate, or did not."""
 
@@ -47,6 +51,8 @@ Result = TypedDict(
         "evaluations": list[dict[str, float]],
         "return": float | None,
         "score": float | None,
+        "logged_return": NotRequired[float],
+        "gains": NotRequired[list[dict[str, Any]]],
         "estimate": EstimateRecord | None,
         "chosen": NotRequired[str],
         "candidates": NotRequired[dict[str, EstimateRecord]],
@@ -57,7 +63,7 @@ Result = TypedDict(
 def new_result(
     agent: str, folder: Path, args: flags.Dataclass, training_set: TrainingSet, device: torch.device
 ) -> Result:
-    return {
+    result: Result = {
         "agent": agent,
         "folder": str(folder),
         "settings": flags.stored_settings(args),
@@ -72,6 +78,9 @@ def new_result(
         "score": None,
         "estimate": None,
     }
+    if training_set.logged_return is not None:
+        result["logged_return"] = training_set.logged_return
+    return result
 
 
 def estimate_record(found: Estimate, among: Estimates) -> EstimateRecord:
@@ -86,7 +95,29 @@ def estimate_record(found: Estimate, among: Estimates) -> EstimateRecord:
         obstacle=found.obstacle,
         logs=among.logs.value,
         measures={title: measure.value for title, measure in found.measures.items()},
+        worst_case={title: measure.value for title, (measure, _) in found.worst_case.items()},
+        evidence=found.stored_evidence,
     )
+
+
+def describe_gains(loops: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Yield the lines that give each PID loop's settings, beside those of the present loop."""
+    yield (
+        "PID settings in the standard form, with the error taken as set point minus reading, and "
+        "the derivative on the reading with a filter of a tenth of its time:"
+    )
+    for loop in loops:
+        yield f"{loop['action']} controls {loop['reading']}."
+        titles = "gain", "reset time", "derivative time"
+        units = loop["gain_unit"], loop["time_unit"], loop["time_unit"]
+        for index, (title, unit) in enumerate(zip(titles, units, strict=True)):
+            present = f" (now about {loop['present'][index]:.3g})" if loop["present"] else ""
+            present = present.replace("about 1e+30", "none")
+            yield f"  {title}: {loop['tuned'][index]:.4g} {unit}{present}"
+        for name, gain in loop["feedforward"].items():
+            yield f"  feedforward: {gain:.4g} for each unit of {name}"
+        if not loop["present"]:
+            yield "  No one PID explains the logged moves, so the present settings are not known."
 
 
 def closing_lines(result: Result, done: bool) -> Iterator[str]:

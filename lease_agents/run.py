@@ -73,6 +73,7 @@ class Run:
         self.wandb_id = uuid.uuid4().hex
         self.evaluations: list[dict[str, float]] = []
         self.saved_build: str | None = None
+        self.gains: list[dict[str, Any]] = []
         self.wandb = optional_module("wandb", "wandb") if args.wandb_project else None
 
     def __enter__(self) -> Self:
@@ -156,6 +157,8 @@ class Run:
         result = new_result(self.agent, self.folder, self.args, self.training_set, self.device)
         result["refinement"] = self.refiner.record if self.refiner else None
         result["step"] = self.step
+        if self.gains:
+            result["gains"] = self.gains
         result["evaluations"] = self.evaluations
         if final := self.evaluations[-self.args.final_evaluations :] if done else []:
             result["return"] = float(np.mean([e["return"] for e in final]))

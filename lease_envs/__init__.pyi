@@ -6,6 +6,7 @@ from .base.options import Count, Positive, Seed, Share, Weight, validated
 from .builds.build import Build, load_build
 from .builds.inputs import load_task_data
 from .builds.making import build
+from .builds.plant_test import plan_test
 from .builds.refiner import Refiner
 from .builds.store import remove_build
 from .builds.training_set import TrainingSet, load_training_set
@@ -15,6 +16,8 @@ from .data.channels import Channels
 from .data.loading import load_dataset
 from .data.options import ReadOptions
 from .data.transitions import Transitions
+from .dynamics.changed_plants import ChangedPlants, PlantChanges
+from .dynamics.step_responses import ProcessModel
 from .dynamics.world_model import WorldModel
 from .envs.learned_reward import LearnedReward
 from .envs.model_env import ModelEnv
@@ -26,9 +29,11 @@ from .evaluation.trials import Trial
 from .evaluation.verdict import Decision, Verdict
 from .feedback.loading import load_preferences
 from .feedback.preferences import Preferences
+from .identify.diagnosis import Problem, diagnose
 from .identify.roles import find_roles
 from .policies.chunking import Chunking
 from .policies.episode_weighting import effective_episodes, episode_weights
+from .policies.integral_action import IntegralAction
 from .policies.policy import Policy
 from .policies.remembering import Remembering
 from .rewards.fitting import fit_reward
@@ -44,6 +49,7 @@ __all__ = [
     "PRESETS",
     "TASKS",
     "Build",
+    "ChangedPlants",
     "Channels",
     "Check",
     "Chunking",
@@ -51,14 +57,18 @@ __all__ = [
     "Decision",
     "Estimate",
     "Estimates",
+    "IntegralAction",
     "LearnedReward",
     "LeaseError",
     "LeaseWarning",
     "ModelEnv",
     "ModelVectorEnv",
+    "PlantChanges",
     "Policy",
     "Positive",
     "Preferences",
+    "Problem",
+    "ProcessModel",
     "Ranking",
     "ReadOptions",
     "Refiner",
@@ -78,6 +88,7 @@ __all__ = [
     "build",
     "check",
     "choose_device",
+    "diagnose",
     "doubts_of_result",
     "effective_episodes",
     "episode_returns",
@@ -98,6 +109,7 @@ __all__ = [
     "make_simulator",
     "optional_module",
     "plain_errors",
+    "plan_test",
     "progress",
     "rank",
     "remove_build",

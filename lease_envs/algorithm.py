@@ -71,7 +71,11 @@ def lease(
 
     # Line 2: train the transition ensemble (Eq. 4). The judge's trains in the same pass.
     dynamics, record, evaluation_ensemble = trained or fit_dynamics(
-        data, settings.dynamics, settings.seed, device, evaluation_ensemble_plan(settings)
+        data,
+        settings.dynamics,
+        settings.seed,
+        device,
+        evaluation_ensemble_plan(settings, data.channels),
     )
 
     # Line 3: pretrain the reward on the labelled pairs (Eq. 3).
@@ -89,7 +93,7 @@ def lease(
         ends=Ends(Features.of_readings(data.channels), reason=ending.reason, longest=longest),
         action_low=data.action_low,
         action_high=data.action_high,
-    )
+    ).with_dynamics(dynamics, data)
     termination: TerminationRecord = {"rule": "task"}
     if task is None:
         steps = settings.dynamics.termination_steps
@@ -104,6 +108,7 @@ def lease(
         settings.dynamics.dynamics_calibration
         and data.terminations.any()
         and dynamics.noise_scale is None
+        and dynamics.replays is None
     )
     rng = settings.stream("calibration")
     refines = settings.reward.model == "paper" and refining.refinement not in (None, "fewer")

@@ -30,7 +30,7 @@ Positional = tyro.conf.Positional
 
 @dataclass
 class Inspect:
-    """Show how some logs are read: their episodes, rate, cameras and channels."""
+    """Show how some logs are read: their channels, and whether they can support a controller."""
 
     data: Annotated[tuple[str, ...], tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
     """Files, a folder or a Minari id."""
@@ -39,9 +39,12 @@ class Inspect:
     def run(self) -> None:
         from lease_envs.data.loading import load_dataset
         from lease_envs.data.summary import describe_logs
+        from lease_envs.identify.diagnosis import describe_support, problems_of
         from lease_envs.identify.roles import find_roles
 
-        print(describe_logs(find_roles(load_dataset(self.data, self.read))))
+        data = find_roles(load_dataset(self.data, self.read))
+        problems = problems_of(data)
+        print(describe_logs(data), "", describe_support(data, problems), *problems, sep="\n")
 
 
 @dataclass
@@ -115,6 +118,34 @@ class Build:
         return update_build(
             self.name, self.labels or None, self.device, dataset=dataset, read=self.read
         )
+
+
+@dataclass
+class PlanTest:
+    """Plan a short test to add to the present controller's output, and say what it will cost."""
+
+    name: Name
+    size: tuple[str, ...] = ()
+    """The largest offset of each actuator to test, in its own units, such as Valve=2."""
+    output: Path = Path("test.csv")
+    """The file to write. Only an earlier plan is overwritten."""
+    steps: int | None = None
+    """The length of the test. By default it follows from how fast the loops are."""
+    seed: int = 0
+    """Seeds the offsets."""
+
+    def run(self) -> None:
+        from lease_envs.base.text import lease_command
+        from lease_envs.builds.build import load_build
+        from lease_envs.builds.plant_test import describe_cost, plan_test, write_test
+
+        build = load_build(self.name)
+        offsets = plan_test(build, self.size, self.steps, self.seed)
+        write_test(build, offsets, self.output.expanduser())
+        print(*describe_cost(build, offsets), sep="\n")
+        print(f"Wrote {self.output}. Add one row a step to the controller's output, in automatic.")
+        update = lease_command("build", self.name, "--update", "--dataset", "LOGS")
+        print(f"Log the sum as the action. Then run `{update}`.")
 
 
 @dataclass
@@ -341,7 +372,7 @@ class Evaluate:
     """Run folders or policy files."""
     trial: tuple[str, ...] = ()
     """Logs of a controller's real episodes, to compare with the build's. They are read in the same
-    way."""
+    way. If one run is named, they are taken as its own, and the verdict is recorded with it."""
     seed: int = 0
     """Seeds the imagined episodes."""
     device: str | None = None
@@ -349,7 +380,7 @@ class Evaluate:
     read: ReadFlags = field(default_factory=ReadOptions)
 
     def run(self) -> None:
-        from lease_envs.runs.evaluation import evaluate, trial
+        from lease_envs.runs.evaluation import evaluate, record_estimates, trial
 
         if not (self.folders or self.trial) or self.seed < 0:
             raise LeaseError(
@@ -360,9 +391,11 @@ class Evaluate:
             raise LeaseError("The flags for reading logs go with --trial. Leave them out.")
         if self.folders:
             runs = {str(folder): folder for folder in self.folders}
-            print(evaluate(self.name, runs, seed=self.seed, device=self.device))
+            print(estimates := evaluate(self.name, runs, seed=self.seed, device=self.device))
+            record_estimates(estimates)
         if self.trial:
-            print(trial(self.name, self.trial, self.read))
+            run = self.folders[0] if len(self.folders) == 1 else None
+            print(trial(self.name, self.trial, self.read, run=run))
 
 
 @dataclass
@@ -374,7 +407,7 @@ class Deploy:
     output: Annotated[Path, Positional, tyro.conf.arg(metavar="FILE.onnx")]
     """The file to write."""
     force: bool = False
-    """Write it even if its run was stopped, its reward is in doubt, or it is found worse."""
+    """Write it even if nothing shows that it beats the present controller."""
 
     def run(self) -> None:
         from lease_envs.evaluation.blind_check import tally_of_run
@@ -382,12 +415,7 @@ class Deploy:
         from lease_envs.runs.folder import load_policy
 
         policy = load_policy(self.folder)
-        if policy.doubts and not self.force:
-            raise LeaseError(
-                f"{self.folder} is not safe to deploy. {' '.join(policy.doubts)} To write it all "
-                "the same, add --force."
-            )
-        write_onnx(policy, self.output)
+        write_onnx(policy, self.output, self.force)
         gives = "actions and familiarity" if policy.coverage else "actions"
         width = len(policy.observation_names)
         print(f"Wrote {self.output}. It maps observations [N, {width}] to {gives}.")
@@ -399,6 +427,7 @@ class Deploy:
 COMMANDS: dict[str, Any] = {
     "inspect": Inspect,
     "build": Build,
+    "plan-test": PlanTest,
     "export": Export,
     "list": List,
     "show": Show,
@@ -424,7 +453,7 @@ def _refuse_repeats(arguments: Sequence[str]) -> None:
 def parse(arguments: Sequence[str]) -> Any:
     if not arguments or arguments[0] not in COMMANDS:
         # Listing the commands needs none of their flags, which are slow to lay out.
-        lines = [f"  {name:<10}{command.__doc__}" for name, command in COMMANDS.items()]
+        lines = [f"  {name:<11}{command.__doc__}" for name, command in COMMANDS.items()]
         usage = "\n".join(["usage: lease COMMAND [--help]", "", *lines])
         if arguments and arguments[0] not in ("-h", "--help"):
             raise LeaseError(f"There is no command {arguments[0]!r}.\n{usage}")

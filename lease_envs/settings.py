@@ -25,22 +25,19 @@ ROBOT_SIZES = {
     "dynamics_depth": 4,
     "dynamics_steps": 2400,
     "dynamics_batch_size": 512,
-    "dynamics_unroll": 1,
     "cloning_steps": 2000,
 }
 SMALL_PLANT_SIZES = {
     "dynamics_depth": 2,
     "dynamics_steps": 800,
     "dynamics_batch_size": 256,
-    "dynamics_unroll": 8,
     "cloning_steps": 750,
 }
 
 
 def is_small_plant(channels: Channels) -> bool:
-    """Return whether the logs have set points or memory, and few measured channels."""
-    is_plant = bool(channels.setpoints or channels.memory)
-    return is_plant and len(channels.measured) <= SMALL_PLANT_CHANNELS
+    """Return whether the logs are a plant's, with few measured channels."""
+    return channels.is_plant and len(channels.measured) <= SMALL_PLANT_CHANNELS
 
 
 @dataclass(frozen=True)
@@ -129,9 +126,6 @@ class DynamicsSettings:
     dynamics_width: Count | None = None
     """How many units each of those layers has. By default 80, 128 or 200, by the number of
     channels."""
-    dynamics_unroll: Annotated[int, Interval(ge=1, le=100)] | None = None
-    """How many steps the model is unrolled for in training. By default 1, or 8 for a small
-    plant."""
     dynamics_learning_rate: Positive = 1.2e-2
     """Adam's learning rate for the transition model. The paper's 1e-3 needs a longer run."""
     dynamics_batch_size: Count | None = None
@@ -150,8 +144,8 @@ class DynamicsSettings:
     """The hidden layers' floating-point type in training. Auto takes bfloat16 on CPUs that have
     it."""
     dynamics_training: Literal["tuned", "paper"] = "tuned"
-    """Plain Adam (paper), or SOAP with a warm-up, weight averaging and a median validation
-    error."""
+    """Networks alone, by plain Adam (paper). Or SOAP with weight averaging, least squares as the
+    floor, and for a plant, replayed residuals (tuned)."""
     termination_steps: Count = 2000
     """How many steps the termination rule is trained for, in a build without a task."""
 
@@ -259,7 +253,6 @@ PRESETS = {
             dynamics_members=7,
             dynamics_depth=4,
             dynamics_width=200,
-            dynamics_unroll=1,
             dynamics_batch_size=256,
             dynamics_learning_rate=1e-3,
             dynamics_steps=200_000,

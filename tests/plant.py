@@ -7,7 +7,6 @@ from tests import toy
 
 COLUMNS = {"observations": ["PV", "SP"], "actions": ["Valve"], "episode": "run"}
 SMALL = toy.TINY | {
-    "dynamics_unroll": 4,
     "dynamics_members": 3,
     "dynamics_elites": 3,
     "cloning_steps": 150,

@@ -14,7 +14,6 @@ TINY = {
     "dynamics_steps": 300,
     "dynamics_width": 32,
     "dynamics_depth": 2,
-    "dynamics_unroll": 1,
     "dynamics_batch_size": 64,
     "dynamics_learning_rate": 1e-2,
     "generated_pairs": 200,

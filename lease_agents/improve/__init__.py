@@ -19,23 +19,28 @@ from annotated_types import Interval
 from joblib import cpu_count
 
 from lease_agents import flags
-from lease_agents.improve.candidates import BC
-from lease_agents.improve.selection import CLONE, CandidateSearch, overworked, why
+from lease_agents.improve.candidates import BC, PID
+from lease_agents.improve.selection import CLONE, CandidateSearch, why
 from lease_agents.improve.workers import Workers
 from lease_agents.results import (
     EVALUATION_SEED,
     Result,
     closing_lines,
+    describe_gains,
     estimate_record,
     new_result,
 )
 from lease_envs import (
     Count,
+    Estimate,
     Estimates,
     LeaseError,
     Positive,
     RunFolder,
+    Verdict,
     choose_device,
+    doubts_of_result,
+    evaluate,
     load_policy,
     load_training_set,
     make_scorer,
@@ -65,6 +70,9 @@ class Args:
     a row gain nothing: two, or one for every five minutes. Pass more with --resume to go on."""
     seed: Annotated[int, Interval(ge=0, lt=2**31)] = 0
     """Seeds the candidates."""
+    max_travel: Positive | None = None
+    """A cap on actuator travel, as a multiple of the logs'. By default a plant with set points gets
+    what a well-tuned PID needs, and any other about what the logs have."""
     workers: Count | None = None
     """How many candidates train at once. By default one for each core, or two on a GPU."""
     eval_env_id: str | None = None
@@ -124,23 +132,33 @@ def train_candidates(
     return False
 
 
-def conclusion(search: CandidateSearch, left_out: list[str], ended: bool) -> Iterator[str]:
-    estimates = search.estimates
+def conclusion(search: CandidateSearch, estimates: Estimates, ended: bool) -> Iterator[str]:
     chosen = search.kept
     if ended:
         yield "Stopped early, since further candidates gained nothing. More --minutes try more."
     if dropped := [name for name in estimates if name in search.dropped]:
         yield f"Dropped after a third of their training: {', '.join(dropped)}."
-    if left_out:
-        yield f"Left out, for too much actuator travel: {', '.join(left_out)}."
+    for name, reason in search.left_out.items():
+        if name != chosen:
+            yield f"Left out {name}. {reason}"
     if len(estimates) == 1:
         yield "No candidate was trained in this time, so the clone is kept. Pass more --minutes."
     elif chosen == CLONE:
         yield "No candidate is clearly better than the weighted clone, so the clone is kept."
     elif chosen == BC.name:
         yield f"Kept {chosen}, the clone for people's demonstrations. No other is clearly better."
+    elif chosen == PID.name:
+        yield f"Kept {chosen}. No network is clearly better."
     else:
-        yield f"Kept {chosen}, which the judge finds better than the clone."
+        yield f"Kept {chosen}, which the judge finds the best."
+
+
+def advice(found: Estimate, result: Result) -> str:
+    """Say to keep the present controller, and what would change that. Empty if it is beaten."""
+    if found.verdict is Verdict.BETTER or not doubts_of_result(result):
+        return ""
+    remedy = found.reason or found.obstacle or "More --minutes, labels or logs could change that."
+    return f"Keep the present controller: nothing is shown to beat it. {remedy}"
 
 
 def clone_line(scores: dict[str, float]) -> str:
@@ -200,6 +218,7 @@ def train(args: Args) -> Result:
             patience=max(MIN_PATIENCE, int(args.minutes // MINUTES_PER_PATIENCE)),
             seed=args.seed,
             device=str(device),
+            max_travel=args.max_travel,
             words=["--env-id", args.env_id]
             if args.env_id
             else ["--dataset-id", str(args.dataset_id)],
@@ -208,31 +227,37 @@ def train(args: Args) -> Result:
         search.judge([])
         build.require_current()
 
-        estimates = search.estimates
         steps = search.steps
-        left_out = overworked(estimates, build)
         chosen = search.kept
-        policy = clone if chosen == CLONE else load_policy(search.folder / chosen)
+        policies = {name: load_policy(search.folder / name) for name in steps} | {CLONE: clone}
+        policy = policies[chosen]
+        # The winner was chosen for its estimate, so its verdict comes from fresh rollouts.
+        estimates = evaluate(build, {n: policies[n] for n in search.estimates}, device=str(device))
         write_atomically(folder / "candidates.csv", table(estimates, chosen, steps))
         result["candidates"] = {
             n: estimate_record(found, estimates) for n, found in estimates.items()
         }
         for title, record in result["candidates"].items():
-            record["why"] = why(title, estimates, chosen, left_out)
+            record["why"] = why(title, search.estimates, chosen, search.left_out)
         result["chosen"] = chosen
         result["estimate"] = result["candidates"][chosen]
         result["step"] = steps.get(chosen, 0)
+        if gains := (RunFolder(search.folder / PID.name).read_result() or {}).get("gains"):
+            result["gains"] = gains
         run.write_policy(policy, result, training_set.fingerprint)
-        print(estimates, *conclusion(search, left_out, ended), sep="\n")
+        print(estimates, *describe_gains(gains) if gains else (), sep="\n")
+        print(*conclusion(search, estimates, ended), sep="\n")
         if scorer is not None:
-            policies = {0: clone, result["step"]: policy}
+            scored = {0: clone, result["step"]: policy}
             seed = EVALUATION_SEED + 1000 * args.seed
-            scores = [{"step": step, **scorer(each, seed)} for step, each in policies.items()]
+            scores = [{"step": step, **scorer(each, seed)} for step, each in scored.items()]
             result["evaluations"] = scores
             result["return"] = scores[-1]["return"]
             result["score"] = scores[-1].get("score")
             if chosen != CLONE:
                 print(clone_line(scores[0]))
-        run.write_result(result)
+        run.write_policy(policy, result, training_set.fingerprint)
+        if keep := advice(estimates[chosen], result):
+            print(keep)
         print(*closing_lines(result, True), sep="\n")
         return result

@@ -38,6 +38,13 @@ IQL = Candidate(
 
 BC = Candidate("bc", "bc", 15_000)
 
+PID = Candidate("pid", "pid", 50)
+
+GENTLE_PID = Candidate("pid-gentle", "pid", 50, "--max-travel 1.2")
+"""It shows what can be had with about the logs' own actuator travel."""
+
+PID_WITH_NETWORK = Candidate("pid-network", "pid", 200, "--preset network")
+
 BPTT = Candidate("bptt", "bptt", 250)
 
 CAREFUL_BPTT = Candidate("bptt-careful", "bptt", 120, "--preset careful")
@@ -96,16 +103,28 @@ def are_demonstrations(build: Build) -> bool:
     """Return whether the logs look like a person's, in a task where open-loop chunks risk no
     failure."""
     safe = build.ending.reason in ("none", "success")
-    if build.discrete or build.channels.setpoints or not safe:
+    if build.discrete or build.channels.loops or not safe:
         return False
+    if any(problem.kind == "unexcited" and problem.blocks for problem in build.problems):
+        return False  # No person's actions follow from the readings as a controller's do.
     return residual_autocorrelation(build.data) > HUMAN_AUTOCORRELATION
+
+
+def has_loops(build: Build) -> bool:
+    """Return whether PID loops can control the plant, so that offset-free candidates suit it."""
+    readings = dict(build.channels.loops)
+    return bool(readings) and any(m.gain and m.reading in readings for m in build.process_models)
 
 
 def first_round(build: Build) -> list[Candidate]:
     """List one candidate of each kind that suits the build, the most reliable first."""
     data = build.data
     listed: Sequence[Candidate] = WITH_ENDS if data.terminations.any() else WITHOUT_ENDS
-    if data.channels.setpoints:
+    if has_loops(build):
+        # Integral action would drive a loop to its set point through a limit on another reading.
+        conflicts = {*data.channels.kept} - {*data.channels.setpoints}
+        return [PID, PID_WITH_NETWORK, GENTLE_PID, *([CAREFUL_BPTT, BPTT] if conflicts else [])]
+    if data.channels.exogenous or build.world.residuals is not None:
         listed = (CAREFUL_BPTT, BPTT, *listed)
     elif len(data.channels.measured) <= SMALL_PLANT:  # Its reward is harder to learn.
         listed = (*listed[:2], CAREFUL_BPTT, *listed[2:])
@@ -122,7 +141,7 @@ def candidates(first: Sequence[Candidate], ends: bool) -> Iterator[Candidate]:
     yield from first
     for repeat in itertools.count(1):
         for candidate in first:
-            if candidate != BC:
+            if candidate not in (BC, PID, GENTLE_PID):
                 yield replace(
                     candidate,
                     name=f"{candidate.name}-{repeat + 1}",

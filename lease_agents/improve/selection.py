@@ -9,58 +9,84 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from lease_agents.improve.candidates import BC, Candidate, candidates, first_round
+from lease_agents.improve.candidates import (
+    BC,
+    PID,
+    PID_WITH_NETWORK,
+    Candidate,
+    candidates,
+    first_round,
+)
 from lease_agents.improve.workers import Job
 from lease_envs import Build, Estimate, Estimates, RunFolder, Verdict, evaluator, load_policy
 
 CLONE = "weighted clone"
 MAX_EFFORT = 1.5
-"""The limit on a kept policy's actuator travel, as a multiple of the logs' or the clone's."""
+"""The limit on a kept policy's actuator travel, as a multiple of the logs' or the incumbent's."""
+SELECTION_SEED = 1
+"""It seeds the rollouts by which candidates are chosen. The verdicts come from others."""
+CAP_SLACK = 1.1
+"""Training meets a cap on travel in its own rollouts, so it holds only roughly in the judge's."""
+_CAP_FLAGS = {"pid": "--max-travel", "bptt": "--max-effort"}
 
 FIRST_EVALUATION = 3
 """A candidate is first evaluated after its steps divided by this."""
 CHECKPOINTS = 15
 
 
-def overworked(estimates: Estimates, build: Build) -> list[str]:
-    """List the candidates with too much actuator travel, unless the reward already accounts for
-    it."""
+def overworked(estimates: Estimates, build: Build, cap: float | None = None) -> list[str]:
+    """List the candidates with too much actuator travel.
+
+    Without the user's `cap`, there is no limit if the reward already accounts for travel.
+    """
+    first = incumbent(estimates)
+    others = {name: found for name, found in estimates.items() if name != first}
+    if cap:
+        return [name for name in others if others[name].effort(estimates.logs) > CAP_SLACK * cap]
     if build.reward_sees_travel:
         return []
-    usual = estimates.logs, estimates[baseline(estimates)]
-    return [name for name, found in estimates.items() if min(map(found.effort, usual)) > MAX_EFFORT]
+    usual = estimates.logs, estimates[first]
+    return [name for name, found in others.items() if min(map(found.effort, usual)) > MAX_EFFORT]
 
 
-def baseline(estimates: Mapping[str, Estimate]) -> str:
-    """Name the clone that suits the logs. `bc` is trained only on demonstrations."""
-    return BC.name if BC.name in estimates else CLONE
+def incumbent(estimates: Mapping[str, Estimate]) -> str:
+    """Name the simplest candidate that suits the logs: a PID, a clone of people, or the clone."""
+    return next((name for name in (PID.name, BC.name) if name in estimates), CLONE)
 
 
-def replaces_baseline(name: str, estimates: Mapping[str, Estimate]) -> bool:
-    """Return whether a candidate beats the clone by more than model and reward errors could
+def replaces_incumbent(name: str, estimates: Mapping[str, Estimate]) -> bool:
+    """Return whether a candidate beats the incumbent by more than model and reward errors could
     explain.
 
-    The clone does not depend on the model, so it is the safer choice. A model of contacts can make
-    a good clone of people look poor, so to replace `bc` a candidate must beat the logs too.
+    A model of contacts can make a good clone of people look poor, and a PID is what an engineer
+    can check. So to replace either, a candidate must be shown to beat the logs too.
     """
     found = estimates[name]
-    clone = baseline(estimates)
-    needs_verdict = clone != CLONE
-    if needs_verdict and found.verdict is not Verdict.BETTER:
+    first = incumbent(estimates)
+    if first != CLONE and found.verdict is not Verdict.BETTER:
         return False
-    return found.surely_beats(estimates[clone])
+    return found.surely_beats(estimates[first])
 
 
 def choose(estimates: Mapping[str, Estimate]) -> str:
-    """Go through the candidates in order, and keep each that may replace the clone and beats the
-    last kept.
+    """Go through the candidates in order, and keep each that may replace the incumbent and beats
+    the last kept. One that is shown to beat the logs also replaces one that is not, unless it loses
+    to it.
 
     The list begins with the most reliable. Among estimates that the judge cannot tell apart, the
     highest is often just the most overestimated.
     """
-    kept = baseline(estimates)
+    kept = incumbent(estimates)
     for name, found in estimates.items():
-        if replaces_baseline(name, estimates) and found.beats(estimates[kept]):
+        held = estimates[kept]
+        is_shown = found.verdict is Verdict.BETTER and held.verdict is not Verdict.BETTER
+        is_first = (
+            is_shown
+            and name != CLONE
+            and not held.beats(found)
+            and not found.model_error.termination_risk
+        )
+        if is_first or (replaces_incumbent(name, estimates) and found.beats(held)):
             kept = name
     return kept
 
@@ -70,24 +96,25 @@ def is_hopeless(name: str, kept: str, estimates: Mapping[str, Estimate]) -> bool
 
     Training gains most at first, so it would not catch up.
     """
-    if name in (kept, BC.name):
+    if name in (kept, incumbent(estimates)):
         return False
-    halfway = (estimates[kept].returns + estimates[baseline(estimates)].returns) / 2
+    halfway = (estimates[kept].returns + estimates[incumbent(estimates)].returns) / 2
     return replace(estimates[kept], returns=halfway).lead(estimates[name]) > 0
 
 
-def why(name: str, estimates: Estimates, chosen: str, left_out: list[str]) -> str:
+def why(name: str, estimates: Estimates, chosen: str, left_out: Mapping[str, str]) -> str:
     """Say why a candidate was kept, or was not."""
-    clone = baseline(estimates)
+    first = incumbent(estimates)
+    title = "the clone" if first == CLONE else first
     if name == chosen:
-        above = "the judge finds it better than the clone, and no other clearly better still"
-        return f"Kept: {'no other is clearly better' if name == clone else above}."
+        above = f"the judge prefers it to {title}, and finds no other clearly better still"
+        return f"Kept: {'no other is clearly better' if name == first else above}."
     if name in left_out:
-        return "It works the actuators much harder than the logs do."
-    if name != clone and not estimates[name].trusted:
+        return left_out[name]
+    if name != first and not estimates[name].trusted:
         return "Its estimate cannot be trusted."
-    if name != clone and not replaces_baseline(name, estimates):
-        others = "the clone" if clone == CLONE else f"both {clone} and the logs"
+    if name != first and not replaces_incumbent(name, estimates):
+        others = title if first == CLONE else f"both {first} and the logs"
         return f"It is not clearly better than {others}."
     if estimates[chosen].beats(estimates[name]):
         return f"The judge finds {chosen} better."
@@ -114,10 +141,19 @@ class CandidateSearch:
         seed: The run's seed.
         device: The torch device.
         words: Flags for every new candidate.
+        max_travel: The user's cap on actuator travel, as a multiple of the logs'.
     """
 
     def __init__(
-        self, build: Build, folder: Path, *, patience: int, seed: int, device: str, words: list[str]
+        self,
+        build: Build,
+        folder: Path,
+        *,
+        patience: int,
+        seed: int,
+        device: str,
+        words: list[str],
+        max_travel: float | None = None,
     ) -> None:
         self.build = build
         self.folder = folder / "candidates"
@@ -125,6 +161,7 @@ class CandidateSearch:
         self.seed = seed
         self.device = device
         self.words = words
+        self.max_travel = max_travel
         self.steps: dict[str, int] = {}
         """The step at which each candidate was last evaluated."""
         self.dropped: set[str] = set()
@@ -137,7 +174,7 @@ class CandidateSearch:
     @cached_property
     def _evaluate(self) -> Callable[[Mapping[str, object]], Estimates]:
         """The evaluator is made on first use, so that the first candidates train meanwhile."""
-        return evaluator(self.build, device=self.device)
+        return evaluator(self.build, seed=SELECTION_SEED, device=self.device)
 
     @cached_property
     def estimates(self) -> Estimates:
@@ -148,10 +185,11 @@ class CandidateSearch:
         return self._listed[:count]
 
     def _begun(self) -> list[str]:
-        """List the candidates that have a folder, in order. There may be gaps among them."""
+        """List the candidates that have a folder, in order. Any others come last."""
         names = {place.name for place in self.folder.glob("*") if place.is_dir()}
         listed = self._first(len(names) + self._first_round)
-        return [candidate.name for candidate in listed if candidate.name in names]
+        own = [candidate.name for candidate in listed if candidate.name in names]
+        return [*own, *sorted(names - {*own})]
 
     def judge(self, running: list[str]) -> None:
         """Evaluate every candidate that is not running and has trained since it was last
@@ -163,8 +201,8 @@ class CandidateSearch:
             place = self.folder / name
             if str(place) not in running and (found := progress_of(place)):
                 done, self._totals[name] = found
-                # `bc` is trusted without a verdict, so a few steps must not pass for a clone.
-                least = _first_evaluation(self._totals[name]) if name == BC.name else 1
+                # An incumbent is kept without a verdict, so a few steps must not pass for one.
+                least = _first_evaluation(self._totals[name]) if name in (BC.name, PID.name) else 1
                 if done >= least and done != self.steps.get(name):
                     self.steps[name] = done
                     estimates |= self._evaluate({name: load_policy(place)})
@@ -179,16 +217,44 @@ class CandidateSearch:
         }
 
     @property
-    def kept(self) -> str:
-        left_out = overworked(self.estimates, self.build)
-        return choose(
-            {name: found for name, found in self.estimates.items() if name not in left_out}
+    def left_out(self) -> dict[str, str]:
+        """The candidates that may not be kept, each with the reason.
+
+        A task's policy is only ever scored in its simulator, so it may go beyond the labels.
+        """
+        estimates = self.estimates
+        beyond = [name for name, found in estimates.items() if found.extrapolates]
+        reasons = dict.fromkeys(
+            () if self.build.task else {*beyond} - {incumbent(estimates)},
+            "Its gain comes from going beyond the labelled clips, which needs a blind check.",
+        )
+        tired = overworked(estimates, self.build, self.max_travel)
+        return reasons | dict.fromkeys(
+            tired, "It works the actuators much harder than the logs do."
         )
 
+    @property
+    def kept(self) -> str:
+        left_out = self.left_out
+        estimates = self.estimates
+        kept = choose({name: found for name, found in estimates.items() if name not in left_out})
+        is_shown = estimates[kept].verdict is Verdict.BETTER
+        if kept != CLONE or is_shown or self.build.world.residuals is None:
+            return kept
+        # On a smooth plant, a gain that is not yet shown is worth a check or a trial.
+        tired = overworked(estimates, self.build, self.max_travel)
+        leads = {
+            n: found.lead(estimates[CLONE]) for n, found in estimates.items() if n not in tired
+        }
+        return max(leads, key=leads.__getitem__)
+
     def _allowed(self) -> list[Candidate]:
-        if not self.steps or (kept := self.kept) == baseline(self.estimates):
-            return self._first(max(self._first_round, self.patience))
+        least = self._first(max(self._first_round, self.patience))
+        if not self.steps or PID_WITH_NETWORK in least:  # Repeats of it gain little.
+            return least
         names = [candidate.name for candidate in self._listed]
+        if (kept := self.kept) not in names or kept == incumbent(self.estimates):
+            return least
         return self._first(names.index(kept) + 1 + self.patience)
 
     def jobs(self, running: list[str]) -> Iterator[Job]:
@@ -199,7 +265,7 @@ class CandidateSearch:
                 continue
             done, total = progress_of(place) or (0, candidate.steps)
             if done < total:
-                pauses = done < _first_evaluation(total) and candidate.name != BC.name
+                pauses = done < _first_evaluation(total) and candidate not in (BC, PID)
                 words = [*self._naming(candidate), "--device", self.device]
                 words += ["--stop-after", str(_first_evaluation(total))] * pauses
                 yield Job(str(place), candidate.agent, words)
@@ -208,8 +274,11 @@ class CandidateSearch:
         place = self.folder / candidate.name
         if RunFolder(place).has_checkpoint:
             return ["--resume", str(place)]
+        flags = candidate.flags.split()
+        if self.max_travel and (flag := _CAP_FLAGS.get(candidate.agent)) and flag not in flags:
+            flags += [flag, str(self.max_travel)]
         return [
-            *candidate.flags.split(),
+            *flags,
             *self.words,
             *("--run-folder", str(place)),
             *("--steps", str(candidate.steps)),

@@ -11,6 +11,7 @@ import sys
 import threading
 from importlib import import_module
 from pathlib import Path
+from signal import Signals
 from typing import NamedTuple, Self
 
 import torch
@@ -97,6 +98,10 @@ class Workers:
         elif process in self._busy:
             folder = Path(self._busy[process].folder)
             last = (folder / OUTPUT_FILE).read_text(errors="replace").splitlines()[-1:]
+            if (code := process.wait()) < 0:
+                last = [
+                    f"Its process was killed by {Signals(-code).name}, perhaps for lack of memory."
+                ]
             raise LeaseError(
                 f"{folder.name} failed: {''.join(last)} Its output is in {folder}. Go on with "
                 "--resume once that is mended."

@@ -132,6 +132,11 @@ def named_arrays(model: Any) -> Iterator[tuple[str, Array]]:
             yield field.name, value
 
 
+def arrays_under(part: str, arrays: Arrays) -> Arrays:
+    """Return the arrays that are named `part/...`, under the rest of their names."""
+    return {k.partition("/")[2]: array for k, array in arrays.items() if k.startswith(f"{part}/")}
+
+
 def from_named_arrays(kind: type[Model], arrays: dict[str, np.ndarray]) -> Model:
     """Rebuild a model from the arrays that `named_arrays` gave."""
 

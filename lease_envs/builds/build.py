@@ -31,10 +31,12 @@ from lease_envs.data.features import Feature, Features
 from lease_envs.data.stepping import Stepper
 from lease_envs.data.transitions import FAILED, Transitions
 from lease_envs.dynamics.ensemble import Dynamics, split_rows
+from lease_envs.dynamics.step_responses import ProcessModel, process_models
 from lease_envs.dynamics.termination import Classifier, Ends
 from lease_envs.dynamics.world_model import WorldModel
 from lease_envs.feedback.imagined import NO_IMAGINED, ImaginedLabels
 from lease_envs.feedback.preferences import Preferences
+from lease_envs.identify.diagnosis import Problem, problems_of
 from lease_envs.policies.guide import Guidance, guide_recipe, train_guide
 from lease_envs.policies.policy import Policy
 from lease_envs.rewards.endings import Ending
@@ -191,6 +193,11 @@ class Build:
         return ""
 
     @cached_property
+    def problems(self) -> list[Problem]:
+        """What `diagnose` finds in its logs. A task's logs are not diagnosed."""
+        return [] if self.task else problems_of(self.data)
+
+    @cached_property
     def data(self) -> Transitions:
         """The logs as they were given, without the source's rewards."""
         data = stored_data(self.manifest, self.arrays("transitions"), self.arrays("numbering"))
@@ -301,7 +308,8 @@ class Build:
             failure=self._classifier("failure"),
             longest=self.max_episode_steps,
         )
-        return WorldModel(
+        replays = self.dynamics.replays is not None
+        world = WorldModel(
             stepper=stepper.replaying(self.data) if self.channels.exogenous else stepper,
             dynamics=self.dynamics,
             reward=self.reward,
@@ -309,6 +317,12 @@ class Build:
             action_low=self._env["action_low"],
             action_high=self._env["action_high"],
         )
+        return world.with_dynamics(self.dynamics, self.states) if replays else world
+
+    @cached_property
+    def process_models(self) -> list[ProcessModel]:
+        """The model's gain, time constant and dead time, from each actuator to each reading."""
+        return process_models(self.world, self.states)
 
     def derived(self, stem: str) -> Derived:
         return Derived(self.folder / f"{stem}.safetensors", self.fingerprint)

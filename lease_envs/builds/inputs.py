@@ -158,7 +158,7 @@ def fit_to_task(data: Transitions, task: Task, own: bool, read: ReadOptions) -> 
         read.ends == "success"
         or data.channels.turns
         or data.channels.computed
-        or data.channels.setpoints
+        or data.channels.loops
     ):
         raise LeaseError(
             f"{task.name} has its own rule for falls, which takes its plain observation. Name no "

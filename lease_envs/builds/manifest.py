@@ -15,7 +15,7 @@ from lease_envs.dynamics.termination import TerminationRecord
 from lease_envs.rewards.cross_validation import RewardResults
 from lease_envs.rewards.endings import Reason
 
-BUILD_FORMAT = 2
+BUILD_FORMAT = 3
 LEARNED = ("dynamics", "termination", "reward_selected", "failure")
 """The files that a build's fingerprint covers, besides its inputs."""
 

@@ -29,7 +29,7 @@ Stored = Mapping[str, Any]
 Read = Callable[[str], Arrays]
 """Reads one of the build's array files by its stem."""
 
-_IMPLIED_SETTINGS = {"structure": "stated", "dynamics_unroll": 1}
+_IMPLIED_SETTINGS = {"structure": "stated"}
 """How builds behaved before these settings existed."""
 _FORMAT_1_DEFAULTS = {
     "dynamics_members": 7,
@@ -50,6 +50,7 @@ def upgraded_manifest(stored: Stored, read: Read) -> Any:
     manifest = deepcopy(dict(stored))
     settings = Settings().flat() | _IMPLIED_SETTINGS | manifest["settings"]
     settings.pop("check_refinement", None)  # It concerned refinement of the Bayesian reward.
+    settings.pop("dynamics_unroll", None)
     manifest["settings"] = settings
     if "overrides" not in manifest:
         task = TASKS.get(manifest["task"])

@@ -10,6 +10,7 @@ from lease_envs.base.text import aligned, lease_command
 from lease_envs.builds.build import Build, load_build
 from lease_envs.builds.export import is_exported
 from lease_envs.builds.names import build_names, dataset_id, env_id
+from lease_envs.data.channels import TARGET
 from lease_envs.data.features import KINDS
 from lease_envs.data.summary import describe_roles
 from lease_envs.feedback.preferences import PAIR, RANKING, RATING, SUCCESS
@@ -85,6 +86,8 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
     yield "Source", f"{manifest['source']} ({data['origin']})"
     yield "Data", f"{data['steps']:,} steps in {data['episodes']:,} episodes"
     yield from _structure(build)
+    for problem in build.problems:
+        yield problem.kind.capitalize(), str(problem)
     yield "Labels", f"{_labels(build)} ({labels['origin']})"
     if labels["imagined"]:
         yield (
@@ -219,7 +222,7 @@ def main_inputs(build: Build) -> list[int]:
     for place in main_features(build):
         kind, column, other = build.reward_features.listed[place]
         columns.append(column + len(build.channels.readings) * KINDS[kind].of_action)
-        columns += [other] if kind == "distance" else []
+        columns += [other] if other != TARGET and "{other}" in KINDS[kind].title else []
     return [*dict.fromkeys(columns)]
 
 

@@ -81,6 +81,19 @@ class TrainingSet:
         """Why the build's reward is not to be trusted. Empty for any other dataset."""
         return self.provenance["doubt"] if self.provenance else ""
 
+    @cached_property
+    def logged_return(self) -> float | None:
+        """The logs' mean true return, if it is known. A real score must exceed it to count."""
+        made = self.provenance
+        build = self.build or (made and find_build(made["build"]))
+        if not build or (rewards := build.true_rewards) is None:
+            return None
+        return (
+            float(rewards.sum(dtype=float)) / build.manifest["data"]["episodes"]
+            if not build.piece_length
+            else None
+        )
+
     def require_build(self, flag: str) -> Build:
         """Open the build that the dataset came from.
 

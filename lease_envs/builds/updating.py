@@ -22,7 +22,7 @@ from lease_envs.data.assembly.actions import with_stated_limits
 from lease_envs.data.assembly.joining import extended
 from lease_envs.data.loading import OF_THE_BUILD, load_like
 from lease_envs.data.options import ReadOptions
-from lease_envs.data.roles import ROLE_OPTIONS, with_stated_roles
+from lease_envs.data.roles import ADDING_OPTIONS, ROLE_OPTIONS, with_stated_roles
 from lease_envs.data.sources import DatasetLike, source_paths
 from lease_envs.data.transitions import Transitions
 from lease_envs.evaluation.blind_check import checks_of_run, is_run
@@ -82,10 +82,8 @@ def with_more_logs(
             location = locate([*inputs.location["paths"], *paths], options, data)
         origin = f"{inputs.data_origin}; then {paths[0].name if paths else 'data in memory'}"
         inputs = replace(inputs, data_origin=origin, location=location)
-        # The new logs may show other roles. The memory stays, and so does the env's observation.
-        data = replace(
-            data, channels=replace(data.channels.as_stated(), memory=data.channels.memory)
-        )
+        # The new logs may show other roles, and a dead time that the old ones hid.
+        data = replace(data, channels=data.channels.as_stated())
     elif not stated:
         return inputs
     data = with_stated_roles(with_stated_limits(data, options), ReadOptions().updated(**stated))
@@ -94,7 +92,7 @@ def with_more_logs(
 
 
 def _with_stated(inputs: BuildInputs, stated: Mapping[str, Any]) -> ReadOptions:
-    """Return the build's options with newly stated ones. Rate limits and bounds add to its own."""
+    """Return the build's options with newly stated ones. Limits and effects add to its own."""
     for name in stated.keys() & {*ROLE_OPTIONS} & {*inputs.data.channels.settled}:
         if stated[name] != getattr(inputs.read, name):
             raise LeaseError(
@@ -103,7 +101,7 @@ def _with_stated(inputs: BuildInputs, stated: Mapping[str, Any]) -> ReadOptions:
             )
     added = {
         name: tuple(dict.fromkeys([*getattr(inputs.read, name), *stated.get(name, ())]))
-        for name in ("keep", "max_change")
+        for name in ADDING_OPTIONS
     }
     return inputs.read.updated(**{**stated, **added})
 

@@ -13,6 +13,8 @@ import numpy as np
 from lease_envs.base.options import adapter
 
 Role = Literal["measured", "exogenous", "computed", "action"]
+TARGET = -1
+"""It stands for a constant target, where the column of a set point is expected."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,18 @@ class Channel:
     it from the logs. A computed one is a weighted sum of others."""
     setpoint: int | None = None
     """The column of this channel's set point."""
+    target: float | None = None
+    """A constant set point that the logs do not hold."""
     turn: tuple[float, float] | None = None
     """For an angle, the range within which it wraps around."""
     terms: tuple[tuple[int, float], ...] = ()
-    """A computed channel is `offset` plus these channels, each times its weight."""
+    """A computed channel is `offset` plus these readings, each times its weight. A linked action
+    follows another action in the same way."""
     offset: float = 0.0
+    excludes: int | None = None
+    """The action that is never above its lower limit at the same time as this one."""
+    effects: tuple[tuple[int, int], ...] = ()
+    """The readings on which this action has a known effect, each with its sign: 1 or -1."""
     idle: bool = False
     """Whether it is constant but for noise, in which case the reward does not see it."""
     found: tuple[str, ...] = ()
@@ -131,6 +140,11 @@ class Channels:
         readings[column] = replace(readings[column], **changes)
         return replace(self, readings=tuple(readings))
 
+    def with_action(self, column: int, **changes: Any) -> Self:
+        actions = [*self.actions]
+        actions[column] = replace(actions[column], **changes)
+        return replace(self, actions=tuple(actions))
+
     def columns(self, role: Role) -> list[int]:
         return [column for column, channel in enumerate(self.readings) if channel.role == role]
 
@@ -154,6 +168,17 @@ class Channels:
         """The column of each controlled variable, mapped to the column of its set point."""
         columns = enumerate(channel.setpoint for channel in self.readings)
         return {column: setpoint for column, setpoint in columns if setpoint is not None}
+
+    @cached_property
+    def loops(self) -> list[tuple[int, int]]:
+        """The column of each controlled variable, with that of its set point or with `TARGET`."""
+        targets = {i: TARGET for i, c in enumerate(self.readings) if c.target is not None}
+        return sorted((self.setpoints | targets).items())
+
+    @cached_property
+    def is_plant(self) -> bool:
+        """Whether these are a plant's channels: there is a set point, a disturbance or a memory."""
+        return bool(self.loops or self.exogenous or self.memory)
 
     @cached_property
     def turns(self) -> dict[int, tuple[float, float]]:

@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from lease_envs.base.arrays import Array, moments, namespace, take
-from lease_envs.data.channels import Channels
+from lease_envs.data.channels import TARGET, Channels
 from lease_envs.data.memory import Memory, shortest
 
 Turn = tuple[float, float] | None
@@ -25,7 +25,7 @@ class Feature(NamedTuple):
     column: int
     """A column of the observation, or of the actions if the kind is about an action."""
     other: int = 0
-    """The second reading of a signed gap or of a distance."""
+    """The second reading of a gap, a distance or a product, or `TARGET`."""
 
 
 class _Group(NamedTuple):
@@ -56,7 +56,9 @@ def _cosine(steps: Array, group: _Group) -> Array:
 
 
 def _gap(steps: Array, group: _Group) -> Array:
-    return shortest(take(steps, group.columns) - take(steps, group.others), group.turn)
+    target = group.memory.channels.readings[group.columns[0]].target
+    others = target if group.others == [TARGET] else take(steps, group.others)
+    return shortest(take(steps, group.columns) - others, group.turn)
 
 
 def _distance(steps: Array, group: _Group) -> Array:
@@ -71,6 +73,14 @@ def _change(steps: Array, group: _Group) -> Array:
 
 def _action(steps: Array, group: _Group) -> Array:
     return take(steps, [group.memory.width + column for column in group.columns])
+
+
+def _product(steps: Array, group: _Group) -> Array:
+    return _value(steps, group) * take(steps, group.others)
+
+
+def _action_product(steps: Array, group: _Group) -> Array:
+    return _action(steps, group) * take(steps, group.others)
 
 
 def _travel(steps: Array, group: _Group) -> Array:
@@ -92,7 +102,9 @@ KINDS = {
     "gap": Kind(_gap, "{name} minus {other}"),
     "distance": Kind(_distance, "distance of {name} from {other}"),
     "change": Kind(_change, "change of {name}", needs_past=True),
+    "product": Kind(_product, "{other} times {name}"),
     "action": Kind(_action, "{name}", of_action=True),
+    "action product": Kind(_action_product, "{other} times {name}", of_action=True),
     "travel": Kind(_travel, "travel of {name}", of_action=True, needs_past=True),
 }
 
@@ -114,7 +126,7 @@ class Features:
     def for_policy(cls, channels: Channels) -> Self:
         """List the observation's values, each angle's sine and cosine, and each set point error."""
         columns = [i for i in range(Memory(channels).width) if i not in channels.computed]
-        gaps = [Feature("gap", column, other) for column, other in channels.setpoints.items()]
+        gaps = [Feature("gap", *loop) for loop in channels.loops]
         return cls(channels, (*value_features(channels, columns), *gaps))
 
     @classmethod
@@ -155,16 +167,20 @@ class Features:
         def title(feature: Feature) -> str:
             kind = KINDS[feature.kind]
             names = self.channels.action_names if kind.of_action else self.memory.names
-            return kind.title.format(name=names[feature.column], other=names[feature.other])
+            other = self.memory.names[feature.other]
+            if feature.other == TARGET:
+                other = f"{self.channels.readings[feature.column].target:g}"
+            return kind.title.format(name=names[feature.column], other=other)
 
         return tuple(map(title, self.listed))
 
     @cached_property
     def _groups(self) -> list[tuple[Kind, _Group]]:
         def likeness(numbered: tuple[int, Feature]) -> tuple[str, Turn, int]:
-            place, (kind, column, _) = numbered
+            place, (kind, column, other) = numbered
             # Values are split into runs of adjacent columns, which can be sliced.
-            return kind, self.channels.turns.get(column), (column - place) * (kind == "value")
+            run = (column - place) * (kind == "value") + (place + 1) * (other == TARGET)
+            return kind, self.channels.turns.get(column), run
 
         groups = []
         for (kind, turn, _run), alike in groupby(enumerate(self.listed), likeness):

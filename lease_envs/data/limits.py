@@ -1,10 +1,37 @@
-"""The limits that a user sets: rate limits on actions, and bounds on readings."""
+"""What binds a policy: its actions' limits, links and rate limits, and bounds on readings."""
 
 import numpy as np
 
 from lease_envs.base.arrays import Array, namespace
 from lease_envs.data.channels import Channel, Channels
 from lease_envs.data.memory import Memory
+
+
+def allowed_actions(memory: Memory, observations: Array, actions: Array) -> Array:
+    """Make `actions` [N, A], which lie within their limits, obey their links and rate limits."""
+    return within_max_change(memory, observations, _linked(memory.channels, actions))
+
+
+def _linked(channels: Channels, actions: Array) -> Array:
+    """Compute each action that follows another. Of two that exclude each other, the one that is
+    further open stays open by the difference."""
+    if not any(action.terms or action.excludes is not None for action in channels.actions):
+        return actions
+    xp = namespace(actions)
+    columns = [actions[:, i : i + 1] for i in range(len(channels.actions))]
+    lows = channels.action_low.tolist()
+    highs = channels.action_high.tolist()
+    for column, action in enumerate(channels.actions):
+        if action.excludes is not None:
+            pair = column, action.excludes
+            both = xp.minimum(*((columns[i] - lows[i]) / (highs[i] - lows[i]) for i in pair))
+            for i in pair:
+                columns[i] = (columns[i] - both * (highs[i] - lows[i])).clip(lows[i], highs[i])
+    for column, action in enumerate(channels.actions):
+        for leader, weight in action.terms:
+            followed = columns[leader] * weight + action.offset
+            columns[column] = followed.clip(lows[column], highs[column])
+    return xp.concatenate(columns, axis=1)
 
 
 def within_max_change(memory: Memory, observations: Array, actions: Array) -> Array:

@@ -24,11 +24,11 @@ from lease_envs.data.channels import are_unnamed
 from lease_envs.data.options import ReadOptions
 from lease_envs.data.readers import minari, tables
 from lease_envs.data.readers.log import Log
-from lease_envs.data.roles import ROLE_OPTIONS, with_stated_roles
+from lease_envs.data.roles import ADDING_OPTIONS, ROLE_OPTIONS, with_stated_roles
 from lease_envs.data.sources import DatasetLike, list_sources, open_source
 from lease_envs.data.transitions import FAILED, SUCCEEDED, Transitions, check_size
 
-OF_THE_BUILD = (*ROLE_OPTIONS, "ends", "memory", "max_change", "keep", "action_low", "action_high")
+OF_THE_BUILD = (*ROLE_OPTIONS, *ADDING_OPTIONS, "ends", "memory", "action_low", "action_high")
 """The options that describe the plant or its policy, and not how a file is read."""
 
 

@@ -113,6 +113,13 @@ class Memory:
     def last_actions(self, observations: Array) -> Array:
         return observations[:, self.first_action : self.first_action + len(self.channels.actions)]
 
+    def with_last_actions(self, observations: Array, actions: Array) -> Array:
+        """Put `actions` [N, A] in the place of the last ones, and count the episode as begun."""
+        older = observations[:, self.first_action + len(self.channels.actions) : self.width - 1]
+        known = observations[:, self.width - 1 :].clip(1 / self.steps, 1)
+        parts = [observations[:, : self.first_action], actions, older, known]
+        return namespace(observations).concatenate(parts, axis=1)
+
     def has_begun(self, observations: Array) -> Array:
         """Return whether each observation has a previous action [N, 1]."""
         return observations[:, self.width - 1 : self.width] > 0.5 / self.steps

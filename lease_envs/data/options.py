@@ -56,8 +56,10 @@ class ReadOptions:
     rate: Positive | None = None
     """Steps a second, where the logs do not say. A table with times is resampled to it."""
     setpoints: tuple[str, ...] | None = None
-    """Each controlled variable with its set point, such as PV=SP, or none. By default they are
-    inferred."""
+    """Each controlled variable with its set point, such as PV=SP or PV=65, or none. By default they
+    are inferred."""
+    effect: tuple[str, ...] = ()
+    """The known sign of an action's effect on a reading, such as "Cooling:SAT=-"."""
     exogenous: tuple[str, ...] | None = None
     """The disturbances, which no action moves, or none. By default they are inferred."""
     angles: tuple[str, ...] | None = None

@@ -1,6 +1,7 @@
 """Applying the roles, limits and reason for terminations that the user states."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,12 +14,14 @@ from lease_envs.data.options import Condition, ReadOptions
 from lease_envs.data.transitions import FAILED, SUCCEEDED, Transitions
 
 ROLE_OPTIONS = ("angles", "exogenous", "setpoints")
+ADDING_OPTIONS = ("effect", "keep", "max_change")
+"""When a build is updated, these add to what it was made with."""
 
 
 def with_stated_roles(data: Transitions, options: ReadOptions) -> Transitions:
     stated = [name for name in ROLE_OPTIONS if getattr(options, name) is not None]
     # Inferred roles are dropped, so that they are inferred again around the stated ones.
-    channels = data.channels.as_stated() if stated else data.channels
+    channels = data.channels.as_stated() if stated or options.effect else data.channels
     names = channels.reading_names
     for pattern in _listed(options.angles):
         for column in _columns(names, pattern, "--angles"):
@@ -32,6 +35,8 @@ def with_stated_roles(data: Transitions, options: ReadOptions) -> Transitions:
         raise LeaseError(
             "Every reading is stated to be exogenous. Leave out those that the actions move."
         )
+    for text in options.effect:
+        channels = _with_effect(channels, text)
     for text in options.keep:
         channels = _with_kept(channels, text)
     for text in options.max_change:
@@ -79,14 +84,44 @@ def _number(condition: Condition, flag: str) -> float:
 def _with_setpoint(channels: Channels, text: str) -> Channels:
     condition = Condition.parse(text, "--setpoints", "PV=SP")
     followers = _columns(channels.reading_names, condition.name, "--setpoints")
+    is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", condition.value, re.IGNORECASE)
+    if is_number and condition.sign == "=" and condition.value not in channels.reading_names:
+        for follower in followers:
+            target = _number(condition, "--setpoints")
+            channels = channels.with_reading(follower, target=target, setpoint=None)
+        return channels
     setpoints = _columns(channels.reading_names, condition.value, "--setpoints")
     if condition.sign != "=" or len(followers) != len(setpoints) or {*followers} & {*setpoints}:
         raise LeaseError(
-            f"--setpoints {text!r} must pair each channel with one other, as in PV=SP."
+            f"--setpoints {text!r} must pair each channel with one other, as in PV=SP or PV=65."
         )
     for follower, setpoint in zip(followers, setpoints, strict=True):
-        channels = channels.with_reading(follower, setpoint=setpoint)
+        channels = channels.with_reading(follower, setpoint=setpoint, target=None)
         channels = channels.with_reading(setpoint, role="exogenous")
+    return channels
+
+
+def _with_effect(channels: Channels, text: str) -> Channels:
+    condition = Condition.parse(text, "--effect", "Cooling:SAT=-")
+    name = condition.name
+    # A tag may hold a colon of its own, so the one after an action's name is taken.
+    cuts = [found.start() for found in re.finditer(":", name)]
+    cuts.sort(key=lambda cut: not matching(channels.action_names, name[:cut].strip()))
+    if not cuts or condition.sign != "=" or condition.value not in ("+", "-") or channels.discrete:
+        raise LeaseError(
+            f"--effect {text!r} is not understood. Give a continuous action, a reading and a sign, "
+            'as in "Cooling:SAT=-" or "Valve:PV=+".'
+        )
+    sign = 1 if condition.value == "+" else -1
+    for action in _columns(channels.action_names, name[: cuts[0]], "--effect"):
+        for column in _columns(channels.reading_names, name[cuts[0] + 1 :], "--effect"):
+            effects = dict(channels.actions[action].effects)
+            if effects.setdefault(column, sign) != sign or column not in channels.measured:
+                raise LeaseError(
+                    f"--effect {text!r} contradicts another --effect, --exogenous or --setpoints. "
+                    "Leave one of them out."
+                )
+            channels = channels.with_action(action, effects=tuple(sorted(effects.items())))
     return channels
 
 
@@ -96,7 +131,9 @@ def _with_kept(channels: Channels, text: str) -> Channels:
         raise LeaseError(f'--keep {text!r} is not a limit. Write it as in "PV<85" or "PV>20".')
     side = "high" if condition.sign[0] == "<" else "low"
     for column in _columns(channels.reading_names, condition.name, "--keep"):
-        channels = channels.with_reading(column, **{side: _number(condition, "--keep")})
+        limits = [_number(condition, "--keep"), getattr(channels.readings[column], side)]
+        tighter = (min if side == "high" else max)(x for x in limits if x is not None)
+        channels = channels.with_reading(column, **{side: tighter})
         channel = channels.readings[column]
         if channel.low is not None and channel.high is not None and channel.low >= channel.high:
             raise LeaseError(f"--keep leaves {channel.name!r} no room. Widen its limits.")
@@ -108,10 +145,10 @@ def _with_max_change(channels: Channels, text: str) -> Channels:
     limit = _number(condition, "--max-change")
     if channels.discrete or limit <= 0 or condition.sign[0] not in "=<":
         raise LeaseError("--max-change takes a continuous action and an amount above 0: Valve=5.")
-    actions = [*channels.actions]
     for column in _columns(channels.action_names, condition.name, "--max-change"):
-        actions[column] = replace(actions[column], max_change=limit)
-    return replace(channels, actions=tuple(actions))
+        tighter = min(limit, channels.actions[column].max_change or limit)
+        channels = channels.with_action(column, max_change=tighter)
+    return channels
 
 
 def _with_ends(data: Transitions, reason: str) -> Transitions:

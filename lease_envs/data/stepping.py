@@ -38,12 +38,10 @@ class Stepper:
         channels = data.channels
         low, high = reading_bounds(data)
         stepper = cls(channels, low[channels.measured], high[channels.measured])
-        return stepper.replaying(data)
+        return stepper.replaying(data) if channels.exogenous else stepper
 
     def replaying(self, data: Transitions) -> Self:
-        """Return a stepper that replays the exogenous channels of `data`."""
-        if not self.channels.exogenous:
-            return self
+        """Return a stepper that follows the rows of `data`, and replays its exogenous channels."""
         goes_on = np.append(data.ages[1:] > 0, False)
         return replace(
             self,

@@ -58,9 +58,16 @@ def _notes(channels: Channels, channel: Channel) -> Iterator[str]:
     names = channels.reading_names
     if channel.setpoint is not None:
         yield f"follows {names[channel.setpoint]}"
+    if channel.target is not None:
+        yield f"follows a target of {channel.target:g}"
+    if channel.excludes is not None:
+        yield f"is never open together with {channels.action_names[channel.excludes]}"
+    for column, sign in channel.effects:
+        yield f"{'raises' if sign > 0 else 'lowers'} {names[column]}"
     if channel.turn:
         yield f"an angle from {channel.turn[0]:.4g} to {channel.turn[1]:.4g}"
     if channel.terms:
+        names = channels.action_names if channel.role == "action" else names
         terms = " ".join(f"{weight:+.4g} x {names[column]}" for column, weight in channel.terms)
         yield f"is {terms}" + (f" {channel.offset:+.4g}" if channel.offset else "")
     if channel.idle:

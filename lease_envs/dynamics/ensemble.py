@@ -1,12 +1,13 @@
 """The transition model: an ensemble of Gaussians over the change of the measured channels."""
 
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, NotRequired, Self
 
 import numpy as np
 from typing_extensions import TypedDict
 
-from lease_envs.base.arrays import Array, forward, namespace, silu, softplus
+from lease_envs.base.arrays import Array, clip, forward, namespace, silu, softplus
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint
 from lease_envs.data.transitions import Transitions
@@ -27,7 +28,7 @@ def bounded(log_variance: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Dynamics:
-    """M stacked networks, which predict the change of the P measured channels."""
+    """M members, which predict the change of the P measured channels: a network plus a line."""
 
     weights: list[Array]
     biases: list[Array]
@@ -41,7 +42,17 @@ class Dynamics:
     noise_scale: Array | None = None
     """[1]: the calibrated factor on the predicted standard deviation."""
     skip: Array | None = None
-    """[M, inputs, P]: a linear skip connection, which captures most of a plant's lags."""
+    """[M, F, P]: the weights of the linear model. It is 0 where a network alone predicts."""
+    intercept: Array | None = None
+    """[M, 1, P]"""
+    start_inputs: Array | None = None
+    """[F, 1 + P]: maps the inputs to an episode's age, up to the memory, and first readings."""
+    start_up: Array | None = None
+    """[K + 1, 1 + P, P]: a constant and weights on those readings, for each age."""
+    whole_steps: Array | None = None
+    """[3, P]: the step size of a switch or a counter, and its least and its greatest change."""
+    replays: Array | None = None
+    """[1]: it is there if the logs' residuals are replayed, in place of Gaussian noise."""
 
     @property
     def size(self) -> int:
@@ -55,6 +66,7 @@ class Dynamics:
             weights=[weight[members] for weight in self.weights],
             biases=[bias[members] for bias in self.biases],
             skip=None if self.skip is None else self.skip[members],
+            intercept=None if self.intercept is None else self.intercept[members],
         )
 
     def gaussian(self, inputs: Array) -> tuple[Array, Array]:
@@ -66,10 +78,39 @@ class Dynamics:
     def outputs(self, inputs: Array) -> tuple[Array, Array]:
         """Return what `gaussian` does, before the log-variance is bounded."""
         z = (inputs - self.input_mean) / self.input_std
-        x = forward(z, self.weights, self.biases, silu)
+        seen = z.detach() if self._is_linear and hasattr(z, "detach") else z  # That is faster.
+        x = forward(seen, self.weights, self.biases, silu)
         width = len(self.low)
-        mean = x[..., :width] if self.skip is None else x[..., :width] + z @ self.skip
+        mean = x[..., :width] if self.skip is None else x[..., :width] + self.linear(inputs)
         return mean, x[..., width:]
+
+    @cached_property
+    def _is_linear(self) -> bool:
+        return self.skip is not None and not self.weights[-1][..., : len(self.low)].any()
+
+    def linear(self, inputs: Array) -> Array:
+        """Return the linear model's part [M, N, P] of the mean."""
+        mean = ((inputs - self.input_mean) / self.input_std) @ self.skip
+        mean = mean if self.intercept is None else mean + self.intercept
+        return mean if self.start_up is None else mean + self.while_starting(inputs)
+
+    def while_starting(self, inputs: Array) -> Array:
+        """Return the correction [..., P] for the history that is made up when an episode begins."""
+        assert self.start_up is not None
+        selected = inputs @ self.start_inputs
+        ages = selected[..., 0].round().clip(0, len(self.start_up) - 1)
+        weights = self.start_up[ages.astype(int) if namespace(ages) is np else ages.long()]
+        return weights[..., 0, :] + (selected[..., 1:, None] * weights[..., 1:, :]).sum(-2)
+
+    def rounded(self, change: Array) -> Array:
+        """Round the raw change of each switch and counter to its steps. Gradients pass through."""
+        if self.whole_steps is None:
+            return change
+        size, least, greatest = self.whole_steps
+        whole = clip((change / (size + (size == 0))).round() * size, least, greatest)
+        if hasattr(change, "detach"):
+            whole = whole.detach() + (change - change.detach())
+        return namespace(change).where(size > 0, whole, change)
 
     def raw(self, change: Array) -> Array:
         """Convert a standardised change to the channels' own units."""

@@ -34,7 +34,10 @@ class FoldedMember:
         scale = np.r_[std, np.full_like(std, 0.5)]
         shift = np.r_[dynamics.change_mean, np.full_like(std, -MAX_LOG_VARIANCE / 2)]
         self.weight = weights[-1] * scale
+        if dynamics.intercept is not None:
+            shift[: self.width] += dynamics.intercept[member, 0] * std
         self.bias = biases[-1] * scale + shift
+        self.dynamics = dynamics
         self.middle = np.full_like(std, 1 + 2 * exp(MIN_LOG_VARIANCE - MAX_LOG_VARIANCE))
         self.spread = np.ravel(noise * std * (exp(MAX_LOG_VARIANCE) / 2) ** 0.5).astype(np.float32)
 
@@ -48,6 +51,8 @@ class FoldedMember:
             x *= half
         x = x.dot(self.weight) + self.bias
         mean = x[: self.width] if self.skip is None else x[: self.width] + centred.dot(self.skip)
+        if self.dynamics.start_up is not None:
+            mean = mean + self.dynamics.while_starting(inputs) * self.dynamics.change_std
         return mean, np.sqrt(np.tanh(x[self.width :]) + self.middle) * self.spread
 
 

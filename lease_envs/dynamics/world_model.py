@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from lease_envs.base.arrays import Array, clip, map_arrays, moments, namespace, normal_like
+from lease_envs.base.arrays import Array, clip, map_arrays, namespace, normal_like
 from lease_envs.base.errors import LeaseError
-from lease_envs.data.limits import within_max_change
-from lease_envs.data.stepping import Stepper
+from lease_envs.data.limits import allowed_actions
+from lease_envs.data.stepping import NO_ROW, Stepper
 from lease_envs.data.transitions import FAILED, Act, Transitions, one_hot
 from lease_envs.dynamics.ensemble import Dynamics
+from lease_envs.dynamics.logged_steps import residuals
 from lease_envs.dynamics.single_row import FoldedMember, FoldedReward
 from lease_envs.dynamics.termination import Ends
 from lease_envs.rewards.reward import Reward
@@ -68,7 +69,9 @@ class WorldModel:
         ends: The termination rule.
         action_low: [A]: the actions' lower limits.
         action_high: [A]: the actions' upper limits.
-        noise: Multiplies each step's calibrated noise: a number, or one for each row [N, 1].
+        noise: Multiplies each step's noise or residual: a number, or one for each row [N, 1].
+        residuals: [logged steps, M, P]: what each elite leaves unexplained in a plant's logs. They
+            stand for its disturbances and sensor noise, and are replayed in place of drawn noise.
         fixed_elites: Give each elite an equal block of the rows at every step, not random rows.
 
     Examples:
@@ -86,7 +89,16 @@ class WorldModel:
     action_low: Array
     action_high: Array
     noise: Array | float = 1.0
+    residuals: Array | None = None
     fixed_elites: bool = False
+
+    def with_dynamics(self, dynamics: Dynamics, logs: Transitions) -> Self:
+        """Put in another ensemble, with its residuals on `logs` if it replays them."""
+        stepper = replace(self.stepper, low=dynamics.low, high=dynamics.high)
+        if dynamics.replays is None:
+            return replace(self, stepper=stepper, dynamics=dynamics, residuals=None)
+        found = residuals(logs, stepper, dynamics)
+        return replace(self, stepper=stepper.replaying(logs), dynamics=dynamics, residuals=found)
 
     def convert(self, convert: Callable[[Array], Array]) -> Self:
         """Move the model to another kind of array, such as tensors on a GPU.
@@ -105,6 +117,7 @@ class WorldModel:
             ends=self.ends.convert(convert),
             action_low=convert(self.action_low),
             action_high=convert(self.action_high),
+            residuals=None if self.residuals is None else convert(self.residuals),
         )
 
     def step(self, observations: Array, actions: Array, rng: Any, **options: Any) -> Step:
@@ -128,8 +141,12 @@ class WorldModel:
         ):
             raise LeaseError(NOT_FINITE)
 
-        moved = self.transition(observations, actions, rng, **options)
-        steps = namespace(actions).concatenate([self._with_history(observations), moved.actions], 1)
+        return self.scored(observations, self.transition(observations, actions, rng, **options))
+
+    def scored(self, observations: Array, moved: Transition) -> Step:
+        """Add the rewards and the terminations to a transition from `observations`."""
+        observations = self._with_history(observations)
+        steps = namespace(observations).concatenate([observations, moved.actions], 1)
         rewards = self._folded[1](steps[0]) if _is_single_row(steps) else self.reward.of(steps)
         if self.ends.failure_cost:
             rewards = rewards - self.ends.failure_cost * self.ends.failed(moved.observations)
@@ -151,8 +168,8 @@ class WorldModel:
             observations: [N, O], float32. Readings without a history count as an episode's first.
             actions: [N, A], float32. They are clipped to their limits.
             rng: NumPy's generator for arrays, and torch's for tensors.
-            rows: [N]: the rows of the logs whose exogenous channels are to be replayed. Without
-                them, those channels keep their values.
+            rows: [N]: the rows of the logs whose exogenous channels and residuals are to be
+                replayed. Without them, those channels keep their values, and noise is drawn.
             every_elite: Run every elite on every row, which is slower, and return all Gaussians.
             mixtures: [N, M]: weights for the elites' predictions, in place of the random choice.
 
@@ -160,18 +177,35 @@ class WorldModel:
             The next `observations`, the `actions` as applied, and the next `rows`.
         """
         observations = self._with_history(observations)
+        actions = self.allowed(observations, actions)
+        return self.respond(
+            observations, actions, rng, rows=rows, every_elite=every_elite, mixtures=mixtures
+        )
+
+    def allowed(self, observations: Array, actions: Array) -> Array:
+        """Bring actions within their limits, links and rate limits."""
         actions = clip(actions, self.action_low, self.action_high)
-        actions = within_max_change(self.stepper.memory, observations, actions)
+        return allowed_actions(self.stepper.memory, observations, actions)
+
+    def respond(
+        self,
+        observations: Array,
+        actions: Array,
+        rng: Any,
+        *,
+        rows: Array | None = None,
+        every_elite: bool = False,
+        mixtures: Array | None = None,
+    ) -> Transition:
+        """Do what `transition` does, to observations with a history and actions that nothing
+        limits."""
         inputs = self.stepper.features(namespace(actions).concatenate([observations, actions], 1))
         every = self.dynamics.gaussian(inputs) if every_elite or mixtures is not None else None
         if every is None and _is_single_row(inputs):
-            change = self._single_row_change(inputs[0], rng)
+            change = self._single_row_change(inputs[0], rows, rng)
         else:
-            mean, log_variance = self._chosen(inputs, every, mixtures, rng)
-            deviation = namespace(mean).exp(0.5 * log_variance)
-            change = self.dynamics.raw(
-                mean + deviation * normal_like(mean, rng) * self._noise_scale
-            )
+            change = self._change(inputs, every, mixtures, rows, rng)
+        change = self.dynamics.rounded(change)
         successors = self.stepper.advance(observations, actions, change, rows)
         return Transition(successors, actions, self.stepper.following(rows), every)
 
@@ -222,6 +256,8 @@ class WorldModel:
         observations = np.stack(states, axis=1)
         measured = observations[:, 1:, self.stepper.channels.measured]
         held = (measured == self.stepper.low) | (measured == self.stepper.high)
+        if self.dynamics.whole_steps is not None:
+            held &= self.dynamics.whole_steps[0] == 0
         return Rollout(
             observations=observations,
             actions=np.stack(applied, axis=1),
@@ -246,36 +282,6 @@ class WorldModel:
             rewards[data.outcomes[rows] == FAILED] -= self.ends.failure_cost
         return rewards
 
-    def errors_by_horizon(
-        self, data: Transitions, rows: np.ndarray, horizon: int = 100
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Replay the logged actions from some of `rows`, and compare the result with the logs.
-
-        There are two errors for each step ahead: the model's, and that of guessing that nothing
-        changes. They go up to `horizon`, or as far as half the rollouts reach. Each is the median
-        over rollouts of the root mean square error over measured channels, in their standard
-        deviations.
-        """
-        rng = np.random.default_rng(0)
-        rows = rng.choice(rows, min(len(rows), 500), replace=False)
-        ends = data.episode_ends[data.episode_of_row[rows]]
-        room = ends - rows - ~data.has_next[ends - 1]
-        horizon = min(horizon, int(np.median(room)))
-        steps = rows[room >= horizon, None] + np.arange(horizon)
-        actions = iter(data.actions[steps.T])
-        starts = data.observations[steps[:, 0]]
-        states = self.rollout(
-            starts, lambda _: next(actions), horizon, rng, steps[:, 0]
-        ).observations
-        scale = moments(data.readings[data.spread_rows(200_000)])[1][data.channels.measured]
-        logged = data.next_observations[steps.ravel()]
-
-        def error(guesses: np.ndarray) -> np.ndarray:
-            residuals = self.stepper.memory.changes(logged, guesses.reshape(logged.shape)) / scale
-            return np.median(np.sqrt(np.mean(residuals**2, axis=1)).reshape(steps.shape), axis=0)
-
-        return error(states[:, 1:]), error(starts.repeat(horizon, axis=0))
-
     def _with_history(self, observations: Array) -> Array:
         """Treat readings without a history as an episode's first."""
         memory = self.stepper.memory
@@ -292,29 +298,58 @@ class WorldModel:
         elites = [FoldedMember(dynamics, i, self._noise_scale) for i in range(dynamics.size)]
         return elites, FoldedReward(self.reward)
 
-    def _single_row_change(self, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        elites = self._folded[0]
-        mean, deviation = elites[int(rng.random() * len(elites))](inputs)
-        return mean + deviation * rng.standard_normal(len(mean), np.float32)
+    def _single_row_change(
+        self, inputs: np.ndarray, rows: np.ndarray | None, rng: np.random.Generator
+    ) -> np.ndarray:
+        elite = int(rng.random() * self.dynamics.size)
+        mean, deviation = self._folded[0][elite](inputs)
+        if self.residuals is None or rows is None or rows[0] == NO_ROW:
+            return mean + deviation * rng.standard_normal(len(mean), np.float32)
+        return mean + self.residuals[rows[0], elite] * self.dynamics.change_std * self.noise
+
+    def _change(
+        self,
+        inputs: Array,
+        every: Gaussians | None,
+        mixtures: Array | None,
+        rows: Array | None,
+        rng: Any,
+    ) -> Array:
+        """Sample the raw change [N, P], with the chosen elites' own residuals or noise."""
+        xp = namespace(inputs)
+        replayed = None
+        if every is not None and mixtures is not None:
+            mean, log_variance = (mixtures.T[:, :, None] * every[0]).sum(0), every[1].mean(0)
+            if self.residuals is not None and rows is not None:
+                replayed = (mixtures[:, :, None] * self.residuals[rows]).sum(1)
+        else:
+            mean, log_variance, elites = self._chosen(inputs, every, rng)
+            if self.residuals is not None and rows is not None:
+                replayed = self.residuals[rows, elites]
+        if replayed is not None and hasattr(log_variance, "detach"):
+            log_variance = log_variance.detach()
+        noise = xp.exp(0.5 * log_variance) * normal_like(mean, rng) * self._noise_scale
+        if replayed is not None and rows is not None:
+            noise = xp.where((rows == NO_ROW)[:, None], noise, replayed * self.noise)
+        return self.dynamics.raw(mean + noise)
 
     def _chosen(
-        self, inputs: Array, every: Gaussians | None, mixtures: Array | None, rng: Any
-    ) -> Gaussians:
-        """Return the mean and the log-variance [N, P] that each row is sampled from."""
+        self, inputs: Array, every: Gaussians | None, rng: Any
+    ) -> tuple[Array, Array, Array]:
+        """Return the mean and the log-variance [N, P] of each row's elite, and those elites."""
         xp = namespace(inputs)
         size = self.dynamics.size
         count = len(inputs)
-        if every is not None and mixtures is not None:
-            return (mixtures.T[:, :, None] * every[0]).sum(0), every[1].mean(0)
         if every is not None and _is_single_row(inputs):
             elite = int(rng.random() * size)
-            return every[0][elite], every[1][elite]
+            return every[0][elite], every[1][elite], elite
         # Each elite owns an equal run of slots, and row i takes slot order[i], so one stacked
         # pass sends each row through its own elite alone.
         share = -(-count // size)
         if self.fixed_elites and every is None and count == share * size:
             mean, log_variance = self.dynamics.gaussian(inputs.reshape(size, share, -1))
-            return mean.reshape(count, -1), log_variance.reshape(count, -1)
+            elites = xp.arange(count, device=inputs.device) // share
+            return mean.reshape(count, -1), log_variance.reshape(count, -1), elites
         if xp is np:
             order = rng.permutation(share * size)
         else:
@@ -326,7 +361,8 @@ class WorldModel:
             places = slots % share
         else:
             places = xp.ones_like(slots).cumsum(0) - 1
-        return every[0][slots // share, places], every[1][slots // share, places]
+        elites = slots // share
+        return every[0][elites, places], every[1][elites, places], elites
 
 
 def _is_single_row(rows: Array) -> bool:

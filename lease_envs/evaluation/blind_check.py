@@ -6,8 +6,9 @@ coin. Its answers are stored beside the policy file.
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Literal, Self
@@ -76,6 +77,10 @@ class Tally:
     @property
     def finished(self) -> bool:
         return self.outcome is not CheckOutcome.UNFINISHED
+
+    @property
+    def has_decided(self) -> bool:
+        return self.outcome in (CheckOutcome.PASSED, CheckOutcome.FAILED)
 
     @property
     def verdict(self) -> Verdict:
@@ -181,7 +186,9 @@ def check_path(run: str | PathLike[str], *, scripted: bool) -> Path:
     """Return where a run's check is stored. The name hashes the weights, so more training starts a
     new one."""
     policy = read_policy(run)
-    weights = (array for layer in (*policy.layers, *(policy.correction or ())) for array in layer)
+    weights: Iterable[np.ndarray] = chain(*policy.layers, *(policy.correction or ()))
+    if policy.integral_action is not None:
+        weights = chain(weights, [policy.integral_action.gains])
     return _folder(run) / f"{fingerprint(*weights)[:12]}{'-scripted' * scripted}.json"
 
 
@@ -217,13 +224,13 @@ def read_check(path: Path) -> Check:
 
 
 def tally_of_run(run: str | PathLike[str]) -> Tally | None:
-    """Return the tally for a run's present policy. A finished check takes precedence, then a
-    person's."""
+    """Return the tally for a run's present policy. One that decided takes precedence, then a
+    finished one, then a person's."""
     if not _folder(run).exists():
         return None
     paths = (check_path(run, scripted=scripted) for scripted in (False, True))
     tallies = [read_check(path).tally for path in paths if path.exists()]
-    return max(tallies, key=lambda tally: tally.finished, default=None)
+    return max(tallies, key=lambda tally: (tally.has_decided, tally.finished), default=None)
 
 
 def is_run(path: Path) -> bool:

@@ -6,17 +6,28 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from typing_extensions import TypedDict
 
 from lease_envs.base.text import aligned
-from lease_envs.evaluation.margins import ModelError, reward_margin, sampling_error
+from lease_envs.evaluation.interval import ModelError, reward_margin, sampling_error
 from lease_envs.evaluation.measures import Measure, measure_table
+from lease_envs.evaluation.robustness import ChangedResult
 from lease_envs.evaluation.verdict import Decision, Evidence, Verdict, decide
 
 ONE_SIDED_90 = 1.28
 """The number of standard errors in a one-sided 90% confidence bound."""
 SELECTION_QUANTILE = 0.1
 """The posterior quantile of the gain that a choice between two policies uses. Among many reward
-samples one often misses a real gain. A verdict is stricter, and uses the minimum."""
+samples one often misses a real gain. A verdict is stricter."""
+
+
+class EstimateEvidence(TypedDict):
+    """The part of an estimate's evidence that is stored with a run."""
+
+    gain_sign: int
+    obstacle: str
+    """The name of an `Obstacle`, or nothing."""
+    problem: str
 
 
 class ExampleRollout(NamedTuple):
@@ -45,6 +56,9 @@ class Estimate:
         unfamiliar: The share of their steps that are out of distribution. For the logs it is 0.01.
         error: The standard error of `value` within the model.
         measures: Figures in the user's units, by title, such as the mean set point error.
+        gain: The 95% interval of its gain over the logs, over episodes, models and rewards.
+        extrapolates: Whether that gain comes from going beyond what the labelled clips show.
+        changed: For a plant with set points, its errors under other gains, loads and dead times.
         evidence: What the verdict is decided from.
         imagined: A typical rollout, the best one and the worst one.
         returns: [valuations, members, episodes]: every rollout's return. If the reason for
@@ -60,6 +74,9 @@ class Estimate:
     unfamiliar: float
     error: float = 0.0
     measures: dict[str, Measure] = field(default_factory=dict)
+    gain: tuple[float, float] = (0.0, 0.0)
+    extrapolates: bool = False
+    changed: list[ChangedResult] = field(default_factory=list, repr=False)
     evidence: Evidence = field(default_factory=Evidence)
     imagined: list[ExampleRollout] = field(default_factory=list, repr=False, compare=False)
     returns: np.ndarray = field(
@@ -72,6 +89,16 @@ class Estimate:
     def decision(self) -> Decision:
         """The verdict, together with the reasons not to deploy the policy."""
         return decide(self.evidence)
+
+    @property
+    def stored_evidence(self) -> EstimateEvidence:
+        evidence = self.evidence
+        obstacle = evidence.obstacle.name if evidence.obstacle else ""
+        return {
+            "gain_sign": evidence.gain_sign,
+            "obstacle": obstacle,
+            "problem": self.evidence.estimate_problem,
+        }
 
     @property
     def verdict(self) -> Verdict:
@@ -97,6 +124,13 @@ class Estimate:
     def check(self) -> str:
         """What the run's blind check found. Empty if it has none."""
         return self.evidence.check_summary
+
+    @property
+    def worst_case(self) -> dict[str, tuple[Measure, str]]:
+        """Each mean set point error on the changed plant where it is largest, with that plant."""
+        titles = self.changed[0].errors if self.changed else ()
+        worst = {t: max(self.changed, key=lambda c: c.errors[t].value) for t in titles}
+        return {title: (found.errors[title], found.title) for title, found in worst.items()}
 
     def lead(self, other: "Estimate") -> float:
         """Compute a one-sided 90% lower bound on the gain over another policy.
@@ -188,6 +222,12 @@ class Estimates(dict[str, Estimate]):
             )
             rows.append(row)
         table = measure_table({name: found.measures for name, found in everyone})
+        worst = [
+            f"{name}: on a plant with {change}, {title[0].lower()}{title[1:]} is {measure.amount}."
+            for name, found in self.items()
+            for title, (measure, change) in found.worst_case.items()
+        ]
+        table += ["The worst case among the changed plants:", *worst, ""] * bool(worst)
         remarks = [
             f"{name}: {remark}"
             for name, found in self.items()

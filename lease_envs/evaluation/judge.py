@@ -1,29 +1,32 @@
 """The judge: model-based off-policy evaluation, in a world model that no policy trains in."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from lease_envs.base.devices import CPU
 from lease_envs.base.errors import LeaseError
+from lease_envs.data.channels import Channels
 from lease_envs.data.features import Features
 from lease_envs.data.transitions import Act, Transitions, spread
+from lease_envs.dynamics.changed_plants import PlantChanges
 from lease_envs.dynamics.ensemble import Dynamics, held_out_episodes
 from lease_envs.dynamics.termination import Classifier
 from lease_envs.dynamics.termination_training import fit_ends
 from lease_envs.dynamics.training import fit_dynamics
 from lease_envs.dynamics.world_model import WorldModel
 from lease_envs.evaluation.estimates import Estimate, Estimates, ExampleRollout
-from lease_envs.evaluation.margins import (
+from lease_envs.evaluation.interval import (
     GainInterval,
     ModelError,
     RewardUncertainty,
-    reward_margin,
     sampling_error,
 )
 from lease_envs.evaluation.measures import Measure, measures, standard_error
+from lease_envs.evaluation.robustness import ChangedResult, Family
 from lease_envs.evaluation.rollouts import (
     Episodes,
     calibrate,
@@ -33,7 +36,8 @@ from lease_envs.evaluation.rollouts import (
     unbound,
     valuations,
 )
-from lease_envs.evaluation.verdict import Evidence
+from lease_envs.evaluation.validation import TOLERANCE, validate
+from lease_envs.evaluation.verdict import Evidence, Obstacle
 from lease_envs.policies.cloning import Imitator, fit_imitator
 from lease_envs.policies.familiarity import Coverage
 from lease_envs.settings import DynamicsSettings, Settings
@@ -42,14 +46,13 @@ EPISODES = 32
 """The number of rollouts of each policy, in each member of the judge's ensemble."""
 MAX_UNFAMILIAR = 0.3
 """An estimate is not trusted if more than this share of its steps is out of distribution."""
-TOLERANCE = 0.15
-"""The judge's validation allows this relative error in return and length, beyond sampling error."""
 RISK = 0.1
 """Where episodes terminate, a policy must gain this share of a return to replace the clone."""
-MIN_HELD_OUT = 2
 MAX_PROBES = 4096
 
 MEMBERS = 3
+PLANT_MEMBERS = 6
+"""A plant's members are small, and are of two kinds."""
 MAX_STEPS = 3000
 MAX_HELD_OUT = 48
 
@@ -66,6 +69,7 @@ class _Baseline:
     model_error: ModelError
     model_problem: str
     """Why the model failed its validation. Empty if it passed."""
+    family: Family | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +88,8 @@ class Judge:
     reward_uncertainty: RewardUncertainty | None = None
     """It is needed for estimates, and is not stored with the trained judge."""
     reward_doubt: str = ""
+    logs_problem: str = ""
+    """Why no model of these logs can be trusted, such as an actuator that is not excited."""
 
     @property
     def _data(self) -> Transitions:
@@ -107,6 +113,8 @@ class Judge:
         evaluates."""
         everyone = np.random.default_rng(seed).permutation(len(self._data.episode_ends))[:500]
         starts = np.resize(everyone, self._count)
+        if self.world.residuals is not None:  # Members then differ by nothing but their model.
+            starts = np.tile(starts[:EPISODES], self.world.dynamics.size)
 
         def imitate(episodes: np.ndarray, noisy: bool) -> Episodes:
             rng = np.random.default_rng(seed) if noisy else None
@@ -121,22 +129,27 @@ class Judge:
             )
 
         logs = logged_episodes(self._data, self.world, everyone, self.length)
-        passed = False
-        validation = (
-            f"The judge cannot be validated on only {len(self._data.episode_ends)} episodes of "
-            f"{len(self._data):,} steps in all. Log more."
+        passed, validation = validate(
+            self.world,
+            self._data,
+            self.held_out,
+            logs,
+            lambda: imitate(np.resize(self.held_out, self._count), True),
+            self.length,
         )
-        if len(self.held_out) >= MIN_HELD_OUT:
-            passed, validation = self._validate(
-                imitate(np.resize(self.held_out, self._count), True), logs
-            )
+        if self.logs_problem:
+            passed, validation = False, self.logs_problem
+
+        def roll_out(act: Act, episodes: np.ndarray, changes: PlantChanges) -> Episodes:
+            return self.episodes("present", act, episodes, seed, device, changes)
 
         own_logs = logged_episodes(self._data, self.world, starts, self.length)
         baseline = _Baseline(
             episodes=starts,
             own_logs=own_logs,
             logs=logs,
-            model_error=self._model_error(imitate(starts, True), own_logs),
+            model_error=self._model_error(lambda: imitate(starts, True), own_logs),
+            family=Family.of(self.world, self._data, everyone, roll_out),
             model_problem="" if passed else validation,
         )
         clone = self._estimate(imitate(starts, False), baseline)
@@ -146,7 +159,8 @@ class Judge:
             estimates = Estimates()
             for name, policy in policies.items():
                 imagined = self.episodes(name, policy, starts, seed, device)
-                estimates[name] = self._estimate(imagined, baseline)
+                changed = self._on_changed_plants(policy, baseline.family)
+                estimates[name] = self._estimate(imagined, baseline, changed)
             estimates.clone = clone
             estimates.logs = of_logs
             estimates.check = f"{self.reward_doubt} {validation}".strip()
@@ -155,17 +169,32 @@ class Judge:
         return judge
 
     def episodes(
-        self, name: str, policy: Act, starts: np.ndarray, seed: int, device: torch.device = CPU
+        self,
+        name: str,
+        policy: Act,
+        starts: np.ndarray,
+        seed: int,
+        device: torch.device = CPU,
+        changes: PlantChanges | None = None,
     ) -> Episodes:
-        """Roll a policy out from the starts of the logged episodes `starts`, a third in each
+        """Roll a policy out from the starts of the logged episodes `starts`, an equal share in each
         member."""
         getattr(policy, "reset", lambda: None)()
         world = replace(self.world, fixed_elites=True)
         act = self._guarded(name, policy)
-        return imagine(world, self._data, starts, act, length=self.length, seed=seed, device=device)
+        options: dict[str, Any] = {"length": self.length, "seed": seed, "device": device}
+        return imagine(world, self._data, starts, act, changes=changes, **options)
 
-    def _model_error(self, imitated: Episodes, logs: Episodes) -> ModelError:
-        bias = abs(float(imitated.returns.mean() - logs.returns.mean()))
+    def _on_changed_plants(self, policy: Act, family: Family | None) -> list[ChangedResult]:
+        if family is None:
+            return []
+        logged = logged_episodes(self._data, self.world, family.episodes, self.length)
+        return family.results(policy, logged.returns)
+
+    def _model_error(self, imitate: Callable[[], Episodes], logs: Episodes) -> ModelError:
+        """A model that replays its residuals reproduces the logs, so it has no bias on them."""
+        replays = self.world.residuals is not None
+        bias = 0.0 if replays else abs(float(imitate().returns.mean() - logs.returns.mean()))
         if self.world.ends.reason == "none":
             return ModelError(bias=bias)
         step_values: tuple[float, ...] = (1.0, -1.0)
@@ -201,28 +230,40 @@ class Judge:
             measures=self._measures(logs),
         )
 
-    def _estimate(self, episodes: Episodes, baseline: _Baseline) -> Estimate:
+    def _estimate(
+        self, episodes: Episodes, baseline: _Baseline, changed: Sequence[ChangedResult] = ()
+    ) -> Estimate:
         assert episodes.probes is not None and self.reward_uncertainty is not None
         probes = episodes.probes[spread(len(episodes.probes), MAX_PROBES)]
         length = float(episodes.lengths.mean())
         by_member = (self.world.dynamics.size, EPISODES)
         valued = self._valuations(episodes).reshape(-1, *by_member)
         sample_gains = length * self.reward_uncertainty.gains(probes)
+        gains = valued - self._valuations(baseline.own_logs).reshape(valued.shape)
+        assert episodes.extremes is not None
+        beyond = self.reward_uncertainty.goes_beyond(episodes.extremes).reshape(by_member)
+        on_unlike_steps = length * self.reward_uncertainty.unlabelled_gain(probes)
         interval = GainInterval(
-            gains=valued - self._valuations(baseline.own_logs).reshape(valued.shape),
-            starts=baseline.episodes,
+            gains=gains,
+            starts=baseline.episodes.reshape(by_member),
+            sample_gains=sample_gains,
             model_error=baseline.model_error,
             extra_length=length - float(baseline.own_logs.lengths.mean()),
-            reward_margin=reward_margin(sample_gains),
-            unlabelled_gain=length * self.reward_uncertainty.unlabelled_gain(probes),
+            unlabelled_gain=max(on_unlike_steps, float((gains * beyond).mean())),
         )
+        obstacle = interval.obstacle
+        missed_goals = baseline.own_logs.succeeded.astype(float) - episodes.succeeded
+        if missed_goals.mean() > 2 * standard_error(missed_goals):
+            obstacle = Obstacle.GOAL
+        elif gains.mean() > 0 and any(result.is_worse for result in changed):
+            obstacle = Obstacle.FRAGILE
         unfamiliar = self._unfamiliar(probes)
         problem = baseline.model_problem
         if not problem and unfamiliar > MAX_UNFAMILIAR:
             problem = f"{unfamiliar:.0%} of its steps lie outside the data."
         evidence = Evidence(
             gain_sign=interval.sign,
-            largest_margin=interval.largest_margin,
+            obstacle=obstacle,
             estimate_problem=problem,
             reward_problem=self.reward_doubt,
         )
@@ -235,6 +276,9 @@ class Judge:
             high=value + half_width,
             length=length,
             unfamiliar=unfamiliar,
+            gain=interval.ends,
+            extrapolates=interval.extrapolates,
+            changed=[*changed],
             evidence=evidence,
             error=error,
             model_error=baseline.model_error,
@@ -284,50 +328,6 @@ class Judge:
 
         return act
 
-    def _validate(self, imitated: Episodes, logs: Episodes) -> tuple[bool, str]:
-        """Test whether the logging policy's rollouts match the held-out episodes' returns and
-        lengths."""
-        if not self._beats_no_change():
-            return False, (
-                "The judge failed its validation: its model is no better than guessing that "
-                "nothing changes."
-            )
-        count = len(self.held_out)
-        known = logged_episodes(self._data, self.world, self.held_out, self.length)
-        passed = True
-        comparisons = []
-        for what in ("return", "length"):
-            found, real, everyone = (getattr(e, f"{what}s") for e in (imitated, known, logs))
-            errors = real - [found[index::count].mean() for index in range(count)]
-            # A centred reward's returns are near 0, so its scale is that of a reward of 1 a step.
-            centred = logs.lengths.mean() * (self.world.ends.reason == "unknown")
-            scale = max(abs(everyone).mean(), everyone.std(), centred)
-            passed &= abs(errors.mean()) <= TOLERANCE * scale + 2 * standard_error(errors)
-            predicted = real.mean() - errors.mean()
-            comparisons.append(
-                f"predicted {what} {predicted:,.0f}, logged {what} {real.mean():,.0f}"
-            )
-        return passed, (
-            f"The judge {'passed' if passed else 'failed'} its validation on {count} held-out "
-            f"episodes: {'; '.join(comparisons)}."
-        )
-
-    def _beats_no_change(self) -> bool:
-        data = self._data
-        dynamics = self.world.dynamics
-        rows = np.flatnonzero(np.isin(data.episode_of_row, self.held_out) & data.has_next)
-        rows = rows[:: len(rows) // 4096 + 1]
-        change = self.world.stepper.memory.changes(
-            data.observations[rows], data.next_observations[rows]
-        )
-        predicted = dynamics.raw(
-            self.world.gaussian(data.observations[rows], data.actions[rows])[0]
-        )
-        model, still = (
-            np.square(x / dynamics.change_std).mean() for x in (predicted - change, change)
-        )
-        return bool(model < still)
-
 
 def _cases(episodes: Episodes, baseline: _Baseline) -> list[ExampleRollout]:
     ranked = np.argsort(episodes.returns - baseline.own_logs.returns)
@@ -344,18 +344,18 @@ def _cases(episodes: Episodes, baseline: _Baseline) -> list[ExampleRollout]:
     ]
 
 
-def judge_settings(settings: Settings) -> Settings:
+def judge_settings(settings: Settings, channels: Channels) -> Settings:
     """Return the judge's settings: the default training, at the sizes of the build's own model."""
     own = settings.dynamics
     usual = DynamicsSettings()
     assert own.dynamics_steps
+    members = PLANT_MEMBERS if channels.is_plant else MEMBERS
     dynamics = replace(
         usual,
-        dynamics_members=MEMBERS,
-        dynamics_elites=MEMBERS,
+        dynamics_members=members,
+        dynamics_elites=members,
         dynamics_depth=own.dynamics_depth,
         dynamics_width=own.dynamics_width,
-        dynamics_unroll=own.dynamics_unroll,
         dynamics_batch_size=own.dynamics_batch_size,
         dynamics_steps=min(own.dynamics_steps, MAX_STEPS),
         dynamics_learning_rate=max(own.dynamics_learning_rate, usual.dynamics_learning_rate),
@@ -365,12 +365,13 @@ def judge_settings(settings: Settings) -> Settings:
     return replace(settings, seed=seed, dynamics=dynamics)
 
 
-def evaluation_ensemble_plan(settings: Settings) -> tuple[int, int] | None:
+def evaluation_ensemble_plan(settings: Settings, channels: Channels) -> tuple[int, int] | None:
     """Return the size and the seed of the judge's ensemble, if it can train in the build's own
     pass."""
-    judges = judge_settings(settings)
-    alike = replace(settings.dynamics, dynamics_members=MEMBERS, dynamics_elites=MEMBERS)
-    return (MEMBERS, judges.seed) if alike == judges.dynamics else None
+    judges = judge_settings(settings, channels)
+    members = judges.dynamics.dynamics_elites
+    alike = replace(settings.dynamics, dynamics_members=members, dynamics_elites=members)
+    return (members, judges.seed) if alike == judges.dynamics else None
 
 
 def fit_judge(
@@ -387,10 +388,10 @@ def fit_judge(
     trained one.
     """
     rng = settings.stream("judge")
-    members = (
-        evaluation_ensemble or fit_dynamics(data, settings.dynamics, settings.seed, device).dynamics
+    members = evaluation_ensemble or (
+        fit_dynamics(data, settings.dynamics, settings.seed, device, mixed=True).dynamics
     )
-    world = replace(world, dynamics=members)
+    world = world.with_dynamics(members, data)
     if isinstance(world.ends.rule, Classifier):
         world = replace(
             world, ends=fit_ends(data, world, settings.dynamics.termination_steps, rng)[0]
@@ -399,18 +400,19 @@ def fit_judge(
     assert settings.refining.cloning_steps
     imitator = fit_imitator(data, 2 * settings.refining.cloning_steps, rng, device)
     length = judged_length(data, world.ends.longest)
-    scale = calibrate(
-        replace(world, fixed_elites=True),
-        imitator,
-        np.setdiff1d(np.arange(len(data.episode_ends)), held_out),
-        length=length,
-        by="returns",
-        rng=rng,
-        device=device,
-    )
-    dynamics = replace(world.dynamics, noise_scale=np.array([scale], np.float32))
+    if world.residuals is None:
+        scale = calibrate(
+            replace(world, fixed_elites=True),
+            imitator,
+            np.setdiff1d(np.arange(len(data.episode_ends)), held_out),
+            length=length,
+            by="returns",
+            rng=rng,
+            device=device,
+        )
+        world = replace(world, dynamics=replace(members, noise_scale=np.array([scale], "f")))
     return Judge(
-        world=replace(world, dynamics=dynamics),
+        world=world,
         imitator=imitator,
         held_out=rng.permutation(held_out)[:MAX_HELD_OUT],
         length=length,

@@ -53,7 +53,7 @@ def measures(channels: Channels, episodes: "Episodes", has_goal: bool) -> dict[s
 
     found = {}
     readings = episodes.observations.reshape(-1, len(channels.readings))
-    for pair in channels.setpoints.items():
+    for pair in channels.loops:
         distance = Features(channels, (Feature("distance", *pair),))
         errors = distance(readings).reshape(episodes.steps.shape)
         unit = channels.readings[pair[0]].unit

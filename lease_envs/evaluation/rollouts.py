@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import torch
 
 from lease_envs.base.devices import CPU, hidden_type, with_hidden_type
 from lease_envs.data.transitions import Transitions
+from lease_envs.dynamics.changed_plants import ChangedPlants, PlantChanges
 from lease_envs.dynamics.world_model import WorldModel
 from lease_envs.policies.cloning import Imitator
 from lease_envs.rewards.reward import scale_and_offset
@@ -36,6 +37,13 @@ class Episodes:
     """[N]"""
     probes: np.ndarray | None = None
     """A sample of one rollout step in `PROBE_EVERY`, with its history and its action."""
+    extremes: np.ndarray | None = None
+    """[N, 2, F]: the least and the greatest value of each of the reward's inputs, in a rollout."""
+
+    def only(self, rows: np.ndarray) -> Self:
+        """Return some of the episodes, without their probes."""
+        parts = {name: value for name, value in vars(self).items() if name != "probes"}
+        return type(self)(**{name: a[rows] for name, a in parts.items() if a is not None})
 
 
 def judged_length(data: Transitions, limit: int) -> int:
@@ -106,8 +114,9 @@ def imagine(
     length: int,
     seed: int,
     device: torch.device = CPU,
+    changes: PlantChanges | None = None,
 ) -> Episodes:
-    """Roll out one episode from the start of each logged one, replaying its exogenous channels.
+    """Roll out one episode from the start of each logged one, replaying its disturbances.
 
     `act` gets all rows at every step. An episode that has ended keeps its last observation.
     """
@@ -117,6 +126,11 @@ def imagine(
     generator = torch.Generator(device).manual_seed(seed)
     rows: torch.Tensor | None = torch.tensor(data.episode_starts[episodes], device=device)
     states = torch.tensor(data.observations[data.episode_starts[episodes]], device=device)
+    plants: WorldModel | ChangedPlants = world
+    if changes is not None:
+        tensors = (None if a is None else torch.tensor(a, device=device) for a in changes)
+        plants = ChangedPlants(world, states, PlantChanges(*tensors))
+    least, greatest = np.array(np.inf), np.array(-np.inf)
     running = np.ones(len(episodes), bool)
     succeeded = np.zeros(len(episodes), bool)
     returns = np.zeros(len(episodes))
@@ -127,11 +141,14 @@ def imagine(
     while running.any() and len(steps) < length:
         seen = states.cpu().numpy()
         wanted = torch.tensor(act(seen.copy()), dtype=torch.float32, device=device)
-        step = world.step(states, wanted, generator, rows=rows)
-        observations.append(seen[:, : len(data.channels.readings)])
+        step = plants.step(states, wanted, generator, rows=rows)
+        observations.append(seen[:, : len(data.channels.readings)].copy())
         actions.append(step.transition.actions.cpu().numpy())
         probed = running & ((np.arange(len(running)) + len(steps)) % PROBE_EVERY == 0)
-        probes.append(np.hstack([seen[probed], actions[-1][probed]]))
+        taken = np.hstack([seen, actions[-1]])
+        probes.append(taken[probed])
+        inputs = np.where(running[:, None], world.reward.model_inputs(taken), np.nan)
+        least, greatest = np.fmin(least, inputs), np.fmax(greatest, inputs)
         steps.append(running)
         returns += step.rewards.cpu().numpy() * running
         ended = step.terminations.cpu().numpy() & running
@@ -150,6 +167,7 @@ def imagine(
         steps=np.stack(steps, axis=1),
         succeeded=succeeded,
         probes=np.vstack(probes),
+        extremes=np.stack([least, greatest], axis=1),
     )
 
 

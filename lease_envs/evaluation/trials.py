@@ -13,10 +13,9 @@ from lease_envs.base.text import aligned
 from lease_envs.data.assembly.comparing import repeated_steps
 from lease_envs.data.transitions import Transitions
 from lease_envs.dynamics.world_model import WorldModel
-from lease_envs.evaluation.margins import ENDS
 from lease_envs.evaluation.measures import Measure, measure_table, measures, standard_error
 from lease_envs.evaluation.rollouts import judged_length, logged_episodes, valuations
-from lease_envs.evaluation.verdict import Evidence, Verdict, decide, interval_sign
+from lease_envs.evaluation.verdict import Evidence, Obstacle, Verdict, decide, interval_sign
 
 LOGS_SPREAD_COUNTS = 4
 """A few episodes may agree by chance, so their variance is pooled with that of the logs, which
@@ -141,7 +140,7 @@ def compare_trial(logs: Transitions, tried: Transitions, world: WorldModel, doub
     if is_old:
         problem = "These steps are the build's own logs. Pass logs that it has not learned from."
     elif min(gains) < 0 < max(gains):
-        problem = ENDS
+        problem = Obstacle.ENDS.value
     elif len(old.returns) < 2:
         problem = "One logged episode cannot show how much episodes vary. Log more."
     evidence = Evidence(

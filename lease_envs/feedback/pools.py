@@ -21,15 +21,36 @@ ENDINGS = 6
 
 
 def clip_length(data: Transitions) -> int:
-    """Choose a clip length that covers the slowest loop's step response, and fits most episodes."""
-    slowest = max(map(_time_constant, _gaps(data)), default=0)
-    wanted = np.clip(-(-TIME_CONSTANTS * slowest // 10) * 10, SEGMENT_LENGTH, MAX_SEGMENT_LENGTH)
+    """Choose a clip length that fits most episodes, and shows what an action costs and earns.
+
+    It covers the slowest loop's step response, and a whole cycle of each disturbance that has one,
+    such as a day's tariff.
+    """
+    response = -(-TIME_CONSTANTS * loop_time(data) // 10) * 10
+    disturbances = {*data.channels.exogenous} - {*data.channels.setpoints.values()}
+    cycles = (_period(data.readings[:200_000, column]) for column in disturbances)
+    wanted = np.clip(max(response, 0, *cycles), SEGMENT_LENGTH, MAX_SEGMENT_LENGTH)
     usual = int(np.median(data.episode_lengths[data.episode_of_row[data.spread_rows(10_000)]]))
     return int(min(wanted, usual if len(data.episode_lengths) > 1 else max(usual // 4, 1)))
 
 
+def loop_time(data: Transitions) -> int:
+    """Return the time constant of the slowest loop's error, in steps, or 0 without a loop."""
+    return max(map(_time_constant, _gaps(data)), default=0)
+
+
+def _period(values: np.ndarray) -> int:
+    """Return the lag of a signal's first high autocorrelation after a negative one, or else 0."""
+    centred = values - values.mean(dtype=float)
+    lags = range(1, min(MAX_SEGMENT_LENGTH + 1, len(values) // 3))
+    products = np.array([centred @ centred, *(centred[lag:] @ centred[:-lag] for lag in lags)])
+    has_fallen = np.logical_or.accumulate(products < 0)
+    peaks = has_fallen & (products > products[0] / 2) & (products >= np.roll(products, -1))
+    return int(peaks.argmax())
+
+
 def _gaps(data: Transitions) -> list[np.ndarray]:
-    pairs = data.channels.setpoints.items()
+    pairs = data.channels.loops
     readings = data.readings[:200_000]
     return [Features(data.channels, (Feature("gap", *pair),))(readings)[:, 0] for pair in pairs]
 

@@ -4,26 +4,29 @@ The order of the channels makes no difference, except between exact copies.
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any
 
 import numpy as np
 
 from lease_envs.data.channels import Channel, Channels
-from lease_envs.data.memory import shortest
 from lease_envs.data.roles import turn_of
 from lease_envs.data.transitions import Transitions, spread
-from lease_envs.identify.granger import Dependence, dependence
+from lease_envs.identify.causes import (
+    FOLLOWS,
+    Causes,
+    holds_levels,
+    named_disturbances,
+    named_pairs,
+    nearness,
+)
+from lease_envs.identify.excitation import Excitation
+from lease_envs.identify.links import with_links
+from lease_envs.identify.regression import MATERIAL, LaggedLogs
 
 ROWS = 50_000
-HOLDS = 0.05
-"""A channel that changes in less than this share of its steps is piecewise constant."""
-INDEPENDENT = 0.06
-"""A channel is exogenous if the rest of the plant explains less than this share of it."""
-FOLLOWS = 0.75
-"""A controlled variable's mean distance from its set point is below this share of its distance from
-the shuffled set point."""
 IDLE = 0.07
 """An idle channel's range is below this share of the usual range of comparable channels."""
 SMALL = 0.05
@@ -33,7 +36,7 @@ MAX_SEARCHED = 64
 
 
 def find_roles(data: Transitions) -> Transitions:
-    """Infer the angles, set points, and exogenous, computed and idle channels, as a build does.
+    """Infer each channel's role, and which actuators are linked, as a build does.
 
     Args:
         data: The logs. The roles that were stated when they were loaded are kept.
@@ -59,12 +62,20 @@ def find_roles(data: Transitions) -> Transitions:
     if "angles" not in stated:
         channels = _with_angles(channels, now, moves)
     channels = _with_computed(channels, now, moves)
-    free = [column for column in range(now.shape[1]) if column not in channels.computed]
-    answers = dependence(replace(bare, channels=channels), free)
-    if "exogenous" not in stated:
-        channels = _with_exogenous(channels, now, moves, answers)
+    logs = LaggedLogs.of(replace(bare, channels=channels))
+    causes = None if logs is None else Causes(logs)
     if "setpoints" not in stated:
-        channels = _with_setpoints(channels, now, moves)
+        channels = _with_setpoints(channels, now, moves, causes)
+    exogenous = {column for column in channels.measured if not moves[:, column].any()}
+    excitation = Excitation.of(replace(bare, channels=channels))
+    if "exogenous" not in stated:
+        settled = _known_to_be_measured(channels) | {*channels.setpoints.values()}
+        named = {*named_disturbances(channels)} & {*channels.measured}
+        exogenous |= {*filter(causes.is_sudden, named)} if causes else named
+        if causes and excitation:
+            exogenous = causes.exogenous(exogenous - settled, settled, excitation)
+        channels = _with_exogenous(channels, exogenous - settled)
+    channels = with_links(replace(bare, channels=channels), excitation)
     channels = _with_idle(channels, bare)
     return replace(bare, channels=replace(channels, settled=(*stated, "found")))
 
@@ -113,7 +124,7 @@ def _with_computed(channels: Channels, now: np.ndarray, moves: np.ndarray) -> Ch
 
 def _may_be_computed(channels: Channels, column: int) -> bool:
     is_term = any(column == term for c in channels.readings for term, _ in c.terms)
-    return column in channels.measured and column not in channels.setpoints and not is_term
+    return column in {*channels.measured} - _known_to_be_measured(channels) and not is_term
 
 
 def _derivedness(values: np.ndarray, steps: np.ndarray) -> tuple[bool, float]:
@@ -122,7 +133,7 @@ def _derivedness(values: np.ndarray, steps: np.ndarray) -> tuple[bool, float]:
     A set point is piecewise constant, whereas an error moves as far as its terms do within a
     smaller range.
     """
-    return bool((steps != 0).mean() > HOLDS), round(float(steps.std() / values.std()), 3)
+    return bool((steps != 0).mean() > MATERIAL), round(float(steps.std() / values.std()), 3)
 
 
 def _with_sum(
@@ -153,55 +164,54 @@ def _resolution(values: np.ndarray) -> float:
     return exact
 
 
-def _nearness(now: np.ndarray, follower: int, setpoint: int, channels: Channels) -> float:
-    """Return the mean distance between two channels, divided by that when one is shuffled."""
-    turn = channels.turns.get(follower)
-    unrelated = np.random.default_rng(0).permutation(now[:, setpoint])
-    distance = abs(shortest(now[:, follower] - now[:, setpoint], turn)).mean()
-    by_chance = abs(shortest(now[:, follower] - unrelated, turn)).mean()
-    return float(distance / by_chance) if by_chance else 1.0
+def _known_to_be_measured(channels: Channels) -> set[int]:
+    """List the controlled variables, and the readings on which an action has a stated effect."""
+    affected = {column for action in channels.actions for column, _ in action.effects}
+    return affected | {column for column, _ in channels.loops}
 
 
-def _followers(
-    channels: Channels, now: np.ndarray, moves: np.ndarray, setpoint: int
-) -> dict[int, float]:
-    moving = [c for c in channels.measured if c != setpoint and (moves[:, c] != 0).mean() > HOLDS]
-    nearness = {column: _nearness(now, column, setpoint, channels) for column in moving}
-    return {column: share for column, share in nearness.items() if share < FOLLOWS}
-
-
-def _with_exogenous(
-    channels: Channels, now: np.ndarray, moves: np.ndarray, answers: dict[int, Dependence]
-) -> Channels:
-    """Mark the constant channels, the independent ones, and the set points as exogenous.
-
-    Set points need their own rule. Their jumps are slightly predictable, because the plant shows
-    how long they have held.
-    """
+def _with_exogenous(channels: Channels, columns: set[int]) -> Channels:
     found = channels
-    for column in channels.measured:
-        moving = (moves[:, column] != 0).mean()
-        answer = answers.get(column)
-        independent = answer is not None and answer.at_most < INDEPENDENT
-        sudden = answer is None or answer.next_step < INDEPENDENT
-        # A binary flag that a measurement trips would otherwise pass for its set point.
-        has_levels = moving < HOLDS and len(np.unique(now[:, column])) > 2
-        followed = has_levels and sudden and _followers(channels, now, moves, column)
-        if (moving == 0 or independent or followed) and column not in channels.setpoints:
-            found = _found(found, column, role="exogenous")
+    for column in columns & {*channels.measured}:
+        found = _found(found, column, role="exogenous")
     return found if found.measured else channels
 
 
-def _with_setpoints(channels: Channels, now: np.ndarray, moves: np.ndarray) -> Channels:
-    """Pair controlled variables with set points one to one, beginning with the closest pair."""
-    pairs = [
-        (share, follower, setpoint)
-        for setpoint in channels.exogenous
-        for follower, share in _followers(channels, now, moves, setpoint).items()
-    ]
-    for _, follower, setpoint in sorted(pairs):
-        if follower not in channels.setpoints and setpoint not in channels.setpoints.values():
-            channels = _found(channels, follower, setpoint=setpoint)
+def _setpoint_scores(
+    channels: Channels, now: np.ndarray, moves: np.ndarray, causes: Causes | None
+) -> Iterator[tuple[float, int, int]]:
+    """Yield the score, the controlled variable and the set point of each possible pair.
+
+    Where the logs are too short for the tests, a set point must hold its levels and be followed.
+    """
+    holding = {c for c in range(now.shape[1]) if holds_levels(now[:, c], moves[:, c])}
+    eligible = {*channels.exogenous}
+    if "exogenous" not in channels.settled:
+        eligible |= {*channels.measured} - _known_to_be_measured(channels)
+    for setpoint in sorted(filter(causes.is_free if causes else holding.__contains__, eligible)):
+        for follower in sorted({*channels.measured} - holding - {setpoint}):
+            if causes:
+                score = causes.setpoint_score(follower, setpoint)
+            else:
+                turn = channels.turns.get(follower)
+                score = FOLLOWS - nearness(now[:, follower], now[:, setpoint], turn)
+            # A gap drives an action either way round. The set point is the one that moves less.
+            moving = np.count_nonzero(moves[:, [follower, setpoint]], axis=0)
+            if score > 0 and moving[0] >= moving[1]:
+                yield score, follower, setpoint
+
+
+def _with_setpoints(
+    channels: Channels, now: np.ndarray, moves: np.ndarray, causes: Causes | None
+) -> Channels:
+    """Pair controlled variables with set points one to one: by name, then by the best score."""
+    scored = sorted(_setpoint_scores(channels, now, moves, causes), reverse=True)
+    named = [] if "exogenous" in channels.settled else [*named_pairs(channels)]
+    paired = {*channels.computed}
+    for follower, setpoint in [*named, *(pair[1:] for pair in scored)]:
+        if not {follower, setpoint} & paired and follower in channels.measured:
+            paired |= {follower, setpoint}
+            channels = _with_exogenous(_found(channels, follower, setpoint=setpoint), {setpoint})
     return channels
 
 
@@ -209,23 +219,25 @@ def _with_idle(channels: Channels, data: Transitions) -> Channels:
     """Mark the idle channels. Ranges are compared only within one named vector or one stated
     unit."""
     rows = data.spread_rows(ROWS)
-    in_use = {*channels.setpoints, *channels.setpoints.values(), *channels.kept}
-    for column in _idle(channels.readings, data.observations[rows]):
+    before = rows - (data.ages[rows] > 0)
+    in_use = {*chain(*channels.loops), *channels.kept}
+    for column in _idle(channels.readings, data.observations[rows], data.observations[before]):
         if column not in in_use:
             channels = _found(channels, column, idle=True)
-    idle = _idle(channels.actions, data.actions[rows])
-    actions = [
-        replace(action, idle=True, found=("idle",)) if column in idle else action
-        for column, action in enumerate(channels.actions)
-    ]
-    return replace(channels, actions=tuple(actions))
+    for column in _idle(channels.actions, data.actions[rows], data.actions[before]):
+        found = (*channels.actions[column].found, "idle")
+        channels = channels.with_action(column, idle=True, found=found)
+    return channels
 
 
-def _idle(channels: tuple[Channel, ...], values: np.ndarray) -> list[int]:
+def _idle(channels: tuple[Channel, ...], values: np.ndarray, before: np.ndarray) -> list[int]:
+    """List the channels that only jitter. One that is small, but moves far more than it jitters
+    from one step to the next, is in use: a gripper in metres among joints in radians is."""
     ranges = np.ptp(values, axis=0)
+    jitters = np.quantile(abs(values - before), 0.75, axis=0) >= IDLE * values.std(axis=0)
     families = np.array([c.unit or re.sub(r"[^.]*$", "", c.name) for c in channels])
     idle = []
-    for column in np.flatnonzero(families != "").tolist():
+    for column in np.flatnonzero((families != "") & jitters).tolist():
         alike = ranges[families == families[column]]
         usual = np.quantile(alike, 0.75)
         if len(alike) >= 4 and ranges[column] < min(IDLE * usual, SMALL):

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, checker, helper, numpy_helper
 
-from lease_envs.base.errors import LeaseError, warn
+from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import write_atomically
-from lease_envs.policies.policy import LARGEST_READING, Policy
-from lease_envs.policies.remembering import next_state, recall, state_size, within_limits
+from lease_envs.policies.policy import Policy
+from lease_envs.policies.remembering import LARGEST_READING
 
 PRODUCER = "lease-rl"
 OPSET = 17
@@ -121,6 +121,7 @@ def to_onnx(policy: Policy) -> ModelProto:
     Returns:
         A model from `observations` [N, O] to `actions` [N, A] and `familiarity` [N]. If the policy
         has a memory, it also takes `state`, which is zeros at first, and gives `next_state`.
+        The input `applied` [N, A] is optional: it is what the actuators got at the last step.
     """
     policy = policy.without_logged_rows()
     graph = _Graph()
@@ -134,29 +135,35 @@ def to_onnx(policy: Policy) -> ModelProto:
 
     given = _Symbol(graph, "observations")
     sound = abs(given) < LARGEST_READING
-    observations = readings = graph.where(sound, given, policy.usual_readings)
-    past = state_size(policy.memory)
+    all_sound = graph.min(graph.where(sound, 1, 0), axis=1)
+    readings = graph.where(sound, given, policy.usual_readings)
+    size = len(policy.action_low)
+    # An input that has an initializer of its own name is optional.
+    graph.constants.append(numpy_helper.from_array(np.full((1, size), np.nan, "f"), "applied"))
+    applied = _Symbol(graph, "applied") + readings[:, :1] * 0
     if policy.state_size:
         inputs.append(describe("state", TensorProto.FLOAT, ["N", policy.state_size]))
         state = _Symbol(graph, "state")
         state = graph.where(abs(state) < LARGEST_READING, state, 0)
-        observations = recall(policy.memory, readings, state[:, :past])
-    actions = policy.act(observations)
-    queues = []
-    if policy.chunking is not None:
-        actions, queue = policy.chunking.follow(actions, state[:, past:])
-        actions = within_limits(policy.memory, observations, actions)
-        queues.append(queue)
+        actions, state, health = policy.controller.step(
+            policy.act, given, applied, state, policy.usual_readings
+        )
+    else:
+        actions, health = policy.act(readings), all_sound
+        if not policy.channels.discrete:
+            held = applied.clip(policy.action_low, policy.action_high)
+            held = graph.where(abs(applied) < LARGEST_READING, held, actions)
+            actions = graph.where(graph.expand_dims(all_sound, 1) > 0, actions, held)
+    inputs.append(describe("applied", TensorProto.FLOAT, ["rows", size]))
     if policy.channels.discrete:
         output("actions", actions, kind=TensorProto.INT64)
     else:
-        output("actions", actions, len(policy.action_low))
+        output("actions", actions, size)
     if policy.coverage is not None:
         familiarity = policy.coverage.familiarity(policy.reading_features(readings))
-        output("familiarity", familiarity * graph.min(graph.where(sound, 1, 0), axis=1))
+        output("familiarity", familiarity * health)
     if policy.state_size:
-        remembered = next_state(policy.channels, observations, actions)
-        output("next_state", graph.concatenate([remembered, *queues], axis=1), policy.state_size)
+        output("next_state", state, policy.state_size)
 
     model = helper.make_model(
         helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
@@ -182,16 +189,16 @@ def _is_ours(path: Path) -> bool:
     return not start or PRODUCER.encode() in start
 
 
-def write_onnx(policy: Policy, path: str | PathLike[str]) -> None:
-    """Write a policy as one ONNX file. Each of its `doubts` is a warning, and goes into the
-    metadata.
+def write_onnx(policy: Policy, path: str | PathLike[str], force: bool = False) -> None:
+    """Write a policy as one ONNX file.
 
     Args:
         policy: The policy, such as `load_policy` returns.
         path: A .onnx file in a folder that exists.
+        force: Write it even if it has `doubts`. They go into the file's metadata.
 
     Raises:
-        LeaseError: If the path is invalid, or holds a file that is not one of our policies.
+        LeaseError: If the policy has doubts, or the path is invalid or holds another kind of file.
 
     Examples:
         >>> write_onnx(lease_envs.load_build("tank").guide, "guide.onnx")
@@ -203,6 +210,9 @@ def write_onnx(policy: Policy, path: str | PathLike[str]) -> None:
         raise LeaseError(f"Will not write {path}. Name a .onnx file in a folder that exists.")
     if path.exists() and not _is_ours(path):
         raise LeaseError(f"{path} exists and is not a policy of ours. Choose another name.")
-    for doubt in policy.doubts:
-        warn(doubt)
+    if policy.doubts and not force:
+        raise LeaseError(
+            f"This policy is not safe to deploy. {' '.join(policy.doubts)} To write it all the "
+            "same, add --force, or force=True in Python."
+        )
     write_atomically(path, to_onnx(policy).SerializeToString())

@@ -14,6 +14,7 @@ POINTS = 1024
 NEIGHBOURS = 8
 BLUR = 0.25
 """Each point is moved at random by this share of the radius."""
+ALARM = 2.5
 _KNOWN: WeakKeyDictionary[Transitions, "Coverage"] = WeakKeyDictionary()
 
 
@@ -33,6 +34,12 @@ class Coverage:
         if data not in _KNOWN:  # A run asks at every checkpoint.
             _KNOWN[data] = _cover(data)
         return _KNOWN[data]
+
+    @classmethod
+    def for_alarms(cls, data: Transitions) -> "Coverage":
+        """Widen a plant's radius, since a false alarm there takes a good controller off line."""
+        found = cls.of(data)
+        return replace(found, radius=found.radius * ALARM) if data.channels.is_plant else found
 
     def blurred(self) -> Self:
         offsets = np.random.default_rng(_seed(self.points)).standard_normal(self.points.shape)

@@ -14,19 +14,19 @@ from lease_envs.base.errors import LeaseError
 from lease_envs.base.options import check_choice
 from lease_envs.data.channels import Channels
 from lease_envs.data.features import Features
-from lease_envs.data.limits import within_max_change
+from lease_envs.data.limits import allowed_actions
 from lease_envs.data.memory import Memory
 from lease_envs.data.observations import as_rows
 from lease_envs.data.transitions import Transitions
 from lease_envs.policies import policy_file
 from lease_envs.policies.chunking import Chunking
 from lease_envs.policies.familiarity import Coverage
+from lease_envs.policies.integral_action import IntegralAction
+from lease_envs.policies.monitor import Monitor
 from lease_envs.policies.networks import ACTIVATIONS, Layers, layers_of, outputs
-from lease_envs.policies.remembering import Remembering, state_size
+from lease_envs.policies.remembering import LARGEST_READING, Controller, Remembering
 
 Observations = ArrayLike | Mapping[str, ArrayLike]
-LARGEST_READING = 1e18
-"""A larger reading counts as a broken sensor, as NaN does."""
 LARGEST_INPUT = 1e4
 """Standardised inputs are clipped to this, so that no sum in the network can overflow."""
 
@@ -52,8 +52,10 @@ class Policy:
         reach: [A]: how far a correction of 1 moves the squashed output, or a discrete logit.
         correction: A residual network, whose outputs are clipped to [-1, 1] and scaled by `reach`.
         chunking: If it is set, the outputs are a plan of several actions, and are not squashed.
+        integral_action: If it is set, it turns the changes of the outputs into moves.
         coverage: The reference points of `familiarity`.
-        usual_readings: [O]: what the ONNX file substitutes for a broken sensor.
+        monitor: What lowers `familiarity` when a sensor freezes or the plant changes.
+        usual_readings: [O]: what the ONNX file substitutes for a sensor that has no earlier value.
         holds_logged_rows: Whether those points are logged rows, which an export must disguise.
         doubts: The reasons not to deploy it.
 
@@ -78,7 +80,9 @@ class Policy:
     reach: Array | None = None
     correction: Layers | None = None
     chunking: Chunking | None = None
+    integral_action: IntegralAction | None = None
     coverage: Coverage | None = None
+    monitor: Monitor | None = None
     usual_readings: np.ndarray | None = None
     holds_logged_rows: bool = False
     doubts: tuple[str, ...] = ()
@@ -140,7 +144,8 @@ class Policy:
             action_high=data.action_high,
             derived=derived,
             squash="argmax" if data.discrete else squash,
-            coverage=Coverage.of(data),
+            coverage=Coverage.for_alarms(data),
+            monitor=Monitor.of(data.with_past()) if channels.memory else None,
             usual_readings=data.observation_moments[0][: len(channels.readings)],
         )
 
@@ -178,22 +183,30 @@ class Policy:
         return Features.of_readings(self.channels)
 
     @cached_property
+    def controller(self) -> Controller:
+        return Controller(self.memory, self.chunking, self.integral_action, self.monitor)
+
+    @cached_property
     def _past(self) -> Remembering:
-        return Remembering(self.act, self.channels, self.chunking)
+        past = Remembering(self.act, self.channels)
+        past.controller = self.controller
+        return past
 
     @property
     def state_size(self) -> int:
-        """The width of the ONNX file's `state`: the history, and any queued actions. 0 if it has
-        none."""
-        queue = self.chunking.queue_size if self.chunking else 0
-        return state_size(self.memory) + queue if self.memory.steps else 0
+        """The width of the ONNX file's `state`, or 0 if it has none."""
+        return self.controller.state_size
 
     def reset(self) -> None:
         """Forget the history. Call it when an episode begins."""
         self._past.reset()
 
     def __call__(
-        self, observations: Observations, corrections: ArrayLike | None = None
+        self,
+        observations: Observations,
+        corrections: ArrayLike | None = None,
+        *,
+        applied: ArrayLike | None = None,
     ) -> np.ndarray:
         """Choose actions. A policy with memory keeps a history for each row.
 
@@ -201,6 +214,8 @@ class Policy:
             observations: Readings [..., O], or dicts or a data frame of them by name. The env's
                 observations, which hold their own history, work too.
             corrections: [..., A]: a guided agent's outputs. Only a build's `guide` takes them.
+            applied: [..., A]: what the actuators really got at the last step, such as under manual
+                control. The policy moves on from there. By default its own last actions.
 
         Returns:
             Actions [..., A] within their limits, or indices [...] of discrete ones.
@@ -224,7 +239,8 @@ class Policy:
                     f"{expected}. These have shape {moves.shape}."
                 )
             moves = moves.reshape(-1, expected[-1])
-        actions = self._past.step(x.reshape(-1, x.shape[-1]), partial(self.act, corrections=moves))
+        act = partial(self.act, corrections=moves)
+        actions = self._past.step(x.reshape(-1, x.shape[-1]), act, applied)
         return actions.reshape(leading + actions.shape[1:])[()]
 
     def inputs(self, observations: Array) -> Array:
@@ -234,8 +250,9 @@ class Policy:
         return standardised.clip(-LARGEST_INPUT, LARGEST_INPUT)
 
     def act(self, observations: Array, corrections: Array | None = None) -> Array:
-        """Map the env's observations [N, O] to actions, or to plans under `chunking`.
+        """Map the env's observations [N, O] to actions.
 
+        Under `chunking` or `integral_action` it gives only what those turn into actions.
         It validates nothing and keeps no state, and it runs on arrays or on tensors.
         """
         xp = namespace(observations)
@@ -252,8 +269,10 @@ class Policy:
         if self.squash == "argmax":
             return y.argmax(-1)
         actions = (y + 1) / 2 * (self.action_high - self.action_low) + self.action_low
+        if self.integral_action is not None:
+            return actions
         actions = actions.clip(self.action_low, self.action_high)
-        return within_max_change(self.memory, observations, actions)
+        return allowed_actions(self.memory, observations, actions)
 
     def convert(self, convert: Callable[[Array], Array]) -> Self:
         """Move a guide to another kind of array, such as tensors on a GPU, for `act`."""
@@ -268,8 +287,9 @@ class Policy:
             observations: Readings [..., O], in any form that the policy takes.
 
         Returns:
-            [...]: about 1 within the logs, and falling towards 0 outside them. Only one logged step
-            in a hundred scores below 0.5. A reading that is not finite gives 0.
+            [...]: about 1 within the logs, and falling towards 0 outside them. Below 0.5 is an
+            alarm, and a reading that is not finite gives 0. For the readings that a plant's policy
+            has just acted on, it also falls if a sensor has frozen or the plant has changed.
 
         Raises:
             LeaseError: If the policy was saved without its reference points.
@@ -283,7 +303,7 @@ class Policy:
         readings = x.reshape(-1, x.shape[-1])[:, : len(self.channels.readings)]
         sound = abs(readings) < LARGEST_READING
         found = self.coverage.familiarity(self.reading_features(np.where(sound, readings, 0)))
-        return (found * sound.all(axis=1)).reshape(x.shape[:-1])
+        return (found * sound.all(axis=1) * self._past.health(readings)).reshape(x.shape[:-1])
 
     def without_logged_rows(self) -> Self:
         if self.coverage is None or not self.holds_logged_rows:

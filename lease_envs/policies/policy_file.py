@@ -11,16 +11,19 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from lease_envs.base.arrays import Arrays
+from lease_envs.base.arrays import Arrays, arrays_under, from_named_arrays, named_arrays
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import require_known_format, write_atomically
 from lease_envs.data.channels import Channels, numbered
 from lease_envs.policies.chunking import Chunking
 from lease_envs.policies.familiarity import Coverage
+from lease_envs.policies.integral_action import IntegralAction
+from lease_envs.policies.monitor import Monitor
 from lease_envs.policies.networks import Layers
 
 POLICY_FILE = "policy.safetensors"
-POLICY_FORMAT = 3
+POLICY_FORMAT = 4
+_PARTS: dict[str, Any] = {"integral_action": IntegralAction, "monitor": Monitor}
 _SCALERS = ("observation_mean", "observation_std", "action_low", "action_high")
 
 
@@ -36,6 +39,8 @@ def write(
     if coverage := fields["coverage"]:
         arrays |= {"points": coverage.points, "radius": coverage.radius}
         arrays |= {"coverage_mean": coverage.mean, "coverage_std": coverage.std}
+    for part in filter(fields.get, _PARTS):
+        arrays |= {f"{part}/{name}": array for name, array in named_arrays(fields[part])}
     for prefix, layers in (("", fields["layers"]), ("correction_", fields["correction"] or [])):
         for index, (weight, bias) in enumerate(layers):
             arrays |= {f"{prefix}weight_{index}": weight, f"{prefix}bias_{index}": bias}
@@ -76,8 +81,10 @@ def read(run_folder: str | PathLike[str]) -> dict[str, Any]:
                 std=arrays["coverage_std"],
             )
         chunks = json.loads(metadata.get("chunking", "null"))
+        parts = {part: own for part in _PARTS if (own := arrays_under(part, arrays))}
         return {
             **{name: arrays[name] for name in _SCALERS},
+            **{part: from_named_arrays(_PARTS[part], own) for part, own in parts.items()},
             "channels": Channels.from_record(json.loads(metadata["channels"])),
             "layers": _layers(arrays, ""),
             "derived": json.loads(metadata["derived"]),

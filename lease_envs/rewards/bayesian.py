@@ -186,7 +186,7 @@ class Basis:
 
 def _to_setpoints(inputs: Features) -> np.ndarray:
     """Return which inputs are a channel's distance from its set point [D]."""
-    setpoints = inputs.channels.setpoints
+    setpoints = dict(inputs.channels.loops)
     return np.array(
         [f.kind == "distance" and setpoints.get(f.column) == f.other for f in inputs.listed]
     )

@@ -15,7 +15,7 @@ from lease_envs.identify.roles import find_roles
 from lease_envs.rewards import bayesian
 from lease_envs.rewards.endings import TRANSFORMS, find_ending
 from lease_envs.rewards.metrics import feature_shares, log_loss, with_mistakes
-from lease_envs.rewards.relations import stated_features, with_changes, with_relations
+from lease_envs.rewards.relations import products, stated_features, with_changes, with_relations
 from lease_envs.rewards.reward import NetworkModel, Reward, RewardModel
 from lease_envs.settings import Settings
 
@@ -84,10 +84,12 @@ def choose_features(
     stated = stated_features(data.channels)
     if settings.structure == "stated" or settings.reward.model == "paper":
         return stated
+    stated = _with_product(stated, data, imagined.after(labels.segments(data), data), settings)
     may_remember = data.channels.memory != 0 and not data.discrete and data.holds_past(1)
     data, labels = thinned(data, labels)
     states = data.with_past(int(may_remember))
     every = with_relations(states)
+    every = replace(every, listed=tuple(dict.fromkeys([*stated.listed, *every.listed])))
     every = with_changes(states, every) if states.has_past else every
     pairs = imagined.after(labels.segments(states), states)
     reward = pretrain(states, pairs, settings, every)
@@ -112,6 +114,26 @@ def choose_features(
     if chosen.needs_past and not data.channels.memory:
         return replace(chosen, channels=states.channels)
     return chosen
+
+
+def _with_product(
+    stated: Features, data: Transitions, pairs: SegmentPairs, settings: Settings
+) -> Features:
+    """Add the product that the labels weigh most, if it predicts held-out ones better.
+
+    A product is nearly collinear with its factors, so it cannot be held to the larger gain that
+    other derived inputs must show.
+    """
+    if not (candidates := products(data)):
+        return stated
+    every = replace(stated, listed=(*stated.listed, *candidates))
+    reward = pretrain(data, pairs, settings, every)
+    shares = feature_shares(reward, data, settings.stream("inputs"))[len(stated) :]
+    if max(shares) < MIN_RELATION_SHARE:
+        return stated
+    chosen = replace(stated, listed=(*stated.listed, candidates[np.argmax(shares)]))
+    with_it, without = (_held_out_loss(data, pairs, settings, f) for f in (chosen, stated))
+    return chosen if with_it < without else stated
 
 
 def thinned(

@@ -11,6 +11,7 @@ from lease_envs.base.text import lease_command
 from lease_envs.builds.build import Build
 from lease_envs.builds.names import env_id
 from lease_envs.builds.summary import GOOD_ACCURACY
+from lease_envs.dynamics.horizon_errors import HorizonErrors
 from lease_envs.evaluation.estimates import Estimate, Estimates
 from lease_envs.evaluation.measures import shown_titles
 from lease_envs.evaluation.verdict import CheckOutcome, Verdict
@@ -65,21 +66,28 @@ def reach(model: np.ndarray, still: np.ndarray) -> int:
     return int(lost[0]) + 1 if len(lost) else 0
 
 
-def on_model(build: Build, model: np.ndarray, still: np.ndarray) -> Advice:
+def on_model(build: Build, errors: HorizonErrors) -> Advice:
     """Say how far to trust the model, from its errors by horizon and those of guessing no
     change."""
     record = build.manifest["results"]["dynamics"]
+    model, still = errors
     steps = reach(model, still)
+    if blocking := tuple(problem.finding for problem in build.problems if problem.blocks):
+        why = "However well it predicts these logs, they do not show what another action would do."
+        return Advice("bad", "Do not trust this model", why, details=blocking)
     if not record["held_out_error"] < record["no_change_error"]:
         why = "On held-out steps it predicts no better than guessing that nothing changes."
         return Advice("bad", "Do not trust this model", why)
     lead = "its error stays under half that of guessing that nothing changes"
-    if (worse := int((model > still).sum())) > len(model) / 4:
+    if errors.problem:
+        is_poor = not steps or build.world.residuals is not None
+        return Advice("bad" if is_poor else "doubt", "Do not trust this model far", errors.problem)
+    if build.world.residuals is not None and steps < min(GOOD_REACH, len(model)):
         why = (
-            f"When held-out episodes are replayed, it is worse than guessing that nothing changes "
-            f"at {worse} of {len(model)} steps."
+            f"Over {len(model)} held-out steps its error is {model.sum() / still.sum():.0%} of that "
+            "of guessing that nothing changes. It takes the rest for disturbances, and replays them."
         )
-        return Advice("doubt" if steps else "bad", "Do not trust this model far", why)
+        return Advice("good", "You can trust this model on logs like these", why)
     if not steps:
         why = "On held-out episodes it is little better than guessing that nothing changes."
         return Advice("doubt", "Use this model with care", why)
@@ -90,10 +98,34 @@ def on_model(build: Build, model: np.ndarray, still: np.ndarray) -> Advice:
     return Advice("good", f"You can trust this model for {span}", why)
 
 
+def on_logs(build: Build) -> list[Advice]:
+    """Say what the logs can support, if anything is amiss with them."""
+    if not (problems := build.problems):
+        return []
+    level: Literal["bad", "doubt"] = "bad" if any(p.blocks for p in problems) else "doubt"
+    headline = (
+        "These logs cannot support a new controller yet"
+        if level == "bad"
+        else "Look at these channels"
+    )
+    return [Advice(level, headline, "The logs show this:", details=tuple(map(str, problems)))]
+
+
+def _plan_test(build: Build) -> str:
+    """Suggest a test of each actuator that needs one, by a twentieth of its range."""
+    names = {name for problem in build.problems if problem.blocks for name in problem.channels}
+    actions = [a for a in build.channels.actions if a.name in names or not (names or a.terms)]
+    sizes = (f"{a.name}={((a.high or 0) - (a.low or 0)) / 20:.1g}" for a in actions)
+    return lease_command("plan-test", build.name, "--size", *sizes)
+
+
 def next_step(build: Build, reward: Advice, model: Advice, trained: bool = False) -> Advice:
     label = f"lease label {build.name}"
     train = "python -m lease_agents.iql --env-id "
     train += env_id(build.name)
+    if model.level == "bad" and not (build.task or build.discrete):
+        why = "More labels would not mend the model. A short test of the plant would."
+        return Advice("next", "Next: test the plant", why, _plan_test(build))
     if reward.level == "bad":
         why = (
             "If your answers are consistent, the logs may lack a channel that you judge by: add "
@@ -119,6 +151,8 @@ def _gains(found: Estimate, logs: Estimate) -> Iterator[str]:
     titles = shown_titles(logs.measures)
     for title in titles:
         yield f"{title}: {logs.measures[title].amount} in the logs, {found.measures[title].amount}"
+    for title, (measure, change) in found.worst_case.items():
+        yield f"{title} at worst, on a plant with {change}: {measure.amount}"
     if all(logs.measures[title].kind == "travel" for title in titles):
         yield f"Learned return: {logs.value:,.1f} in the logs, {found.value:,.1f}"
 
@@ -174,4 +208,6 @@ def _against(run: str, estimates: Estimates) -> list[str]:
 
 def _worth_checking(found: Estimate) -> bool:
     is_open = found.evidence.check in (None, CheckOutcome.UNFINISHED)
-    return is_open and found.verdict is Verdict.CANNOT_TELL and not found.evidence.estimate_problem
+    obstacle = found.evidence.obstacle
+    can_help = not found.evidence.estimate_problem and (not obstacle or obstacle.is_for_a_check)
+    return is_open and found.verdict is Verdict.CANNOT_TELL and can_help

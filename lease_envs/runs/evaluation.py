@@ -1,6 +1,7 @@
 """Evaluating policies on a build: by its judge, by a blind check, or by a real trial."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lease_envs.base.arrays import Arrays, from_named_arrays, named_arrays
+from lease_envs.base.arrays import Arrays, arrays_under, from_named_arrays, named_arrays
 from lease_envs.base.devices import choose_device
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import locked
@@ -30,18 +31,20 @@ from lease_envs.evaluation.blind_check import (
     Check,
     check_path,
     read_check,
-    tally_of_run,
     write_check,
 )
 from lease_envs.evaluation.estimates import Estimates
+from lease_envs.evaluation.interval import RewardUncertainty
 from lease_envs.evaluation.judge import Judge, fit_judge, judge_settings
-from lease_envs.evaluation.margins import RewardUncertainty
 from lease_envs.evaluation.rollouts import judged_length
 from lease_envs.evaluation.trials import Trial, compare_trial
+from lease_envs.evaluation.verdict import Verdict
 from lease_envs.feedback.imagined import IMAGINED, LOGGED, ImaginedLabels
 from lease_envs.feedback.teacher import Teacher, clip_return
 from lease_envs.policies.cloning import Imitator, Network
-from lease_envs.runs.folder import load_policy
+from lease_envs.policies.policy import read_policy
+from lease_envs.runs.findings import add_findings
+from lease_envs.runs.folder import evidence_of_run
 from lease_envs.runs.policy_adapters import adapt_policy
 
 PAIRS = 54
@@ -60,7 +63,7 @@ def _arrays(judge: Judge) -> Arrays:
 
 def judge_of(build: Build, device: torch.device) -> Judge:
     """Load the build's judge. It is trained on first use, and then kept in the build's folder."""
-    settings = judge_settings(build.settings)
+    settings = judge_settings(build.settings, build.channels)
     recipe = asdict(settings.dynamics) | {
         "seed": settings.seed,
         "cloning_steps": settings.refining.cloning_steps,
@@ -76,15 +79,17 @@ def judge_of(build: Build, device: torch.device) -> Judge:
         )
 
     def part(kind: Any, name: str) -> Any:
-        own = {k.partition("/")[2]: a for k, a in arrays.items() if k.startswith(f"{name}/")}
+        own = arrays_under(name, arrays)
         return from_named_arrays(kind, own) if own else None
 
     ends = build.world.ends
     ends = replace(
         ends, rule=part(Classifier, "termination") or ends.rule, failure=part(Classifier, "failure")
     )
+    world = replace(build.world, ends=ends)
     return Judge(
-        world=replace(build.world, dynamics=part(Dynamics, "dynamics"), ends=ends),
+        world=world.with_dynamics(part(Dynamics, "dynamics"), build.states),
+        logs_problem=" ".join(str(problem) for problem in build.problems if problem.blocks),
         imitator=Imitator(build.states, part(Network, "imitator"), arrays["styles"]),
         held_out=arrays["held_out"],
         length=judged_length(build.states, build.max_episode_steps),
@@ -160,9 +165,9 @@ def _with_run_records(
     """Add to each run's evidence what its folder has on record: its doubts and its blind check."""
     runs = {title: run for title, run in policies.items() if isinstance(run, str | PathLike)}
     for title, run in runs.items():
-        evidence = replace(estimates[title].evidence, run_problems=load_policy(run).doubts)
-        if tally := tally_of_run(run):
-            evidence = tally.added_to(evidence)
+        recorded = evidence_of_run(run, read_policy(run).doubts)
+        names = "check", "check_summary", "run_problems", "real_sign"
+        evidence = replace(estimates[title].evidence, **{n: getattr(recorded, n) for n in names})
         estimates[title] = replace(estimates[title], evidence=evidence)
     estimates.notes = [
         f"{title}: {doubt}"
@@ -174,7 +179,12 @@ def _with_run_records(
 
 
 def trial(
-    name: str | Build, dataset: DatasetLike, read: ReadOptions | None = None, **reading: object
+    name: str | Build,
+    dataset: DatasetLike,
+    read: ReadOptions | None = None,
+    *,
+    run: str | PathLike[str] | None = None,
+    **reading: object,
 ) -> Trial:
     """Compare a controller's real episodes with the logs, under the build's learned reward.
 
@@ -182,7 +192,8 @@ def trial(
         name: A build, or its name.
         dataset: The new episodes, in any form that `load_dataset` takes.
         read: How to read them, where that differs from the build's logs.
-        **reading: Fields of `ReadOptions`, for the same purpose.
+        run: The run whose policy made them. The verdict is recorded with it, for `deploy`.
+        **reading: Fields of `ReadOptions`, to the same end as `read`.
 
     Returns:
         The gain over the logs, with its interval and its verdict.
@@ -207,7 +218,18 @@ def trial(
                 "are gone. Pass the file or the data frame itself, with `where`."
             )
     tried = read_new_logs(build, dataset, read, keep_takeovers=True)
-    return compare_trial(build.states, tried.with_past(), build.world, build.reward_doubt)
+    found = compare_trial(build.states, tried.with_past(), build.world, build.reward_doubt)
+    if run is not None and found.verdict is not Verdict.CANNOT_TELL:
+        add_findings(run, {"trial": found.verdict})
+    return found
+
+
+def record_estimates(estimates: Estimates) -> None:
+    """Record estimates with the runs that they are named by, for `deploy`. A run's folder that is
+    read-only is left as it is."""
+    for run, found in estimates.items():
+        with suppress(OSError):
+            add_findings(run, {"estimate": found.stored_evidence})
 
 
 def new_check(build: Build, policy: object, seed: int, device: str | None) -> Check:
@@ -295,6 +317,9 @@ def check(
         said: Answer = "policy" if lead > 0 else "logs" if lead < 0 else "tie"
         found = found.answered(number, said)
     if isinstance(policy, str | PathLike):
-        write_check(check_path(policy, scripted=True), found)
+        path = check_path(policy, scripted=True)
+        # An undecided check must not make an earlier failure be forgotten.
+        if found.tally.has_decided or not (path.exists() and read_check(path).tally.has_decided):
+            write_check(path, found)
         note_check(build, Path(policy))
     return found

@@ -17,9 +17,18 @@ from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import locked, require_known_format, write_atomically
 from lease_envs.data.stepping import NO_ROW
 from lease_envs.evaluation.blind_check import tally_of_run
-from lease_envs.evaluation.verdict import Evidence, Verdict, decide
+from lease_envs.evaluation.estimates import EstimateEvidence
+from lease_envs.evaluation.verdict import (
+    JUDGED_WORSE,
+    NOT_SHOWN,
+    Evidence,
+    Obstacle,
+    Verdict,
+    decide,
+)
 from lease_envs.policies.policy import Policy, read_policy
 from lease_envs.policies.policy_file import POLICY_FILE, policy_file
+from lease_envs.runs.findings import read_findings
 
 CHECKPOINT_FILE = "checkpoint.pt"
 CHECKPOINT_FORMAT = 1
@@ -205,12 +214,56 @@ def _evidence_of_result(result: Mapping[str, Any]) -> Evidence:
 
         provenance = upgraded_provenance(provenance)
     estimate = result.get("estimate") or {}
-    return Evidence(
-        gain_sign=_GAIN_SIGNS.get(estimate.get("verdict", ""), 0),
-        estimate_problem=estimate.get("reason", ""),
+    real, logged = result.get("return"), result.get("logged_return")
+    evidence = Evidence(
         reward_problem=provenance["doubt"],
         run_problems=tuple(problems),
+        real_sign=int(real is not None and (logged is None or real > logged)),
     )
+    implied: EstimateEvidence = {
+        "gain_sign": _GAIN_SIGNS.get(estimate.get("verdict", ""), 0),
+        "obstacle": "",
+        "problem": estimate.get("reason", ""),
+    }
+    return _with_estimate(evidence, estimate.get("evidence", implied))
+
+
+def _with_estimate(evidence: Evidence, stored: EstimateEvidence) -> Evidence:
+    return replace(
+        evidence,
+        gain_sign=stored["gain_sign"],
+        obstacle=Obstacle.__members__.get(stored["obstacle"]),
+        estimate_problem=stored["problem"],
+    )
+
+
+def evidence_of_run(run_folder: str | PathLike[str], stored_doubts: tuple[str, ...]) -> Evidence:
+    """Collect what is on record for a policy: in its file, its result, its checks and its findings.
+
+    A bare policy file without doubts is its author's own, and nothing is asked of it.
+    """
+    file = policy_file(run_folder)
+    evidence = Evidence(
+        gain_sign=-(JUDGED_WORSE in stored_doubts),
+        real_sign=int(not {JUDGED_WORSE, NOT_SHOWN} & {*stored_doubts}),
+    )
+    if file.name == POLICY_FILE:
+        # A user's own agent may write a result.json of another shape.
+        with suppress(LeaseError, KeyError, TypeError, AttributeError):
+            evidence = _evidence_of_result(RunFolder(file.parent).read_result() or {})
+    lasting = [doubt for doubt in stored_doubts if doubt not in (JUDGED_WORSE, NOT_SHOWN)]
+    problems = [*lasting, *evidence.run_problems]
+    try:
+        findings = read_findings(run_folder)
+        if "estimate" in findings:
+            evidence = _with_estimate(evidence, findings["estimate"])
+        if "trial" in findings:
+            evidence = replace(evidence, real_sign=_GAIN_SIGNS.get(findings["trial"], 0))
+        if tally := tally_of_run(run_folder):
+            evidence = tally.added_to(evidence)
+    except LeaseError as error:  # What cannot be read may have been a failure.
+        problems.append(str(error))
+    return replace(evidence, run_problems=tuple(dict.fromkeys(problems)))
 
 
 def doubts_of_result(result: Mapping[str, Any]) -> tuple[str, ...]:
@@ -220,8 +273,8 @@ def doubts_of_result(result: Mapping[str, Any]) -> tuple[str, ...]:
         result: What the run's result.json holds.
 
     Returns:
-        One sentence for each reason: the run was stopped, it is a control run, the judge finds it
-        worse than the logs, or its reward is not to be trusted.
+        One sentence for each reason: the run was stopped, it is a control run, its reward is not
+        to be trusted, or nothing shows that it beats the present controller.
 
     Examples:
         >>> doubts_of_result({"agent": "iql", "step": 5, "settings": {"steps": 10}})
@@ -237,8 +290,8 @@ def load_policy(run_folder: str | PathLike[str]) -> Policy:
         run_folder: The run's folder, or the path of a policy file.
 
     Returns:
-        The policy. Its `doubts` are those in the file, those of the result beside it, and any
-        failed blind check.
+        The policy. Its `doubts` are those that remain after its result, its blind checks, and what
+        `lease evaluate` has recorded.
 
     Raises:
         LeaseError: If the policy file is missing, damaged, not finite or from a newer release.
@@ -251,17 +304,4 @@ def load_policy(run_folder: str | PathLike[str]) -> Policy:
         (1,)
     """
     policy = read_policy(run_folder)
-    file = policy_file(run_folder)
-    evidence = Evidence()
-    if file.name == POLICY_FILE:
-        # A user's own agent may write a result.json of another shape.
-        with suppress(LeaseError, KeyError, TypeError, AttributeError):
-            evidence = _evidence_of_result(RunFolder(file.parent).read_result() or {})
-    problems = [*policy.doubts, *evidence.run_problems]
-    try:
-        if tally := tally_of_run(run_folder):
-            evidence = tally.added_to(evidence)
-    except LeaseError as error:  # A check that cannot be read may have been a failed one.
-        problems.append(str(error))
-    decision = decide(replace(evidence, run_problems=tuple(problems)))
-    return replace(policy, doubts=decision.doubts)
+    return replace(policy, doubts=decide(evidence_of_run(run_folder, policy.doubts)).doubts)

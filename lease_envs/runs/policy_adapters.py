@@ -29,6 +29,7 @@ _SUPPORTED_WRAPPERS = {
     "PassiveEnvChecker",
     "RecordEpisodeStatistics",
     "RecordVideo",
+    "RescaleAction",
     "TimeLimit",
     "TransformReward",
     "VecCheckNan",
@@ -100,7 +101,8 @@ def _from_stored(policy: Policy, build: Build) -> AdaptedPolicy:
     actions = _columns_by_name(own.action_names, policy.action_names, "actions")
     choices = np.array(_columns_by_name(policy.action_names, own.action_names, "actions"))
     in_order = readings + actions == [*range(len(readings)), *range(len(actions))]
-    if in_order and not policy.chunking and policy.channels.behaviour() == own.behaviour():
+    is_stateless = not (policy.chunking or policy.integral_action)
+    if in_order and is_stateless and policy.channels.behaviour() == own.behaviour():
         return AdaptedPolicy(policy.act)  # The env's observations hold the history that it needs.
 
     def act(observations: np.ndarray) -> np.ndarray:
@@ -138,7 +140,9 @@ def _require_known_inputs(model: Any, build: Build) -> None:
     envs = model.get_env()
     if envs is not None:
         _require_supported_wrappers(envs)
-    was_normalised = getattr(model, "_last_original_obs", None) is not None
+    # Off-policy agents keep the original observation even where nothing normalised it.
+    original = getattr(model, "_last_original_obs", None)
+    was_normalised = original is not None and not np.array_equal(original, model._last_obs)
     if was_normalised and model.get_vec_normalize_env() is None:
         raise LeaseError(
             "It was trained under VecNormalize. Pass that VecNormalize as env= when you load it."
@@ -182,6 +186,8 @@ def _from_stable_baselines(model: Any, build: Build) -> AdaptedPolicy:
         if envs and envs.has_attr("reading_order")
         else slice(None)
     )
+    is_rescaled = envs is not None and envs.env_is_wrapped(gymnasium.wrappers.RescaleAction, 0)[0]
+    low, high = (-1, 1) if guide else (build.world.action_low, build.world.action_high)
     recurrent: dict[str, Any] = {}
 
     def act(observations: np.ndarray) -> np.ndarray:
@@ -189,6 +195,9 @@ def _from_stable_baselines(model: Any, build: Build) -> AdaptedPolicy:
         seen[:, order] = observations[:, : seen.shape[1]]
         seen = scaler.normalize_obs(seen) if scaler else seen
         outputs, recurrent["state"] = model.predict(seen, deterministic=True, **recurrent)
+        if is_rescaled:
+            own = model.action_space
+            outputs = low + (outputs - own.low) / (own.high - own.low) * (high - low)
         return guide(observations, outputs) if guide else outputs
 
     return AdaptedPolicy(act, recurrent.clear)

@@ -14,6 +14,7 @@ from lease_envs.apps.report.plots import curve
 from lease_envs.apps.report.runs import common_unit, read_run
 from lease_envs.builds.build import load_build
 from lease_envs.builds.comparison import compare
+from lease_envs.dynamics.horizon_errors import errors_by_horizon
 from lease_envs.rewards.reward import NetworkModel, Reward
 from lease_envs.runs import advice
 from tests import toy
@@ -34,7 +35,7 @@ def test_the_best_clips_are_truly_better_than_the_worst(builds):
 
 def test_model_error_grows_with_the_horizon_but_stays_below_standing_still(builds):
     stored = load_build("toy-paper")
-    model, still = stored.world.errors_by_horizon(stored.data, stored.held_out_rows, horizon=15)
+    model, still = errors_by_horizon(stored.world, stored.data, stored.held_out_rows, horizon=15)
     assert model.shape == (15,) and model[-1] > 2 * model[0] and (model < 0.3 * still).all()
 
 

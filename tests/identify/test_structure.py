@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from lease_envs import load_dataset
 from lease_envs.data import transitions
 from lease_envs.feedback.teacher import scripted_preferences
-from lease_envs.identify.memory_length import errors_by_length
+from lease_envs.identify.memory_length import residuals_by_length
 from lease_envs.rewards.fitting import choose_features, thinned
 from lease_envs.settings import Settings
 
@@ -37,7 +37,7 @@ def test_no_memory_is_tried_that_the_logs_are_too_long_for(monkeypatch):
     data = noise(3000, 1, 100)
     # With two steps of past an observation has 6 values, and a row 13.
     monkeypatch.setattr(transitions, "MAX_VALUES", 13 * 3000)
-    assert [*errors_by_length(data)] == [0, 1, 2]
+    assert [*residuals_by_length(data)] == [0, 1, 2]
 
 
 @settings(max_examples=20)

@@ -23,7 +23,7 @@ from lease_envs import (
 )
 from lease_envs.base.devices import CPU
 from lease_envs.evaluation.estimates import Estimate
-from lease_envs.evaluation.margins import ModelError, RewardUncertainty, reward_margin
+from lease_envs.evaluation.interval import ModelError, RewardUncertainty, reward_margin
 from lease_envs.evaluation.rollouts import calibrate, judged_length, logged_episodes
 from lease_envs.integrations.d3rlpy import to_d3rlpy
 from lease_envs.runs.evaluation import judge_of

@@ -128,7 +128,7 @@ def _chosen(data: Transitions, texts: Sequence[str]) -> list[Panel]:
 def _by_roles(data: Transitions, main: Sequence[int]) -> Iterator[Panel]:
     """Yield the panels that the roles call for, the most important first."""
     channels = data.channels
-    loops = sorted(channels.setpoints, key=lambda column: column not in main)
+    loops = sorted(dict(channels.loops), key=lambda column: column not in main)
     driven = actuators(data)
     for column in loops:
         yield _trend(data, [column])
@@ -156,7 +156,7 @@ def _usual(data: Transitions, main: Sequence[int], count: int) -> list[Panel]:
 
     for panel in _by_roles(data, main):
         found += [panel] * is_new(panel.columns[0])
-    if data.channels.setpoints:
+    if data.channels.loops:
         return found[:MAX_PANELS]
     if found and found[0].kind == "path":
         return found[:count]

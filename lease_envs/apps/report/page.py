@@ -11,8 +11,9 @@ from lease_envs.base.files import write_atomically
 from lease_envs.builds.build import Build, load_build
 from lease_envs.builds.comparison import compare
 from lease_envs.builds.summary import can_flag_mistakes, facts, main_features, main_inputs
+from lease_envs.dynamics.horizon_errors import errors_by_horizon
 from lease_envs.evaluation.measures import shown_titles
-from lease_envs.runs.advice import Advice, next_step, on_model, on_reward, on_runs
+from lease_envs.runs.advice import Advice, next_step, on_logs, on_model, on_reward, on_runs
 
 try:
     import matplotlib
@@ -98,10 +99,10 @@ def write_report(
     clip_maker = ClipMaker(viewer)
     unit = common_unit(runs)
     comparison = compare(build, load_build(against)) if against else None
-    errors = build.world.errors_by_horizon(build.states, build.held_out_rows)
+    errors = errors_by_horizon(build.world, build.states, build.held_out_rows)
     reward = on_reward(build)
-    model = on_model(build, *errors)
-    advice = [reward, model, next_step(build, reward, model)]
+    model = on_model(build, errors)
+    advice = [*on_logs(build), reward, model, next_step(build, reward, model)]
     seconds = build.data.rate and 1 / build.data.rate
     with matplotlib.rc_context(plots.STYLE):
         drawn = {
@@ -123,7 +124,7 @@ def write_report(
         judged = judge(build, runs, clip_maker)
         decision = on_runs(build, judged[1])
         steps = [] if decision.command else [next_step(build, reward, model, trained=True)]
-        advice = [decision, *steps, reward, model]
+        advice = [decision, *steps, *on_logs(build), reward, model]
 
     page = render(
         "report.html",

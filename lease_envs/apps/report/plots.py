@@ -94,9 +94,9 @@ def responses(build: Build) -> Iterator[Drawn]:
     channels = build.channels
     data = build.states
     steps = ROBOT_STEPS
-    if channels.setpoints or channels.memory:
+    if channels.is_plant:
         steps = max(clip_length(data), 2 * (channels.memory or 0))
-    loops = [place for place, c in enumerate(channels.measured) if c in channels.setpoints]
+    loops = [place for place, c in enumerate(channels.measured) if c in dict(channels.loops)]
     deviations = data.observation_moments[1][channels.measured]
     for action, size, changes in step_responses(build.world, data, steps):
         effects = abs(np.median(changes, axis=0)).mean(axis=0) / deviations
