@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from lease_agents import bc, bptt, cql, iql, ppo, rebrac
+from lease_agents import bc, bptt, cql, iql, pid, ppo, rebrac
 from lease_agents.improve import candidates
 from lease_envs import PRESETS, locked, write_atomically
 from lease_envs.settings import ROBOT_SIZES, SMALL_PLANT_SIZES, WIDTHS
@@ -62,7 +62,7 @@ def context() -> dict[str, Any]:
             ROBOT_SIZES,
             SMALL_PLANT_SIZES,
             WIDTHS,
-            *(agent.PRESETS for agent in (iql, cql, ppo, rebrac, bptt, bc)),
+            *(agent.PRESETS for agent in (iql, cql, ppo, rebrac, bptt, bc, pid)),
             candidates.WITH_ENDS,
             candidates.WITHOUT_ENDS,
         ),

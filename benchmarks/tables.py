@@ -72,6 +72,7 @@ _TABLES: list[Callable[[], Iterator[Row]]] = [
     figures.field_headline,
     figures.field,
     figures.ordinary,
+    figures.ordinary_headline,
     figures.changed_plants,
     walkers.walkers,
     stock.stock,

@@ -21,7 +21,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
 from lease_agents import flags
-from lease_agents.results import Result, describe_gains
+from lease_agents.results import Result
 from lease_agents.run import Run
 from lease_envs import (
     Build,
@@ -38,6 +38,7 @@ from lease_envs import (
     Transitions,
     Weight,
     choose_device,
+    describe_gains,
     load_training_set,
     plain_errors,
 )
@@ -306,7 +307,7 @@ def setpoint_bounds(build: Build, data: Transitions) -> np.ndarray:
     """Keep each set point far enough inside its reading's --keep limits to cost nothing."""
     channels = data.channels
     bounds = np.outer([-1e30, 1e30], np.ones(data.observations.shape[1]))
-    for column, width in zip(channels.kept, build.reward.keep_widths, strict=True):
+    for column, width in zip(channels.kept, build.reward.keep_widths, strict=False):
         reading = channels.readings[column]
         if reading.setpoint is not None and reading.low is not None:
             bounds[0, reading.setpoint] = reading.low + 2 * width

@@ -2,7 +2,7 @@
 
 import platform
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -51,7 +51,7 @@ Result = TypedDict(
         "evaluations": list[dict[str, float]],
         "return": float | None,
         "score": float | None,
-        "logged_return": NotRequired[float],
+        "logged_return": NotRequired[float | None],
         "gains": NotRequired[list[dict[str, Any]]],
         "estimate": EstimateRecord | None,
         "chosen": NotRequired[str],
@@ -63,7 +63,7 @@ Result = TypedDict(
 def new_result(
     agent: str, folder: Path, args: flags.Dataclass, training_set: TrainingSet, device: torch.device
 ) -> Result:
-    result: Result = {
+    return {
         "agent": agent,
         "folder": str(folder),
         "settings": flags.stored_settings(args),
@@ -78,9 +78,6 @@ def new_result(
         "score": None,
         "estimate": None,
     }
-    if training_set.logged_return is not None:
-        result["logged_return"] = training_set.logged_return
-    return result
 
 
 def estimate_record(found: Estimate, among: Estimates) -> EstimateRecord:
@@ -98,26 +95,6 @@ def estimate_record(found: Estimate, among: Estimates) -> EstimateRecord:
         worst_case={title: measure.value for title, (measure, _) in found.worst_case.items()},
         evidence=found.stored_evidence,
     )
-
-
-def describe_gains(loops: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    """Yield the lines that give each PID loop's settings, beside those of the present loop."""
-    yield (
-        "PID settings in the standard form, with the error taken as set point minus reading, and "
-        "the derivative on the reading with a filter of a tenth of its time:"
-    )
-    for loop in loops:
-        yield f"{loop['action']} controls {loop['reading']}."
-        titles = "gain", "reset time", "derivative time"
-        units = loop["gain_unit"], loop["time_unit"], loop["time_unit"]
-        for index, (title, unit) in enumerate(zip(titles, units, strict=True)):
-            present = f" (now about {loop['present'][index]:.3g})" if loop["present"] else ""
-            present = present.replace("about 1e+30", "none")
-            yield f"  {title}: {loop['tuned'][index]:.4g} {unit}{present}"
-        for name, gain in loop["feedforward"].items():
-            yield f"  feedforward: {gain:.4g} for each unit of {name}"
-        if not loop["present"]:
-            yield "  No one PID explains the logged moves, so the present settings are not known."
 
 
 def closing_lines(result: Result, done: bool) -> Iterator[str]:

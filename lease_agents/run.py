@@ -162,6 +162,7 @@ class Run:
         result["evaluations"] = self.evaluations
         if final := self.evaluations[-self.args.final_evaluations :] if done else []:
             result["return"] = float(np.mean([e["return"] for e in final]))
+            result["logged_return"] = self.training_set.logged_return
             result["score"] = (
                 float(np.mean([e["score"] for e in final])) if "score" in final[0] else None
             )

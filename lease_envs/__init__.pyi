@@ -39,8 +39,10 @@ from .policies.remembering import Remembering
 from .rewards.fitting import fit_reward
 from .rewards.ranking.episodes import Ranking
 from .rewards.reward import Reward
+from .runs.advice import describe_gains
 from .runs.evaluation import check, evaluate, evaluator, trial
 from .runs.folder import RunFolder, doubts_of_result, load_policy
+from .runs.shadow import Shadow, shadow
 from .settings import PRESETS, Settings
 from .tasks.simulation import episode_returns, make_simulator
 from .tasks.table import TASKS, Task
@@ -77,6 +79,7 @@ __all__ = [
     "RunFolder",
     "Seed",
     "Settings",
+    "Shadow",
     "Share",
     "Task",
     "TrainingSet",
@@ -88,6 +91,7 @@ __all__ = [
     "build",
     "check",
     "choose_device",
+    "describe_gains",
     "diagnose",
     "doubts_of_result",
     "effective_episodes",
@@ -114,6 +118,7 @@ __all__ = [
     "rank",
     "remove_build",
     "require_known_format",
+    "shadow",
     "share_cores",
     "trial",
     "update_build",

@@ -373,6 +373,8 @@ class Evaluate:
     trial: tuple[str, ...] = ()
     """Logs of a controller's real episodes, to compare with the build's. They are read in the same
     way. If one run is named, they are taken as its own, and the verdict is recorded with it."""
+    shadow: tuple[str, ...] = ()
+    """Real logs to replay through each run, to show where it would have acted otherwise."""
     seed: int = 0
     """Seeds the imagined episodes."""
     device: str | None = None
@@ -381,15 +383,23 @@ class Evaluate:
 
     def run(self) -> None:
         from lease_envs.runs.evaluation import evaluate, record_estimates, trial
+        from lease_envs.runs.shadow import shadow
 
-        if not (self.folders or self.trial) or self.seed < 0:
+        if not (self.folders or (self.trial and not self.shadow)) or self.seed < 0:
             raise LeaseError(
                 "Name one or more run folders after the build, or logs with --trial, and a --seed "
                 "of 0 or more."
             )
-        if self.read != ReadOptions() and not self.trial:
-            raise LeaseError("The flags for reading logs go with --trial. Leave them out.")
-        if self.folders:
+        if self.read != ReadOptions() and not (self.trial or self.shadow):
+            raise LeaseError("The flags for reading logs go with --trial or --shadow.")
+        if self.shadow:
+            for folder in self.folders:
+                print(
+                    f"{folder} in shadow:",
+                    shadow(self.name, folder, self.shadow, self.read),
+                    sep="\n",
+                )
+        elif self.folders:
             runs = {str(folder): folder for folder in self.folders}
             print(estimates := evaluate(self.name, runs, seed=self.seed, device=self.device))
             record_estimates(estimates)

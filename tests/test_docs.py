@@ -143,6 +143,7 @@ def test_the_readmes_install_line_brings_all_that_its_commands_import(tmp_path):
         "build": toy.flags(plant.SMALL),
         "lease_agents.improve": ["--minutes", "0.001"],
         "label": ["--help"],
+        "deploy": ["--force"],
         "rank": ["--observations", "PV", "SP", "--actions", "Valve", "--episode", "run"],
     }
     lines = blocks(ROOT / "README.md", "sh").replace("\\\n", "").splitlines()
@@ -198,6 +199,8 @@ def test_the_guide_ends_in_a_controller_that_beats_its_pi_loop():
     assert names["built"].true_rewards is None
     assert names["result"]["estimate"]["verdict"] == "better than the logs"
     assert names["errors"]["Deployed"] < 0.8 * names["errors"]["PI"]
+    assert [problem.kind for problem in names["problems"]] == ["unexcited"]
+    assert abs(names["first_move"]) <= 5 and abs(names["offset"]) < 0.1 and names["has_held"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -208,7 +211,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
         assert not anchor or anchor in anchors(target)
     for line in blocks(page, "sh").replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
-        agent = re.search(r"lease_agents[./](iql|cql|ppo|rebrac|bptt|bc|improve)", line)
+        agent = re.search(r"lease_agents[./](iql|cql|ppo|rebrac|bptt|bc|pid|improve)", line)
         if words[:1] == ["lease"]:
             parsed = repr(cli.parse(words[1:]))  # No value is dropped on the way.
             assert all(word in parsed for word in words[2:] if not word.startswith("--"))

@@ -156,7 +156,7 @@ class Deployed:
 def test_every_policy_keeps_its_own_past_and_its_limit_also_in_onnx(tank, agent, options):
     args = agent.Args(env_id="LEASE-tank", hidden_units=16, eval_episodes=0, **options)
     folder = agent.train(args)["folder"]
-    cli.main(["deploy", folder, "policy.onnx"])
+    cli.main(["deploy", folder, "policy.onnx", "--force"])
     policy = lease_envs.load_policy(folder)
     deployed = Deployed("policy.onnx")
     readings = np.random.default_rng(0).uniform(0, 100, (30, 4, 3)).astype("f")

@@ -24,6 +24,14 @@ TITLES = {
 }
 
 
+ORDINARY_TITLES = {
+    "exchanger-tested": "A heat exchanger at one set point, after a plant test (error, °C)",
+    "exchanger-seldom": "... whose set point seldom moves, with no test",
+    "cstr": "PC-Gym's reactor (squared error)",
+    "sticky-valve": "A sticking valve, which we never tuned on (error)",
+}
+
+
 def by_set(results: str) -> dict[str, Runs]:
     runs = defaultdict(list)
     for key, run in sorted(read_entries(results).items()):
@@ -82,30 +90,44 @@ def _ordinary_runs() -> Iterator[tuple[str, Runs]]:
             yield f"{name} (held out)" if name in HELD_OUT else name, sets[name]
 
 
+def _real(runs: Runs, candidate: str) -> str:
+    scores = [
+        run["candidates"][candidate]["score"] for run in runs if candidate in run["candidates"]
+    ]
+    return _mean_cost(scores) if scores else ""
+
+
 def ordinary() -> Iterator[Row]:
     yield (
         "Set",
         "Present controller",
         "Best PID",
+        "Our `pid`",
         "`improve`",
         "By seed",
-        "Best candidate",
-        "Kept, and its verdict",
-        "Pair accuracy",
+        "Kept",
+        "`deploy` writes it",
     )
     for title, runs in _ordinary_runs():
-        best = [max(found["score"] for found in run["candidates"].values()) for run in runs]
-        kept = (f"{run['chosen']}: {run['candidates'][run['chosen']]['verdict']}" for run in runs)
         yield (
             title,
             _mean_cost([run["logs"] for run in runs]),
             _mean_cost([run["pid"] for run in runs]),
+            _real(runs, "pid"),
             f"**{_mean_cost(_kept(runs))}**",
             _costs(_kept(runs)),
-            _mean_cost(best),
-            "; ".join(kept).replace("weighted ", "").replace(" than the logs", ""),
-            f"{fmean(run['accuracy'] for run in runs):.2f}",
+            ", ".join(dict.fromkeys(run["chosen"].removeprefix("weighted ") for run in runs)),
+            f"{sum(run['deployable'] for run in runs)} of {len(runs)}",
         )
+
+
+def ordinary_headline() -> Iterator[Row]:
+    yield "Logs of ordinary operation", "Present controller", "Best PID", "Ours, from 100 labels"
+    sets = by_set("field")
+    for name, title in ORDINARY_TITLES.items():
+        if runs := sets.get(name):
+            costs = (_mean_cost([run[key] for run in runs]) for key in ("logs", "pid"))
+            yield title, *costs, f"**{_mean_cost(_kept(runs))}**"
 
 
 def changed_plants() -> Iterator[Row]:

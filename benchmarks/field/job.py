@@ -11,12 +11,13 @@ import numpy as np
 
 import lease_envs
 from benchmarks.field import baselines
-from benchmarks.field.sets import Arrays, FieldSet, episode_ends
+from benchmarks.field.sets import Arrays, Controller, FieldSet, episode_ends, record
 from lease_agents import improve
 from lease_agents.improve.selection import CLONE
 from lease_agents.results import Result
 
 TEST_PAIRS = 1000
+TEST_SEED = 200_000
 HEADER = ("first_episode", "first_start", "second_episode", "second_start", "length", "preferred")
 
 
@@ -80,6 +81,23 @@ def make_build(
     return lease_envs.build(f"field-{name}-{seed}", unrewarded, labels, seed=seed, **options)
 
 
+def tested(build: lease_envs.Build, chosen: FieldSet, seed: int) -> lease_envs.Build:
+    """Run the planned test under the present controller, and learn from its logs."""
+    assert chosen.baselines and chosen.test_sizes
+    present = chosen.baselines.present
+    offsets = lease_envs.plan_test(build, chosen.test_sizes, seed=seed)
+    upcoming = iter(offsets)
+
+    def testing(rng: np.random.Generator) -> Controller:
+        controller = present(rng)
+        return lambda readings: controller(readings) + next(upcoming, 0)
+
+    episodes = -(-len(offsets) // build.max_episode_steps)
+    logs = record(chosen.simulator(), testing, episodes, TEST_SEED + 1000 * seed)
+    del logs["rewards"]
+    return lease_envs.update_build(build.name, dataset=logs)
+
+
 def scoring_seed(seed: int) -> int:
     return 1_000_000 + 1000 * seed
 
@@ -119,6 +137,7 @@ def run(
     """`tunings` are the results of `baselines.tune`, for a set of ordinary operation."""
     logs = chosen.logs()
     build = make_build(name, chosen, logs, seed, folder)
+    build = tested(build, chosen, seed) if chosen.test_sizes else build
 
     def measure(policy: Any) -> dict[str, Any]:
         found: dict[str, Any] = {"score": chosen.real_score(policy, scoring_seed(seed))}
@@ -133,8 +152,9 @@ def run(
         "accuracy": accuracy_of(rewards, logs, chosen.segment_length),
         **outcome(build, folder, measure),
     }
+    kept = lease_envs.load_policy(folder / "run")
+    found |= {"deployable": not kept.doubts, "problems": [p.kind for p in build.problems]}
     if tunings is None:
         return found
-    kept = lease_envs.load_policy(folder / "run")
     compared = baselines.compare(chosen, tunings, kept, scoring_seed(seed))
-    return found | compared | {"deployable": not kept.doubts}
+    return found | compared

@@ -6,6 +6,7 @@ error of the true value, in the plant's units.
 
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -146,6 +147,32 @@ class Exchanger(Loop):
         return [self.flow.value]
 
 
+class SluggishExchanger(Loop):
+    """An exchanger whose only disturbance is its logged flow, for a loop that is detuned."""
+
+    READINGS = ("PV", "SP", "Flow")
+    ACTION = "Valve"
+    SETPOINTS = (50, 70)
+    STEADY_SETPOINT = 60
+    DEAD_TIME = 8
+    NOISE = 0.05
+    STEPS = 600
+
+    @staticmethod
+    def resting_action(setpoint: float) -> float:
+        return (setpoint - 20) / 0.8
+
+    def begin(self) -> None:
+        self.flow = Drift(10, 50, 0.12, self.np_random)
+
+    def advance(self, action: float) -> None:
+        self.value += (20 + 8 * self.change.gain * action / self.flow.value - self.value) / 12
+        self.flow.advance()
+
+    def further_readings(self) -> list[float]:
+        return [self.flow.value]
+
+
 class StickyValve(Loop):
     """A header pressure behind a valve with stiction, so that a PI loop cycles.
 
@@ -271,6 +298,14 @@ _exchanger_set = partial(
 )
 STEADY_EXCHANGER = _exchanger_set(setpoint_interval=None)
 SELDOM_EXCHANGER = _exchanger_set(setpoint_interval=1000, changed_interval=200)
+TESTED_EXCHANGER = replace(STEADY_EXCHANGER, test_sizes={"Valve": 2})
+SLUGGISH_EXCHANGER = loop_set(
+    SluggishExchanger,
+    lambda _: pid_loop(SluggishExchanger, gain=0.5, reset_time=20),
+    {"gain": (0.3, 5), "reset_time": (5, 60), "derivative_time": (0, 8)},
+    runs=34,
+    setpoint_interval=120,
+)
 STICKY_VALVE = loop_set(
     StickyValve,
     lambda _: pid_loop(StickyValve, gain=12, reset_time=10),

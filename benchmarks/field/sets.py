@@ -106,6 +106,8 @@ class FieldSet:
     """The rewards of a clip's readings and actions, by which a check is answered."""
     baselines: Baselines | None = None
     """Only the sets of ordinary operation have them."""
+    test_sizes: Mapping[str, float] | None = None
+    """If they are given, the plant test that `plan_test` plans is run, and the build updated."""
 
     def real_score(self, policy: Any, seed: int) -> float:
         seed_globals(seed)
@@ -133,13 +135,16 @@ def between(least: float, greatest: float) -> Callable[[float], float]:
 
 
 def record(
-    env: gymnasium.Env, new_controller: Callable[[np.random.Generator], Controller], episodes: int
+    env: gymnasium.Env,
+    new_controller: Callable[[np.random.Generator], Controller],
+    episodes: int,
+    seed: int = 0,
 ) -> Arrays:
     seed_globals(0)
     rng = np.random.default_rng(0)
     steps = []
     for episode in range(episodes):
-        observation, _ = env.reset(seed=episode)
+        observation, _ = env.reset(seed=seed + episode)
         controller = new_controller(rng)
         ended = False
         while not ended:

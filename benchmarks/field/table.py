@@ -21,7 +21,9 @@ SPOILED = {
 }
 ORDINARY = {
     "exchanger-steady": loops.STEADY_EXCHANGER,
+    "exchanger-tested": loops.TESTED_EXCHANGER,
     "exchanger-seldom": loops.SELDOM_EXCHANGER,
+    "exchanger-sluggish": loops.SLUGGISH_EXCHANGER,
     "cstr": public_plants.CSTR,
     "tennessee": public_plants.TENNESSEE,
     "battery": public_plants.BATTERY,

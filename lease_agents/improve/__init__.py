@@ -26,7 +26,6 @@ from lease_agents.results import (
     EVALUATION_SEED,
     Result,
     closing_lines,
-    describe_gains,
     estimate_record,
     new_result,
 )
@@ -39,6 +38,7 @@ from lease_envs import (
     RunFolder,
     Verdict,
     choose_device,
+    describe_gains,
     doubts_of_result,
     evaluate,
     load_policy,
@@ -253,6 +253,7 @@ def train(args: Args) -> Result:
             scores = [{"step": step, **scorer(each, seed)} for step, each in scored.items()]
             result["evaluations"] = scores
             result["return"] = scores[-1]["return"]
+            result["logged_return"] = training_set.logged_return
             result["score"] = scores[-1].get("score")
             if chosen != CLONE:
                 print(clone_line(scores[0]))

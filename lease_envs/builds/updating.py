@@ -86,7 +86,8 @@ def with_more_logs(
         data = replace(data, channels=data.channels.as_stated())
     elif not stated:
         return inputs
-    data = with_stated_roles(with_stated_limits(data, options), ReadOptions().updated(**stated))
+    applying = ReadOptions().updated(**{**stated, "keep": options.keep})  # It may bound actions.
+    data = with_stated_roles(with_stated_limits(data, options), applying)
     data = fit_to_task(data, inputs.task, True, options) if inputs.task else data
     return replace(inputs, data=data, read=options)
 

@@ -57,6 +57,15 @@ class Channel:
 
 
 @dataclass(frozen=True)
+class Rule:
+    """A linear condition: these readings and actions, with their weights, sum to `most` at most."""
+
+    readings: tuple[tuple[int, float], ...]
+    actions: tuple[tuple[int, float], ...]
+    most: float
+
+
+@dataclass(frozen=True)
 class Channels:
     """The names, units, roles and limits of a plant's readings and actions.
 
@@ -71,6 +80,8 @@ class Channels:
         memory: How many past steps an observation holds. None leaves that for a build to find.
         settled: The options that the user stated, such as `setpoints`, and `found` once the other
             roles have been inferred.
+        rules: The conditions of `--keep` that are on several channels.
+        safe_actions: [A]: actions that meet every rule on actions alone, if there is such a rule.
 
     Examples:
         >>> channels = lease_envs.load_build("tank").channels
@@ -84,6 +95,8 @@ class Channels:
     discrete: bool = False
     memory: int | None = None
     settled: tuple[str, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    safe_actions: tuple[float, ...] = ()
 
     @classmethod
     def named(cls, readings: Sequence[str], actions: Sequence[str]) -> Self:

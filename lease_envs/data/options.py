@@ -72,7 +72,8 @@ class ReadOptions:
     max_change: tuple[str, ...] = ()
     """Rate limits: how far an action may move in one step, such as Valve=5."""
     keep: tuple[str, ...] = ()
-    """Bounds on readings that a policy is trained to respect, such as "PV<85"."""
+    """Linear conditions, such as "PV<85", "PV-SP<2" or "Heat+Cool<100". Those on actions hold
+    exactly. A policy is trained to respect those on readings alone."""
 
     def updated(self, **changes: object) -> Self:
         """Return a validated copy with `changes`, which are given by their fields' names.

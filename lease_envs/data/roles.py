@@ -10,6 +10,7 @@ import numpy as np
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.text import listing, matching, suggestion
 from lease_envs.data.channels import Channels
+from lease_envs.data.conditions import with_kept
 from lease_envs.data.options import Condition, ReadOptions
 from lease_envs.data.transitions import FAILED, SUCCEEDED, Transitions
 
@@ -38,7 +39,7 @@ def with_stated_roles(data: Transitions, options: ReadOptions) -> Transitions:
     for text in options.effect:
         channels = _with_effect(channels, text)
     for text in options.keep:
-        channels = _with_kept(channels, text)
+        channels = with_kept(channels, text)
     for text in options.max_change:
         channels = _with_max_change(channels, text)
     memory = channels.memory if options.memory is None else options.memory
@@ -122,21 +123,6 @@ def _with_effect(channels: Channels, text: str) -> Channels:
                     "Leave one of them out."
                 )
             channels = channels.with_action(action, effects=tuple(sorted(effects.items())))
-    return channels
-
-
-def _with_kept(channels: Channels, text: str) -> Channels:
-    condition = Condition.parse(text, "--keep", "PV<85")
-    if condition.sign[0] not in "<>":
-        raise LeaseError(f'--keep {text!r} is not a limit. Write it as in "PV<85" or "PV>20".')
-    side = "high" if condition.sign[0] == "<" else "low"
-    for column in _columns(channels.reading_names, condition.name, "--keep"):
-        limits = [_number(condition, "--keep"), getattr(channels.readings[column], side)]
-        tighter = (min if side == "high" else max)(x for x in limits if x is not None)
-        channels = channels.with_reading(column, **{side: tighter})
-        channel = channels.readings[column]
-        if channel.low is not None and channel.high is not None and channel.low >= channel.high:
-            raise LeaseError(f"--keep leaves {channel.name!r} no room. Widen its limits.")
     return channels
 
 

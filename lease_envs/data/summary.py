@@ -9,7 +9,7 @@ from lease_envs.base.arrays import column_range
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.text import aligned, listing, step_time
 from lease_envs.data.channels import Channel, Channels
-from lease_envs.data.limits import describe_kept
+from lease_envs.data.limits import describe_kept, describe_rule
 from lease_envs.data.transitions import Transitions
 
 
@@ -87,6 +87,8 @@ def describe_roles(channels: Channels) -> Iterator[str]:
         found = f" (found; see {', '.join(overrides)})" if overrides else ""
         if notes:
             yield f"{channel.name}: {'; '.join(notes)}{found}"
+    for rule in channels.rules:
+        yield f"To be kept: {describe_rule(channels, rule)}"
 
 
 def describe_ends(data: Transitions) -> str:

@@ -86,7 +86,7 @@ class Dynamics:
 
     @cached_property
     def _is_linear(self) -> bool:
-        return self.skip is not None and not self.weights[-1][..., : len(self.low)].any()
+        return self.replays is not None and not self.weights[-1][..., : len(self.low)].any()
 
     def linear(self, inputs: Array) -> Array:
         """Return the linear model's part [M, N, P] of the mean."""
@@ -99,7 +99,7 @@ class Dynamics:
         assert self.start_up is not None
         selected = inputs @ self.start_inputs
         ages = selected[..., 0].round().clip(0, len(self.start_up) - 1)
-        weights = self.start_up[ages.astype(int) if namespace(ages) is np else ages.long()]
+        weights = self.start_up[ages.astype(int) if namespace(inputs) is np else ages.long()]
         return weights[..., 0, :] + (selected[..., 1:, None] * weights[..., 1:, :]).sum(-2)
 
     def rounded(self, change: Array) -> Array:

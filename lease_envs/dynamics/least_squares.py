@@ -29,6 +29,9 @@ from lease_envs.identify.regression import (
 PENALTIES = (1e-8, 1e-6, 1e-4, 1e-2, 1.0)
 """Cross-validation chooses one of these ridge penalties for each channel."""
 STARTS = 200
+TRACE = 0.02
+"""A robot's networks keep this share where they lose. Exact lines would agree everywhere, whereas
+the networks' disagreement still tells where the data ends."""
 
 
 def _has_feedforward(steps: LoggedSteps) -> bool:
@@ -253,13 +256,14 @@ def better_of_each(
         # What a line leaves, and no network finds, is a disturbance. So this is a plant too.
         linear = replace(linear, replays=np.ones(1, bool))
     assert linear.skip is not None and linear.intercept is not None
-    kept = np.concatenate([used, np.ones_like(used)], axis=2)  # The variances stay.
+    shares = np.where(used, 1, TRACE * (linear.replays is None)).astype(np.float32)
+    kept = np.concatenate([shares, np.ones_like(shares)], axis=2)  # The variances stay.
     return replace(
         linear,
         weights=[*model.weights[:-1], model.weights[-1] * kept],
         biases=[*model.biases[:-1], model.biases[-1] * kept],
-        skip=linear.skip * (corrects | ~used),
-        intercept=linear.intercept * (corrects | ~used),
+        skip=linear.skip * (1 if corrects else 1 - shares),
+        intercept=linear.intercept * (1 if corrects else 1 - shares),
     )
 
 

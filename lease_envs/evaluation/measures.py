@@ -9,7 +9,7 @@ import numpy as np
 from lease_envs.base.text import aligned, with_unit
 from lease_envs.data.channels import Channels
 from lease_envs.data.features import Feature, Features
-from lease_envs.data.limits import describe_kept, excesses
+from lease_envs.data.limits import excesses, soft_limits
 
 if TYPE_CHECKING:  # Showing a measure needs no torch.
     from lease_envs.evaluation.rollouts import Episodes
@@ -63,9 +63,9 @@ def measures(channels: Channels, episodes: "Episodes", has_goal: bool) -> dict[s
         found[f"Travel of {action.name} a step"] = measure(
             "travel", travel[..., column], episodes.steps[:, 1:], action.unit
         )
-    for place, column in enumerate(channels.kept):
+    for place, limit in enumerate(soft_limits(channels)):
         broken = excesses(channels, readings)[:, place].reshape(episodes.steps.shape) > 0
-        title = f"Steps that break {describe_kept(channels.readings[column])}"
+        title = f"Steps that break {limit}"
         found[title] = measure("broken", broken, episodes.steps)
     if has_goal:
         successes = episodes.succeeded

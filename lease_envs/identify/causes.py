@@ -95,8 +95,11 @@ class Causes:
         """Return what is left of a reading's future by its own past and by the `known` ones'."""
         logs = self._logs
         columns = sorted({column, *known})
-        linear = {name: logs.linear[name] for name in logs.named(READING[:1], columns)}
-        curved = {name: logs.nonlinear[name] for name in self._given(columns) - {*linear}}
+        names = self._given(columns)
+        linear, curved = (
+            {name: group for name, group in groups.items() if name in names}
+            for groups in (logs.linear, logs.nonlinear)
+        )
         present = np.column_stack([linear["reading", c][:, 0] for c in columns])
         mixed = fourier_features(np.c_[present, linear["reading", column][:, 1]])
         regression = Regression(linear, curved | {"mixed": mixed})
@@ -181,8 +184,7 @@ class Causes:
             is_controlled = near < FOLLOWS and self._response(follower).material.any()
             return is_controlled / (1 + near)
         score = 1 / (1 + near)
-        overlap = min(values.max(), wanted.max()) > max(values.min(), wanted.min())
-        if overlap and self._drives_an_action(follower, setpoint):
+        if near < 1 - MATERIAL and self._drives_an_action(follower, setpoint):
             return score
         if near >= (1 + FOLLOWS) / 2:
             return 0.0
@@ -206,19 +208,19 @@ class Causes:
         responding = np.flatnonzero(self._response(column).material).tolist()
         return not all(map(excitation.is_excited, responding))
 
-    def _follows_an_action(self, column: int, known: set[int]) -> bool:
-        """Test whether the present action predicts a reading's step better than `known` ones do.
-
-        Under a rule by the clock, the clock predicts the whole plant.
-        """
+    def _follows_disturbances(self, column: int, known: set[int]) -> bool:
+        """Test whether the `known` disturbances predict a reading, and its next step no worse than
+        the present action does. Under a rule by the clock, the clock predicts the whole plant."""
         logs = self._logs
-        step = self._futures[column][:, :1]
+        future = self._futures[column]
         own = self._given([column])
-        alone = logs.residuals(own, step)
-        acted = logs.residuals(own | logs.named(ACTION[1:], logs.actions), step)
-        by_action = nested_gain(alone, acted, step).share
-        by_known = nested_gain(alone, logs.residuals(own | self._given(known), step), step).share
-        return bool(by_action[0] > max(by_known[0] - MATERIAL, MATERIAL))
+        alone = logs.residuals(own, future)
+        by_action, by_known = (
+            nested_gain(alone, logs.residuals(own | more, future), future).share
+            for more in (logs.named(ACTION[1:], logs.actions), self._given(known))
+        )
+        is_acted_on = by_action[0] > max(by_known[0] - MATERIAL, MATERIAL)
+        return bool(by_known.max() > MATERIAL and not is_acted_on)
 
     def exogenous(self, known: set[int], settled: set[int], excitation: Excitation) -> set[int]:
         """Grow the `known` disturbances by each reading that depends on nothing but them.
@@ -235,7 +237,7 @@ class Causes:
             shares = self._dependence(sorted(left), found)
             free = {column for column in left if shares[column].max() < MATERIAL}
             left -= free
-            free = {column for column in free if not self._follows_an_action(column, found)}
+            free = {column for column in free if self._follows_disturbances(column, found)}
             if not (free := {c for c in free if not self._is_controlled(c, excitation)}):
                 break
             found |= free

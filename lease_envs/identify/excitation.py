@@ -6,15 +6,17 @@ action is confounded with the disturbances to which the controller was respondin
 """
 
 from collections.abc import Collection, Hashable
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from lease_envs.data.transitions import Transitions
 from lease_envs.identify.regression import (
-    AHEAD,
+    EXACT,
     MATERIAL,
     SIGNIFICANT,
+    SPANS,
     LaggedLogs,
     Regression,
     recent_past,
@@ -38,8 +40,10 @@ class Excitation:
         setpoints = logs.data.channels.setpoints.values()
         self._columns = [column for column in logs.columns if column not in setpoints]
         self._past = logs.named(["reading"], self._columns)
-        self._past |= logs.named(["past action"], logs.actions)
-        futures = np.hstack([logs.futures(column) for column in self._columns])
+        self._past |= logs.named(["past action"], logs.actions) | {*logs.clocks}
+        # A change between two horizons shows an effect that a slow disturbance hides in their sum.
+        changes = map(logs.futures, self._columns)
+        futures = np.hstack([np.hstack([each, np.diff(each)]) for each in changes])
         self._surprises = logs.residuals(self._past, futures, held_out=False)
         self._innovations = logs.residuals(self._past, logs.moves(), held_out=False)
         self._rounding = self._innovations_rounded_again() - self._innovations
@@ -64,10 +68,11 @@ class Excitation:
         def dithered(signal: np.ndarray) -> np.ndarray:
             return signal + resolution(signal[logs.rows]) * rng.uniform(-0.5, 0.5, len(signal))
 
-        groups: dict[Hashable, np.ndarray] = {}
+        groups: dict[Hashable, np.ndarray] = {**logs.clocks}
         for column in self._columns:
             turn = data.channels.turns.get(column)
-            signal = dithered(data.readings[:, column])
+            signal = data.readings[:, column]
+            signal = signal if ("clock", column) in logs.clocks else dithered(signal)
             groups["reading", column] = recent_past(signal, logs.rows, ages, turn)
         moves = []
         for column, action in enumerate(map(dithered, data.actions.T)):
@@ -94,12 +99,12 @@ class Excitation:
         slopes = innovation @ self._surprises / (innovation @ innovation + 1e-30)
         leftover = self._surprises - np.outer(innovation, slopes)
         scores = innovation[:, None] * leftover
-        by_run = np.add.reduceat(scores, np.arange(0, len(scores), 2 * AHEAD[-1]))
+        by_run = np.add.reduceat(scores, np.arange(0, len(scores), SPANS[-1]))
         squares = np.maximum((scores**2).sum(axis=0), (by_run**2).sum(axis=0))
         errors = np.sqrt(squares) / (innovation @ innovation + 1e-30)
         # Among K tests, the largest statistic is about the root of 2 log K by chance alone.
         needed = np.sqrt(SIGNIFICANT**2 + 2 * np.log(len(slopes)))
-        return (abs(slopes) > needed * errors).reshape(-1, len(AHEAD)).any(axis=1)
+        return (abs(slopes) > needed * errors).reshape(len(self._columns), -1).any(axis=1)
 
     def is_excited(self, action: int, others: Collection[int] = ()) -> bool:
         """Test whether the logs show an action's effect, apart from the effects of `others`.
@@ -109,12 +114,17 @@ class Excitation:
         """
         innovation, rounding = self._apart_from(action, others)
         logged = self._logs.data.actions[self._logs.rows, action]
-        if not np.ptp(logged) or innovation.var() <= 2 * rounding.var():
+        negligible = 2 * rounding.var() + EXACT**2 * logged.var(dtype=float)
+        if not np.ptp(logged) or innovation.var() <= negligible:
             return False
         is_ample = innovation @ innovation * MATERIAL**2 > logged.var(dtype=float)
         return bool(is_ample or self._effects(innovation).any())
 
     def moves(self, action: int, column: int) -> bool:
         """Test whether an action's innovation has a significant effect on a reading."""
-        effects = self._effects(self._innovations[:, action])
-        return self.is_excited(action) and bool(effects[self._columns.index(column)])
+        return bool(self._moved[action][self._columns.index(column)])
+
+    @cached_property
+    def _moved(self) -> list[np.ndarray]:
+        actions = self._logs.actions
+        return [self._effects(self._innovations[:, a]) & self.is_excited(a) for a in actions]

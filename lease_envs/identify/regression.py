@@ -182,6 +182,7 @@ class LaggedLogs(Regression):
         self.data = data
         self.rows = rows
         self.columns = _columns(data)
+        self.horizons = _horizons(data, linear)
         ages = data.ages[rows]
         turns = data.channels.turns
         groups: dict[Hashable, np.ndarray] = {}
@@ -192,7 +193,19 @@ class LaggedLogs(Regression):
             groups["past action", column] = recent_past(action, rows - 1, ages - 1)
         self.linear = groups
         self.nonlinear = {} if linear else self._nonlinear()
-        super().__init__(self.linear, self.nonlinear)
+        self.clocks = self._clocks() if linear else {}
+        super().__init__(self.linear | self.clocks, self.nonlinear)
+
+    def _clocks(self) -> dict[Hashable, np.ndarray]:
+        """Give a regressor to each value of a clock: it has few, and each has one successor."""
+        clocks: dict[Hashable, np.ndarray] = {}
+        for column in self.columns:
+            now = self.data.readings[self.rows, column]
+            if 2 < (count := len(np.unique(now))) <= MAX_LEVELS:
+                pairs = np.c_[now, self.data.next_observations[self.rows, column]]
+                if len(np.unique(pairs, axis=0)) == count and (now != pairs[:, 1]).all():
+                    clocks["clock", column] = _curved(now, None)
+        return clocks
 
     def _nonlinear(self) -> dict[Hashable, np.ndarray]:
         readings = self.data.readings[self.rows]
@@ -213,7 +226,7 @@ class LaggedLogs(Regression):
         width += 0 if linear else signals * len(KNOTS) + FOURIER_FEATURES
         ends = data.episode_ends - ~data.has_next[data.episode_ends - 1]
         room = ends[data.episode_of_row] - np.arange(len(data))
-        rows = np.flatnonzero((room >= _horizons(data)[-1]) & (data.ages > 1))
+        rows = np.flatnonzero((room >= _horizons(data, linear)[-1]) & (data.ages > 1))
         rows = rows[spread(len(rows), max(CELLS // width, min(LEAST_ROWS, MOST_CELLS // width)))]
         return cls(data, rows, linear) if len(rows) >= ROWS_A_REGRESSOR * width else None
 
@@ -226,9 +239,9 @@ class LaggedLogs(Regression):
         return {(kind, column) for column in columns for kind in kinds}
 
     def futures(self, column: int) -> np.ndarray:
-        """Return [rows, horizons]: a reading's change over each of `AHEAD`."""
+        """Return [rows, horizons]: a reading's change over each of `horizons`."""
         data = self.data
-        later = data.next_observations[self.rows[:, None] + _horizons(data) - 1, column]
+        later = data.next_observations[self.rows[:, None] + self.horizons - 1, column]
         changes = later.astype(float) - data.observations[self.rows, column, None]
         return shortest(changes, data.channels.turns.get(column))
 
@@ -241,5 +254,7 @@ def _columns(data: Transitions) -> list[int]:
     return sorted([*data.channels.measured, *data.channels.exogenous])
 
 
-def _horizons(data: Transitions) -> np.ndarray:
-    return np.minimum(AHEAD, max(int(data.episode_lengths.mean()) // 3, 1))
+def _horizons(data: Transitions, linear: bool) -> np.ndarray:
+    """The linear regression is cheap enough to look past a long dead time."""
+    longest = max(int(data.episode_lengths.mean()) // 4, 1)
+    return np.unique(np.minimum(SPANS if linear else AHEAD, longest))

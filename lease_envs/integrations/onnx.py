@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, checker, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, checker, helper, numpy_helper
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import write_atomically
 from lease_envs.policies.policy import Policy
-from lease_envs.policies.remembering import LARGEST_READING
+from lease_envs.policies.remembering import LARGEST_READING, within_limits
 
 PRODUCER = "lease-rl"
 OPSET = 17
@@ -112,6 +112,22 @@ class _Symbol:
         return self.operations.add("ArgMax", self, axis=axis, keepdims=0)
 
 
+def _optional(graph: _Graph, name: str, size: int) -> _Symbol:
+    """Return an optional input's value, or a row of NaN where it is left out."""
+
+    def branch(operator: str, source: str) -> GraphProto:
+        result = helper.make_tensor_value_info(f"{name}_{operator}", TensorProto.FLOAT, None)
+        node = helper.make_node(operator, [source], [result.name])
+        return helper.make_graph([node], operator, [], [result])
+
+    return graph.add(
+        "If",
+        graph.add("OptionalHasElement", _Symbol(graph, name)),
+        then_branch=branch("OptionalGetElement", name),
+        else_branch=branch("Identity", graph.constant(np.full((1, size), np.nan)).name),
+    )
+
+
 def to_onnx(policy: Policy) -> ModelProto:
     """Convert a policy to an ONNX model.
 
@@ -138,9 +154,7 @@ def to_onnx(policy: Policy) -> ModelProto:
     all_sound = graph.min(graph.where(sound, 1, 0), axis=1)
     readings = graph.where(sound, given, policy.usual_readings)
     size = len(policy.action_low)
-    # An input that has an initializer of its own name is optional.
-    graph.constants.append(numpy_helper.from_array(np.full((1, size), np.nan, "f"), "applied"))
-    applied = _Symbol(graph, "applied") + readings[:, :1] * 0
+    applied = _optional(graph, "applied", size) + readings[:, :1] * 0
     if policy.state_size:
         inputs.append(describe("state", TensorProto.FLOAT, ["N", policy.state_size]))
         state = _Symbol(graph, "state")
@@ -151,10 +165,11 @@ def to_onnx(policy: Policy) -> ModelProto:
     else:
         actions, health = policy.act(readings), all_sound
         if not policy.channels.discrete:
-            held = applied.clip(policy.action_low, policy.action_high)
+            held = within_limits(policy.memory, readings, applied)
             held = graph.where(abs(applied) < LARGEST_READING, held, actions)
             actions = graph.where(graph.expand_dims(all_sound, 1) > 0, actions, held)
-    inputs.append(describe("applied", TensorProto.FLOAT, ["rows", size]))
+    rows = helper.make_tensor_type_proto(TensorProto.FLOAT, ["N", size])
+    inputs.append(helper.make_value_info("applied", helper.make_optional_type_proto(rows)))
     if policy.channels.discrete:
         output("actions", actions, kind=TensorProto.INT64)
     else:

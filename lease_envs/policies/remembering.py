@@ -130,7 +130,7 @@ class Controller:
             remembered = xp.where(chosen, flag * 0 + 1, flag * 0)
         else:
             held = xp.where(has_begun, last, xp.where(is_given, applied, actions))
-            held = held.clip(memory.channels.action_low, memory.channels.action_high)
+            held = within_limits(memory, memory.with_last_actions(observations, held), held)
             remembered = actions = xp.where(all_sound, actions, held)
             queue = xp.where(all_sound, queue, queue * 0)  # It begins afresh, without a bump.
         flag = xp.where(all_sound, xp.maximum(flag - 1, 1), flag * 0 + memory.steps + 2)

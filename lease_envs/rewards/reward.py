@@ -6,10 +6,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lease_envs.base.arrays import Array, chunks, forward, moments, namespace, relu, sigmoid
+from lease_envs.base.arrays import Array, chunks, forward, namespace, relu, sigmoid
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.features import Features
-from lease_envs.data.limits import excesses
+from lease_envs.data.limits import excesses, soft_limit_sizes
 from lease_envs.data.transitions import Transitions, one_hot
 from lease_envs.feedback.preferences import SegmentPairs
 
@@ -99,7 +99,7 @@ class Reward:
         offset: Is added to that.
         caution: How many of the ensemble's standard deviations are subtracted. See `lowered`.
         features: The model's inputs, or None for the raw observation and action.
-        keep_widths: For each reading that `--keep` bounds, how far inside its penalty begins.
+        keep_widths: For each `--keep` on readings alone, how far inside its penalty begins.
     """
 
     model: RewardModel
@@ -232,7 +232,7 @@ class Reward:
         scale, offset = scale_and_offset(
             bare(data.observations[rows], data.actions[rows]), transform
         )
-        deviations = moments(data.readings[rows])[1][data.channels.kept]
+        deviations = soft_limit_sizes(data.channels, data.readings[rows])
         widths = tuple((KEEP_WIDTH * deviations).tolist())
         return replace(self, scale=scale, offset=offset, keep_widths=widths)
 

@@ -1,9 +1,9 @@
 """The report's advice: whether to trust the reward and the model, what to deploy, and what is
 next."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -83,9 +83,10 @@ def on_model(build: Build, errors: HorizonErrors) -> Advice:
         is_poor = not steps or build.world.residuals is not None
         return Advice("bad" if is_poor else "doubt", "Do not trust this model far", errors.problem)
     if build.world.residuals is not None and steps < min(GOOD_REACH, len(model)):
+        share = model.sum() / still.sum()
         why = (
-            f"Over {len(model)} held-out steps its error is {model.sum() / still.sum():.0%} of that "
-            "of guessing that nothing changes. It takes the rest for disturbances, and replays them."
+            f"Over {len(model)} held-out steps its error is {share:.0%} of that of guessing that "
+            "nothing changes. It takes the rest for disturbances, and replays them."
         )
         return Advice("good", "You can trust this model on logs like these", why)
     if not steps:
@@ -211,3 +212,30 @@ def _worth_checking(found: Estimate) -> bool:
     obstacle = found.evidence.obstacle
     can_help = not found.evidence.estimate_problem and (not obstacle or obstacle.is_for_a_check)
     return is_open and found.verdict is Verdict.CANNOT_TELL and can_help
+
+
+def describe_gains(loops: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Yield the lines that give each PID loop's settings, beside those of the present loop.
+
+    Args:
+        loops: The `gains` of a run's result.
+
+    Yields:
+        The lines.
+    """
+    yield (
+        "PID settings in the standard form, with the error taken as set point minus reading, and "
+        "the derivative on the reading with a filter of a tenth of its time:"
+    )
+    for loop in loops:
+        yield f"{loop['action']} controls {loop['reading']}."
+        titles = "gain", "reset time", "derivative time"
+        units = loop["gain_unit"], loop["time_unit"], loop["time_unit"]
+        for index, (title, unit) in enumerate(zip(titles, units, strict=True)):
+            present = f" (now about {loop['present'][index]:.3g})" if loop["present"] else ""
+            present = present.replace("about 1e+30", "none")
+            yield f"  {title}: {loop['tuned'][index]:.4g} {unit}{present}"
+        for name, gain in loop["feedforward"].items():
+            yield f"  feedforward: {gain:.4g} for each unit of {name}"
+        if not loop["present"]:
+            yield "  No one PID explains the logged moves, so the present settings are not known."

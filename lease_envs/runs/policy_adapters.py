@@ -76,7 +76,7 @@ def adapt_policy(name: str, policy: Any, build: Build) -> AdaptedPolicy:
     return AdaptedPolicy(lambda observations: function(observations[:, :width]), reset)
 
 
-def _columns_by_name(wanted: Sequence[str], given: Sequence[str], what: str) -> list[int]:
+def columns_by_name(wanted: Sequence[str], given: Sequence[str], what: str) -> list[int]:
     """Find each of `wanted` in `given`. If either side has no names, they match by position."""
     if are_unnamed(wanted) or are_unnamed(given):
         if len(wanted) != len(given):
@@ -97,9 +97,9 @@ def _from_stored(policy: Policy, build: Build) -> AdaptedPolicy:
     own = build.channels
     if policy.channels.discrete != own.discrete:
         raise LeaseError("Of the policy and the build, only one has discrete actions.")
-    readings = _columns_by_name(policy.observation_names, own.reading_names, "observations")
-    actions = _columns_by_name(own.action_names, policy.action_names, "actions")
-    choices = np.array(_columns_by_name(policy.action_names, own.action_names, "actions"))
+    readings = columns_by_name(policy.observation_names, own.reading_names, "observations")
+    actions = columns_by_name(own.action_names, policy.action_names, "actions")
+    choices = np.array(columns_by_name(policy.action_names, own.action_names, "actions"))
     in_order = readings + actions == [*range(len(readings)), *range(len(actions))]
     is_stateless = not (policy.chunking or policy.integral_action)
     if in_order and is_stateless and policy.channels.behaviour() == own.behaviour():

@@ -46,15 +46,20 @@ def test_an_unchecked_reward_is_told_by_every_command(capsys):
     assert b"not cross-validated" in Path("policy.onnx").read_bytes()
 
 
-def test_a_stopped_run_is_deployed_only_once_it_has_finished(capsys):
+def test_a_stopped_run_is_in_doubt_until_it_has_finished(capsys):
     folder = train(iql, stop_after=3)["folder"]
     with pytest.raises(SystemExit, match="stopped before its end"):
         cli.main(["deploy", folder, "policy.onnx"])
     cli.main(["evaluate", "toy", folder])
     assert "stopped before its end" in capsys.readouterr().out
     train(iql, resume=Path(folder))
-    cli.main(["deploy", folder, "policy.onnx"])
-    assert Path("policy.onnx").exists()
+    assert "stopped" not in " ".join(lease_envs.load_policy(folder).doubts)
+
+
+@pytest.mark.parametrize(("logged", "doubts"), [(9, 0), (11, 1), (None, 0)])
+def test_a_real_score_speaks_for_a_run_unless_the_logs_scored_more(logged, doubts):
+    result = {"agent": "iql", "step": 1, "settings": {}, "return": 10, "logged_return": logged}
+    assert len(lease_envs.doubts_of_result(result)) == doubts
 
 
 def test_a_run_that_is_judged_worse_is_not_deployed(monkeypatch):
@@ -167,7 +172,7 @@ def test_improve_leaves_out_what_overworks_the_actuators():
     assert found["chatter"].measures["Travel of action[0] a step"].value == pytest.approx(
         2.5, abs=0.2
     )
-    assert improve.overworked(found, built) == ["chatter"]
+    assert improve.selection.overworked(found, built) == ["chatter"]
 
 
 def test_actions_that_are_not_finite_are_refused_on_every_path():

@@ -76,3 +76,11 @@ def test_a_worker_that_fails_names_its_candidate_and_the_cause():
         workers.start(Job("run/first", "ppo", []))
         with pytest.raises(LeaseError, match=r"first failed: .*none.*--resume"):
             workers.wait(120)
+
+
+def test_a_worker_that_is_killed_is_said_to_be():
+    with Workers(1, "LEASE-toy", None) as workers:
+        workers.start(Job("run/first", "ppo", []))
+        next(iter(workers._busy)).kill()
+        with pytest.raises(LeaseError, match="first failed: Its process was killed by SIGKILL"):
+            workers.wait(120)

@@ -14,7 +14,7 @@ from lease_envs.apps.report.plots import curve
 from lease_envs.apps.report.runs import common_unit, read_run
 from lease_envs.builds.build import load_build
 from lease_envs.builds.comparison import compare
-from lease_envs.dynamics.horizon_errors import errors_by_horizon
+from lease_envs.dynamics.horizon_errors import HorizonErrors, errors_by_horizon
 from lease_envs.rewards.reward import NetworkModel, Reward
 from lease_envs.runs import advice
 from tests import toy
@@ -118,10 +118,18 @@ def test_random_labels_open_the_report_with_a_warning(tmp_path, capsys):
 def test_the_models_verdict_follows_its_errors(builds):
     stored, still = load_build("toy"), np.array([1, 2, 3, 1, 3, 3] * 3)
     assert advice.reach(np.array([0.6, 0.7, 0.8, 0.9, 2, 0.1] * 3), still) == 4
-    found = [advice.on_model(stored, still * share, still).level for share in (0.1, 0.9)]
-    assert "worse than guessing" in advice.on_model(stored, still * 1.2, still).reason
+    found = [
+        advice.on_model(stored, HorizonErrors(still * share, still)).level for share in (0.1, 0.9)
+    ]
+    assert (
+        "worse than guessing" in advice.on_model(stored, HorizonErrors(still * 1.2, still)).reason
+    )
     stored.manifest["results"]["dynamics"]["held_out_error"] = 1e9
-    assert [*found, advice.on_model(stored, still * 0.1, still).level] == ["good", "doubt", "bad"]
+    assert [*found, advice.on_model(stored, HorizonErrors(still * 0.1, still)).level] == [
+        "good",
+        "doubt",
+        "bad",
+    ]
 
 
 def test_a_curve_is_the_inputs_own_effect_and_not_its_correlation():

@@ -13,9 +13,11 @@ import pytest
 
 import lease_envs
 from lease_agents import bc, bptt, improve, iql, ppo
-from lease_envs import LeaseWarning, cli
+from lease_envs import cli
 from lease_envs.builds import names
+from lease_envs.evaluation.verdict import NOT_SHOWN
 from lease_envs.integrations.onnx import write_onnx
+from tests import toy
 
 ARCHIVE = Path(__file__).parents[1] / "fixtures" / "format-3.tar.xz"
 
@@ -61,7 +63,8 @@ def test_a_build_and_its_dataset_give_the_same_values(released):
 
 
 def test_the_command_that_made_a_build_reuses_it(released):
-    built = lease_envs.build("tank", "logs.csv", "labels.csv", **released["build"]["recipe"])
+    recipe = toy.without(released["build"]["recipe"], "dynamics_unroll")  # See the changelog.
+    built = lease_envs.build("tank", "logs.csv", "labels.csv", **recipe)
     assert built.fingerprint == released["build"]["manifest"]["fingerprint"]
 
 
@@ -71,7 +74,9 @@ def test_policies_act_as_they_did_and_keep_their_doubts(released):
         policy = lease_envs.load_policy(f"runs/{name}")
         np.testing.assert_allclose(actions_of(policy, released), run["actions"], atol=1e-3)
         np.testing.assert_allclose(policy.familiarity(probes), run["familiarity"], atol=1e-4)
-        assert [d for d in policy.doubts if "Blind check" not in d] == run["doubts"]
+        assert [d for d in policy.doubts if "Blind check" not in d and d != NOT_SHOWN] == run[
+            "doubts"
+        ]
 
 
 @pytest.mark.parametrize("agent", [iql, ppo, bptt, bc], ids=lambda agent: agent.AGENT)
@@ -102,8 +107,9 @@ def test_blind_checks_keep_their_answers_and_can_be_learned_from(released):
 def test_deploy_and_write_onnx_both_see_a_failed_check(released):
     with pytest.raises(SystemExit, match="Blind check failed"):
         cli.main(["deploy", "runs/ppo-finished", "policy.onnx"])
-    with pytest.warns(LeaseWarning, match="Blind check failed"):
+    with pytest.raises(lease_envs.LeaseError, match="Blind check failed"):
         write_onnx(lease_envs.load_policy("runs/ppo-finished"), "policy.onnx")
+    write_onnx(lease_envs.load_policy("runs/ppo-finished"), "policy.onnx", force=True)
     metadata = {entry.key: entry.value for entry in onnx.load("policy.onnx").metadata_props}
     assert "Blind check failed" in metadata["doubts"]
 

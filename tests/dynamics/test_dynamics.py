@@ -27,7 +27,10 @@ def test_the_loss_is_the_gaussian_likelihood():
 
 def test_a_model_no_better_than_no_change_warns():
     arrays = toy.logs(10)
-    settings = Settings().updated(**toy.TINY | {"dynamics_steps": 1, "dynamics_learning_rate": 0.5})
+    settings = Settings().updated(
+        **toy.TINY
+        | {"dynamics_steps": 1, "dynamics_learning_rate": 0.5, "dynamics_training": "paper"}
+    )
     with pytest.warns(LeaseWarning, match="no better than guessing"):
         fit_dynamics(load_dataset(arrays), settings.dynamics, 0)
 

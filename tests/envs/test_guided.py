@@ -101,11 +101,12 @@ def test_leaving_the_data_costs_and_never_makes_an_end_attractive(transform, end
 
 @pytest.mark.parametrize("spread", [1, 3])
 def test_an_episode_keeps_its_own_mixture_of_the_elites(spread):
-    stored, count = load_build("toy"), 4000
+    networks = toy.QUICK | {"dynamics_training": "paper"}  # Exact lines would not differ.
+    stored, count = build("nets", toy.logs(), **networks), 4000
     state, action = np.float32([1001, 1000]), np.float32([5, 0])
     dynamics = stored.dynamics
     elites = dynamics.raw(dynamics.gaussian(np.r_[state, action][None])[0][:, 0])
-    envs = ModelVectorEnv("toy", count, model_spread=spread, noise=0, precision="float32")
+    envs = ModelVectorEnv("nets", count, model_spread=spread, noise=0, precision="float32")
 
     def change():
         envs.load_state_dict(envs.state_dict() | {"states": torch.tensor(state).repeat(count, 1)})
@@ -121,7 +122,7 @@ def test_an_episode_keeps_its_own_mixture_of_the_elites(spread):
     envs.reset(options={"reset_mask": np.arange(count) < 100})
     moved = (change() != first).any(axis=1)
     assert moved[:100].mean() > 0.9 and not moved[100:].any()
-    single = ModelEnv("toy", model_spread=spread, noise=0)
+    single = ModelEnv("nets", model_spread=spread, noise=0)
     firsts = [
         single.reset(seed=i, options={"observation": state}) and single.step(action)[0]
         for i in range(300)

@@ -5,7 +5,14 @@ import json
 import pytest
 
 from lease_envs import Verdict
-from lease_envs.evaluation.verdict import CheckOutcome, Evidence, decide, interval_sign
+from lease_envs.evaluation.verdict import (
+    NOT_SHOWN,
+    CheckOutcome,
+    Evidence,
+    Obstacle,
+    decide,
+    interval_sign,
+)
 
 BETTER, WORSE, CANNOT_TELL = Verdict
 ESTIMATES = {
@@ -46,9 +53,9 @@ def test_a_passed_check_removes_no_doubt_and_a_failed_one_adds_its_own():
 
 def test_only_an_open_question_has_an_obstacle():
     def obstacle(**fields):
-        return decide(Evidence(largest_margin="Chance.", **fields)).obstacle
+        return decide(Evidence(obstacle=Obstacle.SAMPLING, **fields)).obstacle
 
-    assert obstacle() == obstacle(check=CheckOutcome.UNFINISHED) == "Chance."
+    assert obstacle() == obstacle(check=CheckOutcome.UNFINISHED) == Obstacle.SAMPLING
     assert obstacle(gain_sign=1) == obstacle(reward_problem="Poor reward.") == ""
     assert obstacle(check=CheckOutcome.UNDECIDED) == ""
 
@@ -62,3 +69,24 @@ def test_a_verdict_is_stored_as_its_documented_text():
     assert (
         json.dumps([*Verdict]) == '["better than the logs", "worse than the logs", "cannot tell"]'
     )
+
+
+@pytest.mark.parametrize("obstacle", Obstacle)
+def test_a_check_vouches_for_the_reward_and_never_for_the_model(obstacle):
+    found = decide(Evidence(obstacle=obstacle, check=CheckOutcome.PASSED))
+    if obstacle.name in ("SAMPLING", "REWARD", "UNLABELLED"):
+        assert found.recommended
+    else:
+        assert (found.verdict, found.obstacle, found.doubts) == (
+            CANNOT_TELL,
+            obstacle,
+            (NOT_SHOWN,),
+        )
+
+
+def test_only_evidence_in_its_favour_lets_a_policy_be_deployed():
+    assert decide(Evidence()).doubts == (NOT_SHOWN,)
+    assert decide(Evidence(gain_sign=1, estimate_problem="Poor model.")).doubts == (NOT_SHOWN,)
+    assert decide(Evidence(gain_sign=1, obstacle=Obstacle.GOAL)).doubts == (NOT_SHOWN,)
+    assert not decide(Evidence(gain_sign=-1, real_sign=1)).doubts
+    assert decide(Evidence(gain_sign=1, real_sign=-1)).doubts

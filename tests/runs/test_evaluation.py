@@ -238,7 +238,7 @@ def test_the_models_and_the_rewards_errors_add_as_squares(gain, sure):
 
 
 @pytest.mark.parametrize(("against", "sure"), [(1, True), (6, True), (7, False)])
-def test_a_choice_ignores_a_tenth_of_the_reward_samples_and_a_verdict_none(against, sure):
+def test_a_choice_ignores_a_tenth_of_the_reward_samples(against, sure):
     samples = np.where(np.arange(64) < against, -1.0, 18.0)
     returns = np.zeros((1, 3, 4))
     clone = Estimate(
@@ -246,4 +246,32 @@ def test_a_choice_ignores_a_tenth_of_the_reward_samples_and_a_verdict_none(again
     )
     found = replace(clone, returns=returns + samples.mean(), sample_gains=samples)
     assert found.surely_beats(clone) == sure
-    assert reward_margin(samples) == samples.mean() + 1
+    assert reward_margin(samples, 0) == samples.mean() + 1
+
+
+def test_an_episode_goes_beyond_the_labels_only_on_the_side_that_the_reward_prefers():
+    stored = load_build("toy")
+    labels = stored.preferences
+    top = stored.data.observations[np.append(labels.first, labels.second), 1].max()
+    extremes = np.tile(np.float32([[1000, 1000, 2, 2], [1001, top, 3, 3]]), (4, 1, 1))
+    extremes[1, 1, 1] += 0.01  # Higher than any labelled step.
+    extremes[2, 0, 1] = 900
+    extremes[3, 1, 0] = 1100
+    beyond = judge_of(stored, CPU).reward_uncertainty.goes_beyond(extremes)
+    assert beyond.tolist() == [False, True, False, False]
+
+
+@pytest.mark.slow
+def test_a_policy_that_stops_short_of_the_goal_is_not_better():
+    def teacher(seen, _):
+        return seen[:, 0]
+
+    build(
+        "goal", toy.logs(80, cliff=1002), ends="success", teacher=teacher, **toy.TINY | {"folds": 3}
+    )
+    found = evaluate(
+        "goal", {"short": lambda x: np.c_[2.5 + 5 * (1001.3 - x[:, 0]), 0 * x[:, 0] + 2.5]}
+    )
+    assert found.logs.measures["Episodes that succeed"].value > 0.2
+    assert found["short"].verdict != "better than the logs"
+    assert found["short"].evidence.obstacle.name == "GOAL"

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import wrappers
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC, TD3
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 from torch import nn
 
@@ -38,16 +38,17 @@ def test_a_guided_model_that_was_saved_and_loaded_keeps_its_guide_and_reach():
         acts(saved_and_loaded(model), "toy-paper")
 
 
-@pytest.mark.parametrize(
-    "wrapper",
-    [
-        wrappers.NormalizeObservation,
-        lambda env: wrappers.RescaleAction(env, np.float32(-1), np.float32(1)),
-    ],
-)
-def test_a_model_under_wrappers_that_cannot_be_followed_is_refused(wrapper):
-    model = PPO("MlpPolicy", wrapper(gymnasium.make("LEASE-toy-v0")))
-    with pytest.raises(LeaseError, match=r"in the env .*(NormalizeObservation|RescaleAction)"):
+def test_plain_off_policy_models_and_rescaled_actions_are_judged_as_they_act():
+    env = wrappers.RescaleAction(gymnasium.make("LEASE-toy-v0"), np.float32(-1), np.float32(1))
+    for kind in (SAC, TD3):
+        model = kind("MlpPolicy", env, buffer_size=50, policy_kwargs={"net_arch": [4]}).learn(3)
+        expected = [*map(env.action, model.predict(STATES, deterministic=True)[0])]
+        np.testing.assert_allclose(acts(model)(STATES), expected, atol=1e-5)
+
+
+def test_a_model_under_wrappers_that_cannot_be_followed_is_refused():
+    model = PPO("MlpPolicy", wrappers.NormalizeObservation(gymnasium.make("LEASE-toy-v0")))
+    with pytest.raises(LeaseError, match=r"in the env .*NormalizeObservation"):
         acts(model)
     with pytest.raises(LeaseError, match="not this build's"):
         acts(saved_and_loaded(model))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel
@@ -15,6 +15,7 @@ from lease_envs.builds.build import Build
 from lease_envs.builds.names import env_id
 from lease_envs.builds.training_set import load_training_set
 from lease_envs.evaluation.estimates import Estimate, Estimates, ExampleRollout
+from lease_envs.runs.advice import describe_gains
 from lease_envs.runs.folder import RunFolder
 from lease_envs.runs.policy_adapters import adapt_policy
 
@@ -39,6 +40,8 @@ class Candidate(BaseModel):
     low: float
     high: float
     verdict: str
+    measures: dict[str, float] = {}
+    worst_case: dict[str, float] = {}
     why: str = ""
     """Why it was kept, or was not. Empty if the run did not record that."""
 
@@ -55,6 +58,7 @@ class _Record(BaseModel, extra="allow"):
     chosen: str | None = None
     """The candidate that `improve` ended with."""
     candidates: dict[str, Candidate] = {}
+    gains: list[dict[str, Any]] = []
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ class Run:
     """The final score and return. Empty for a run that was stopped or not evaluated."""
     chosen: str | None = None
     candidates: dict[str, Candidate] = field(default_factory=dict)
+    gains: list[str] = field(default_factory=list)
+    """The lines that give its PID settings."""
 
     @property
     def has_current_estimates(self) -> bool:
@@ -126,6 +132,7 @@ def read_run(folder: Path, build: Build) -> Run:
         marks=marks,
         chosen=record.chosen,
         candidates=record.candidates,
+        gains=[*describe_gains(record.gains)] if record.gains else [],
     )
     if "LEASE-" in (settings.eval_env_id or ""):
         return replace(run, marks=[*marks, "Evaluated only in a learned env"])
