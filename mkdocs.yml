@@ -14,6 +14,7 @@ nav:
   - Logs and labels:
       - data.md
       - channels.md
+      - plant-tests.md
       - labels.md
       - labelling.md
       - demonstrations.md
@@ -22,6 +23,7 @@ nav:
       - envs.md
       - agents.md
       - evaluation.md
+      - controllers.md
       - libraries.md
   - Reference:
       - api.md

@@ -85,7 +85,7 @@ class Args:
     load_spread: Weight = 0.5
     """A quarter get a constant load, of about this many of the action's standard deviations."""
     dead_time_spread: Weight = 0.5
-    """A tenth of the rollouts get up to this share more dead time."""
+    """A fifth of the rollouts get up to this share more dead time."""
     travel_weight: Weight = 0.3
     """The cost of moving an actuator by its standard deviation, in those of the reward."""
     max_travel: Positive | None = None
@@ -237,6 +237,22 @@ class Agent(nn.Module):
     def column(self, observed: int) -> int:
         return self.data.features.listed.index(("value", observed, 0))
 
+    @torch.no_grad()
+    def ignore_levels(self) -> None:
+        """Let the network see how the actuators have moved, but not where they are.
+
+        A load or a fouled plant puts them where the logs never had them.
+        """
+        if self.network is None:
+            return
+        weights = self.network.get_parameter("0.weight")
+        memory = self.data.features.memory
+        count = len(self.sizes)
+        for action in range(count):
+            lags = [*map(self.column, range(memory.first_action + action, memory.width - 1, count))]
+            raw = weights[:, lags] / self.std[lags]
+            weights[:, lags] = (raw - raw.mean(1, keepdim=True)) * self.std[lags]
+
     def feedforward_gains(self) -> Tensor:
         """Return [disturbances, loops], in the plant's units."""
         spreads = self.std[[*map(self.column, self.disturbances)]]
@@ -336,6 +352,7 @@ class Model:
         self.world = replace(build.world.convert(tensor), fixed_elites=True)
         self.dead_time = max(loop.dead_time for loop in agent.loops)
         self.steps = args.rollout_steps + 3 * int(self.dead_time)
+        self.pivot = PlantChanges.pivot_of(data)
         self.gaps = [gap_column(data, column) for column, _ in data.channels.loops]
         rows = data.spread_rows(20_000)
         gaps = data.features(data.observations[rows])[:, self.gaps]
@@ -366,8 +383,8 @@ class Model:
         arrays = PlantChanges(
             gains=np.exp(rng.normal(0, args.gain_spread, shape) * some(0.5)),
             loads=rng.normal(0, args.load_spread * data.actions.std(axis=0), shape) * some(0.25),
-            delays=np.round(rng.uniform(0, longest + 0.5, (len(rows), 1))) * some(0.1),
-            usual=data.actions.mean(axis=0),
+            delays=np.round(rng.uniform(0, longest + 0.5, (len(rows), 1))) * some(0.2),
+            pivot=self.pivot,
             shifts=shifts * some(1 / 3),
         )
         return PlantChanges(*(self.tensor(array, dtype=torch.float32) for array in arrays))
@@ -459,6 +476,7 @@ def make_update(
         # Through an unstable loop, a gradient can grow past any bound.
         if all(nn.utils.clip_grad_norm_(group, 1.0).isfinite() for group in groups):
             optimiser.step()
+        agent.ignore_levels()
         return metrics
 
     return update, optimiser

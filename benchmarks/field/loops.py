@@ -280,6 +280,7 @@ def loop_set(
         simulator=simulator,
         score=lambda value: value / plant.STEPS,
         names={"observation_names": [*plant.READINGS], "action_names": [plant.ACTION]},
+        settings={"action_low": plant.LIMITS[0], "action_high": plant.LIMITS[1]},
         teacher=lambda seen, _: -plant.cost(seen[:, 0] - seen[:, 1]),
         baselines=Baselines(
             present=present,

@@ -101,7 +101,7 @@ class FieldSet:
     mistakes: int = 15
     """How many of the labels are reversed."""
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Settings for the build. Only a set that is spoiled on purpose has any."""
+    """Options for the build: a loop's actuator limits, or what spoils a set on purpose."""
     teacher: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
     """The rewards of a clip's readings and actions, by which a check is answered."""
     baselines: Baselines | None = None

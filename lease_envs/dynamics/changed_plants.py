@@ -2,8 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lease_envs.base.arrays import Array, namespace, take
 from lease_envs.data.features import completed
+from lease_envs.data.transitions import Transitions
 from lease_envs.dynamics.world_model import Step, Transition, WorldModel
 
 
@@ -11,18 +14,25 @@ class PlantChanges(NamedTuple):
     """How each of N episodes' plants differs from the model's, as arrays or as tensors.
 
     Attributes:
-        gains: [N, 1] or [N, A]: multiplies each action's deviation from `usual`.
+        gains: [N, 1] or [N, A]: multiplies each action's deviation from `pivot`.
         loads: [N, A]: is added to each action on its way to the plant.
         delays: [N, 1]: further steps of dead time.
-        usual: [A]: the actions at which another gain makes no difference.
+        pivot: [A]: the actions at which another gain makes no difference.
         shifts: [N, X]: is added to the exogenous readings that the controller sees, or None.
     """
 
     gains: Array
     loads: Array
     delays: Array
-    usual: Array
+    pivot: Array
     shifts: Array | None = None
+
+    @staticmethod
+    def pivot_of(data: Transitions) -> np.ndarray:
+        """Return 0, as for a valve whose exchanger fouls, or the mean of an action that is always
+        far from 0, as a temperature in kelvin is."""
+        mean = data.actions.mean(axis=0)
+        return np.where(abs(mean) <= 3 * np.ptp(data.actions, axis=0), 0, mean).astype(np.float32)
 
 
 class ChangedPlants:
@@ -76,8 +86,8 @@ class ChangedPlants:
         changes = self.changes
         channels = world.stepper.channels
         actions = world.allowed(observations, actions)
-        deviations = self._delayed(actions) - changes.usual
-        effective = changes.usual + changes.gains * deviations + changes.loads
+        deviations = self._delayed(actions) - changes.pivot
+        effective = changes.pivot + changes.gains * deviations + changes.loads
         moved = world.respond(self._own, effective, rng, rows=rows)
         self._own = moved.observations
         readings = self._own[:, : len(channels.readings)]

@@ -84,7 +84,7 @@ class Family:
             gains=gains,
             loads=loads * signs * data.actions.std(axis=0),
             delays=np.ceil(dead_times * max(dead_time, 1)),
-            usual=data.actions.mean(axis=0),
+            pivot=PlantChanges.pivot_of(data),
         )
         controller = present_controller(data, data.episode_starts[episodes])
         return cls(

@@ -203,7 +203,9 @@ class Causes:
         to that past in a test of causality.
         """
         alone = self._logs.residuals(self._given([column]), self._futures[column])
-        if (alone.var(axis=0) <= EXACT * self._futures[column].var(axis=0)).all():
+        if (
+            np.quantile(alone**2, 1 - MATERIAL, axis=0) <= EXACT * self._futures[column].var(axis=0)
+        ).all():
             return False  # It is a clock.
         responding = np.flatnonzero(self._response(column).material).tolist()
         return not all(map(excitation.is_excited, responding))

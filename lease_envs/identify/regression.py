@@ -227,6 +227,9 @@ class LaggedLogs(Regression):
         ends = data.episode_ends - ~data.has_next[data.episode_ends - 1]
         room = ends[data.episode_of_row] - np.arange(len(data))
         rows = np.flatnonzero((room >= _horizons(data, linear)[-1]) & (data.ages > 1))
+        # Where runs seldom begin, their first rows are unlike all others, and would be outliers.
+        is_early = data.ages[rows] < SPANS[-1]
+        rows = rows[~is_early] if is_early.sum() < MATERIAL * len(rows) else rows
         rows = rows[spread(len(rows), max(CELLS // width, min(LEAST_ROWS, MOST_CELLS // width)))]
         return cls(data, rows, linear) if len(rows) >= ROWS_A_REGRESSOR * width else None
 
