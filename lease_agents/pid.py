@@ -516,7 +516,9 @@ def train(args: Args, training_set: TrainingSet | None = None) -> Result:
     with Run(AGENT, args, training_set, **options) as run:
         for step in run.steps():
             run.after_update(step, update(step))
-        if agent.network is None:
+        if build.model_doubt:  # Settings from such a model can make the real loop unstable.
+            print(f"No settings are given. {build.model_doubt}")
+        elif agent.network is None:
             run.gains = [*agent.gains()]
             print(*describe_gains(run.gains), sep="\n")
         return run.finish()

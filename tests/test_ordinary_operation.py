@@ -1,7 +1,6 @@
 """From a tuned loop's logs, through a plant test, to a controller that can go on the plant."""
 
 import shutil
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -87,6 +86,7 @@ def test_unexcited_logs_give_no_verdict_even_after_a_check_and_the_advice_is_a_t
     cli.main(["report", "steady", "--runs", folder])
     printed = capsys.readouterr().out
     assert "Keep the present controller" in printed and "plan-test steady --size Valve=5" in printed
+    assert "No settings are given" in printed and "reset time" not in printed
     assert not candidates.are_demonstrations(lease_envs.load_build("steady"))
 
 
@@ -272,13 +272,7 @@ def test_a_pid_needs_a_set_point(builds):
         pid.train(pid.Args(env_id="LEASE-toy"))
 
 
-@pytest.mark.slow
-def test_improve_says_to_keep_the_present_controller_and_what_would_change_that(
-    capsys, monkeypatch
-):
-    monkeypatch.setattr(
-        improve.selection, "first_round", lambda _: [replace(candidates.PID, steps=3)]
-    )
+def test_improve_says_to_keep_the_present_controller_and_what_would_change_that(capsys):
     result = improve.train(improve.Args(env_id="LEASE-steady"))
     assert "Keep the present controller: nothing is shown" in (printed := capsys.readouterr().out)
     assert "plan-test" in printed and lease_envs.load_policy(result["folder"]).doubts

@@ -134,6 +134,9 @@ def train_candidates(
 
 def conclusion(search: CandidateSearch, estimates: Estimates, ended: bool) -> Iterator[str]:
     chosen = search.kept
+    if ended and len(estimates) == 1:
+        yield "No candidate was trained, since the model is not to be trusted."
+        return
     if ended:
         yield "Stopped early, since further candidates gained nothing. More --minutes try more."
     if dropped := [name for name in estimates if name in search.dropped]:

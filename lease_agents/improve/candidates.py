@@ -120,13 +120,16 @@ def first_round(build: Build) -> list[Candidate]:
     """List one candidate of each kind that suits the build, the most reliable first."""
     data = build.data
     listed: Sequence[Candidate] = WITH_ENDS if data.terminations.any() else WITHOUT_ENDS
+    is_small = len(data.channels.measured) <= SMALL_PLANT
+    if data.channels.loops and build.model_doubt:
+        return []  # A loop that was tuned in such a model can be unstable on the plant.
     if has_loops(build):
         # Integral action would drive a loop to its set point through a limit on another reading.
         conflicts = {*data.channels.kept} - {*data.channels.setpoints}
         return [PID, PID_WITH_NETWORK, GENTLE_PID, *([CAREFUL_BPTT, BPTT] if conflicts else [])]
-    if data.channels.exogenous or build.world.residuals is not None:
+    if build.world.residuals is not None and (data.channels.exogenous or not is_small):
         listed = (CAREFUL_BPTT, BPTT, *listed)
-    elif len(data.channels.measured) <= SMALL_PLANT:  # Its reward is harder to learn.
+    elif is_small:  # Its reward is harder to learn.
         listed = (*listed[:2], CAREFUL_BPTT, *listed[2:])
     if data.discrete:
         listed = [candidate for candidate in listed if candidate.agent in ("ppo", "iql")]
@@ -139,12 +142,12 @@ def candidates(first: Sequence[Candidate], ends: bool) -> Iterator[Candidate]:
     If episodes never terminate, each repeat trains for twice as long as the last.
     """
     yield from first
-    for repeat in itertools.count(1):
-        for candidate in first:
-            if candidate not in (BC, PID, GENTLE_PID):
-                yield replace(
-                    candidate,
-                    name=f"{candidate.name}-{repeat + 1}",
-                    steps=candidate.steps * (1 if ends else 2**repeat),
-                    seed=1000 * repeat,
-                )
+    repeated = [candidate for candidate in first if candidate not in (BC, PID, GENTLE_PID)]
+    for repeat in itertools.count(1) if repeated else ():
+        for candidate in repeated:
+            yield replace(
+                candidate,
+                name=f"{candidate.name}-{repeat + 1}",
+                steps=candidate.steps * (1 if ends else 2**repeat),
+                seed=1000 * repeat,
+            )

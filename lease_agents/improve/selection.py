@@ -239,7 +239,12 @@ class CandidateSearch:
         estimates = self.estimates
         kept = choose({name: found for name, found in estimates.items() if name not in left_out})
         is_shown = estimates[kept].verdict is Verdict.BETTER
-        if kept != CLONE or is_shown or self.build.world.residuals is None:
+        if (
+            kept != CLONE
+            or is_shown
+            or self.build.world.residuals is None
+            or self.build.model_doubt
+        ):
             return kept
         # On a smooth plant, a gain that is not yet shown is worth a check or a trial.
         tired = overworked(estimates, self.build, self.max_travel)

@@ -31,6 +31,7 @@ from lease_envs.data.features import Feature, Features
 from lease_envs.data.stepping import Stepper
 from lease_envs.data.transitions import FAILED, Transitions
 from lease_envs.dynamics.ensemble import Dynamics, split_rows
+from lease_envs.dynamics.horizon_errors import TEST, errors_by_horizon
 from lease_envs.dynamics.step_responses import ProcessModel, process_models
 from lease_envs.dynamics.termination import Classifier, Ends
 from lease_envs.dynamics.world_model import WorldModel
@@ -196,6 +197,19 @@ class Build:
     def problems(self) -> list[Problem]:
         """What `diagnose` finds in its logs. A task's logs are not diagnosed."""
         return [] if self.task else problems_of(self.data)
+
+    @cached_property
+    def model_doubt(self) -> str:
+        """Why the transition model is not to be trusted. Empty if it is, and for a task."""
+        if blocking := [str(problem) for problem in self.problems if problem.blocks]:
+            return " ".join(blocking)
+        if self.task:
+            return ""
+        record = self.manifest["results"]["dynamics"]
+        if not record["held_out_error"] < record["no_change_error"]:
+            return f"The model is no better than guessing that nothing changes. {TEST}"
+        errors = errors_by_horizon(self.world, self.states, self.held_out_rows)
+        return f"{errors.problem} {TEST}" if errors.disqualify(self.world) else ""
 
     @cached_property
     def data(self) -> Transitions:

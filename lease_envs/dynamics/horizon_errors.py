@@ -13,6 +13,7 @@ from lease_envs.identify.regression import MATERIAL
 
 STARTS = 500
 HORIZON = 100
+TEST = "A plant test would give it more to learn from: see `lease plan-test`."
 
 
 class HorizonErrors(NamedTuple):
@@ -24,6 +25,21 @@ class HorizonErrors(NamedTuple):
 
     model: np.ndarray
     still: np.ndarray
+
+    @property
+    def reach(self) -> int:
+        """For how many steps the model's error stays under half that of guessing no change.
+
+        A gait returns to where it began, so the guess counts with its worst error so far. Sensor
+        noise can hide the model's lead at first, so the count ends where a lead is first lost.
+        """
+        ahead = np.append(self.model < 0.5 * np.maximum.accumulate(self.still), False)
+        lost = np.flatnonzero(ahead[:-1] & ~ahead[1:])
+        return int(lost[0]) + 1 if len(lost) else 0
+
+    def disqualify(self, world: WorldModel) -> bool:
+        """Return whether no estimate can rest on the model. A robot's may lose a gait's phase."""
+        return bool(self.problem) and (world.residuals is not None or not self.reach)
 
     @property
     def problem(self) -> str:

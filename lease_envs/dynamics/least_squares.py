@@ -25,6 +25,7 @@ from lease_envs.identify.regression import (
     recent_past,
     short_folds,
 )
+from lease_envs.settings import is_small_plant
 
 PENALTIES = (1e-8, 1e-6, 1e-4, 1e-2, 1.0)
 """Cross-validation chooses one of these ridge penalties for each channel."""
@@ -202,7 +203,7 @@ def on_least_squares(
         steps = replace(steps, feedforward=lagged.mean(axis=0))
     small = [*untrained.weights[:-1], 0.1 * untrained.weights[-1]]
     model = _with_start_up(steps, _with_linear(untrained, weights))
-    return steps, replace(model, weights=small, replays=np.ones(1, bool))
+    return steps, replace(model, weights=small)
 
 
 def _breaks_a_sign(steps: LoggedSteps, model: Dynamics, rows: np.ndarray) -> np.ndarray:
@@ -248,15 +249,17 @@ def better_of_each(
     if corrects:
         allowed &= networks.mean(axis=0) < (1 + MATERIAL * mixed) * lines.mean(axis=0)
     used = np.tile(allowed & (upper < np.log(1 - MATERIAL)), (model.size, 1, 1))
+    # What a line leaves, and no network finds, is a disturbance. Where many channels need their
+    # networks, as a robot's do, it is the model's own error, which would mean nothing if replayed.
+    is_disturbed = used.mean() < 0.5 and (corrects or np.median(lines) > MATERIAL)
+    replays = np.ones(1, bool) if is_disturbed or is_small_plant(steps.data.channels) else None
+    linear = replace(linear, replays=replays)
     if mixed and corrects:
         used[1::2] = allowed
     if used.all():
-        return model
-    if used.mean() < 0.5 and np.median(lines) > MATERIAL:
-        # What a line leaves, and no network finds, is a disturbance. So this is a plant too.
-        linear = replace(linear, replays=np.ones(1, bool))
+        return replace(model, replays=replays)
     assert linear.skip is not None and linear.intercept is not None
-    shares = np.where(used, 1, TRACE * (linear.replays is None)).astype(np.float32)
+    shares = np.where(used, 1, TRACE * (replays is None and not corrects)).astype(np.float32)
     kept = np.concatenate([shares, np.ones_like(shares)], axis=2)  # The variances stay.
     return replace(
         linear,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from lease_envs.data.transitions import Transitions
-from lease_envs.dynamics.horizon_errors import errors_by_horizon
+from lease_envs.dynamics.horizon_errors import TEST, errors_by_horizon
 from lease_envs.dynamics.world_model import WorldModel
 from lease_envs.evaluation.measures import standard_error
 from lease_envs.evaluation.rollouts import Episodes, logged_episodes
@@ -14,7 +14,6 @@ MIN_HELD_OUT = 2
 TOLERANCE = 0.15
 """Validation allows this relative error in return and length, beyond sampling error."""
 FAILED = "The judge failed its validation"
-TEST = "A plant test would give it more to learn from: see `lease plan-test`."
 
 
 def validate(

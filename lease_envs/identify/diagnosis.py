@@ -63,13 +63,16 @@ def problems_of(data: Transitions) -> list[Problem]:
 
 
 def describe_support(data: Transitions, problems: list[Problem]) -> str:
-    """Say in one sentence whether the logs can support a new controller."""
+    """Say whether the logs can support a new controller."""
     if any(problem.blocks for problem in problems):
         return "These logs cannot support a new controller yet."
     if Excitation.of(data.without_past()) is None:
         return "These logs are too short to tell whether they show what each actuator does."
-    constant = any(problem.kind == "unexcited" for problem in problems)
-    return f"These logs show what each actuator{' that moves' * constant} does."
+    each = "actuator that moves" if any(p.kind == "unexcited" for p in problems) else "actuator"
+    return (
+        f"Each {each} is excited, so a model may learn its effect. A build's report says whether "
+        "one has."
+    )
 
 
 def _constant(data: Transitions) -> Iterator[Problem]:

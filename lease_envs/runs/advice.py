@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-
 from lease_envs.base.text import lease_command
 from lease_envs.builds.build import Build
 from lease_envs.builds.names import env_id
@@ -55,23 +53,12 @@ def on_reward(build: Build) -> Advice:
     return Advice("good", "You can trust this reward on logs like these", f"{record}.")
 
 
-def reach(model: np.ndarray, still: np.ndarray) -> int:
-    """Return for how many steps the model's error stays under half that of guessing no change.
-
-    A gait returns to where it began, so the guess counts with its worst error so far. Sensor noise
-    can hide the model's lead in the first steps, so the count ends where a lead is first lost.
-    """
-    ahead = np.append(model < 0.5 * np.maximum.accumulate(still), False)
-    lost = np.flatnonzero(ahead[:-1] & ~ahead[1:])
-    return int(lost[0]) + 1 if len(lost) else 0
-
-
 def on_model(build: Build, errors: HorizonErrors) -> Advice:
     """Say how far to trust the model, from its errors by horizon and those of guessing no
     change."""
     record = build.manifest["results"]["dynamics"]
     model, still = errors
-    steps = reach(model, still)
+    steps = errors.reach
     if blocking := tuple(problem.finding for problem in build.problems if problem.blocks):
         why = "However well it predicts these logs, they do not show what another action would do."
         return Advice("bad", "Do not trust this model", why, details=blocking)
@@ -80,8 +67,8 @@ def on_model(build: Build, errors: HorizonErrors) -> Advice:
         return Advice("bad", "Do not trust this model", why)
     lead = "its error stays under half that of guessing that nothing changes"
     if errors.problem:
-        is_poor = not steps or build.world.residuals is not None
-        return Advice("bad" if is_poor else "doubt", "Do not trust this model far", errors.problem)
+        level: Literal["bad", "doubt"] = "bad" if errors.disqualify(build.world) else "doubt"
+        return Advice(level, "Do not trust this model far", errors.problem)
     if build.world.residuals is not None and steps < min(GOOD_REACH, len(model)):
         share = model.sum() / still.sum()
         why = (

@@ -89,7 +89,7 @@ def judge_of(build: Build, device: torch.device) -> Judge:
     world = replace(build.world, ends=ends)
     return Judge(
         world=world.with_dynamics(part(Dynamics, "dynamics"), build.states),
-        logs_problem=" ".join(str(problem) for problem in build.problems if problem.blocks),
+        logs_problem=build.model_doubt,
         imitator=Imitator(build.states, part(Network, "imitator"), arrays["styles"]),
         held_out=arrays["held_out"],
         length=judged_length(build.states, build.max_episode_steps),

@@ -117,7 +117,7 @@ def test_random_labels_open_the_report_with_a_warning(tmp_path, capsys):
 
 def test_the_models_verdict_follows_its_errors(builds):
     stored, still = load_build("toy"), np.array([1, 2, 3, 1, 3, 3] * 3)
-    assert advice.reach(np.array([0.6, 0.7, 0.8, 0.9, 2, 0.1] * 3), still) == 4
+    assert HorizonErrors(np.array([0.6, 0.7, 0.8, 0.9, 2, 0.1] * 3), still).reach == 4
     found = [
         advice.on_model(stored, HorizonErrors(still * share, still)).level for share in (0.1, 0.9)
     ]

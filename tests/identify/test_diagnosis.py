@@ -44,7 +44,7 @@ def test_inspect_says_whether_the_logs_can_support_a_controller(capsys):
     ]
     for options, sentence in (
         ({}, "cannot support a new controller yet.\n'Valve' is not excited"),
-        ({"moves": 0.01}, "show what each actuator does"),
+        ({"moves": 0.01}, "Each actuator is excited"),
         ({"runs": 1}, "too short to tell"),
     ):
         exchanger.run(PI(), **options).to_csv("a.csv")

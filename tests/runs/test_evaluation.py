@@ -275,3 +275,10 @@ def test_a_policy_that_stops_short_of_the_goal_is_not_better():
     assert found.logs.measures["Episodes that succeed"].value > 0.2
     assert found["short"].verdict != "better than the logs"
     assert found["short"].evidence.obstacle.name == "GOAL"
+
+
+def test_a_model_that_the_report_distrusts_gives_no_verdict():
+    stored = load_build("toy")
+    stored.manifest["results"]["dynamics"]["held_out_error"] = 1e9
+    found = evaluate(stored, {"up": push(2.5, 3.2)})["up"]
+    assert found.verdict == "cannot tell" and "plan-test" in found.reason
