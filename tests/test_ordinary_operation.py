@@ -1,6 +1,7 @@
 """From a tuned loop's logs, through a plant test, to a controller that can go on the plant."""
 
 import shutil
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -276,3 +277,11 @@ def test_improve_says_to_keep_the_present_controller_and_what_would_change_that(
     result = improve.train(improve.Args(env_id="LEASE-steady"))
     assert "Keep the present controller: nothing is shown" in (printed := capsys.readouterr().out)
     assert "plan-test" in printed and lease_envs.load_policy(result["folder"]).doubts
+
+
+def test_a_resumed_tuning_equals_an_unbroken_one():
+    args = pid.Args(**QUICK, steps=4, loop_steps=1, hidden_units=8, eval_episodes=0)
+    stopped = pid.train(replace(args, stop_after=2))["folder"]
+    folders = (pid.train(each)["folder"] for each in (args, replace(args, resume=Path(stopped))))
+    unbroken, resumed = (exchanger.run(lease_envs.load_policy(f), 2, 20) for f in folders)
+    np.testing.assert_array_equal(unbroken["Valve"], resumed["Valve"])
