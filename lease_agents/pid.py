@@ -50,7 +50,8 @@ LEAST_MEMORY = 4
 """The filter needs this much history."""
 WEAK = 0.2
 """A spare actuator joins a loop if it has this share of the effect of the loop's own."""
-CAP_WEIGHT = 0.5
+CAP_WEIGHT = 2.0
+"""The cost of exceeding --max-travel by a factor of e, in standard deviations of the reward."""
 REWARD_EVERY = 3
 """The reward is computed at one step in this many, since it takes longer than the step."""
 REACH = 4.0
@@ -333,12 +334,14 @@ def setpoint_bounds(build: Build, data: Transitions) -> np.ndarray:
 
 
 class Rollouts(NamedTuple):
-    """N rollouts of T steps. Every field is [T, N, ...]."""
+    """N rollouts of T steps. Every field but the last is [T, N, ...]."""
 
     observations: Tensor
     actions: Tensor
     gaps: Tensor
     running: Tensor
+    efforts: Tensor
+    """[A]: the travel on the unchanged plants, as a multiple of the logs' over the same steps."""
 
 
 class Model:
@@ -359,8 +362,6 @@ class Model:
         self.largest_gaps = tensor(abs(gaps).max(axis=0))
         self.gap_sizes = gaps.std(axis=0) + 1e-12
         self.reward_deviation = float(build.reward.of(logs.inputs(rows)).std()) or 1.0
-        moves = abs(data.actions[rows] - data.actions[rows - 1])[data.ages[rows] > 0]
-        self.usual_travel = tensor(moves.mean(axis=0)) + 1e-6 * agent.sizes
 
     def changes(self, rows: np.ndarray, rng: np.random.Generator) -> PlantChanges:
         """Draw each rollout's plant. A third also get a step of their set points."""
@@ -405,7 +406,8 @@ class Model:
         own = self.tensor(np.where(is_first[:, None], blank, data.observations[starts]))
         observations = self.tensor(self.logs.observations[starts])
         rows: Tensor | None = self.tensor(starts)
-        plants = ChangedPlants(world, observations, self.changes(starts, rng))
+        changes = self.changes(starts, rng)
+        plants = ChangedPlants(world, observations, changes)
         weights, integral_action = agent.law()
         queue = own.new_zeros(count, integral_action.queue_size)
         running = torch.ones(count, dtype=torch.bool, device=own.device)
@@ -431,7 +433,22 @@ class Model:
                 own = memory.advance(own, actions, observations[:, : memory.first_difference])
             if world.ends.reason != "none":
                 running = running & ~world.ends.terminated(observations.detach())
-        return Rollouts(*map(torch.stack, zip(*steps, strict=True)))
+        seen, taken, gaps, alive = map(torch.stack, zip(*steps, strict=True))
+        return Rollouts(seen, taken, gaps, alive, self.efforts(taken, starts, changes))
+
+    def efforts(self, actions: Tensor, starts: np.ndarray, changes: PlantChanges) -> Tensor:
+        data = self.data
+        differences = [changes.gains - 1, changes.loads, changes.delays, changes.shifts]
+        is_unchanged = (torch.cat(differences, 1) == 0).all(1)
+        rows = starts + np.arange(1, self.steps)[:, None]
+        is_logged = rows < data.episode_ends[data.episode_of_row[starts]]
+        rows = np.where(is_logged, rows, starts)
+        counted = (self.tensor(is_logged) & is_unchanged)[..., None]
+        logged = self.tensor(abs(data.actions[rows] - data.actions[rows - 1]))
+        own, usual = (
+            (moves * counted).sum((0, 1)) for moves in (actions.diff(dim=0).abs(), logged)
+        )
+        return own / (usual + 1e-9)
 
 
 def total_loss(
@@ -441,7 +458,7 @@ def total_loss(
     steps = torch.cat([found.observations[::REWARD_EVERY], found.actions[::REWARD_EVERY]], -1)
     rewards = model.world.reward.of(steps.flatten(0, 1)) * found.running[::REWARD_EVERY].flatten()
     travel = found.actions.diff(dim=0).abs().mean((0, 1))
-    efforts = travel / model.usual_travel
+    efforts = found.efforts
     # The reward is flat beyond the largest logged error, where an unstable loop goes.
     beyond = (found.gaps.abs() - model.largest_gaps).relu() / model.tensor(model.gap_sizes)
     losses = {

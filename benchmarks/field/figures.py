@@ -28,7 +28,7 @@ ORDINARY_TITLES = {
     "exchanger-tested": "A heat exchanger at one set point, after a plant test (error, °C)",
     "exchanger-seldom": "... whose set point seldom moves, with no test",
     "cstr": "PC-Gym's reactor (squared error)",
-    "sticky-valve": "A sticking valve, which we never tuned on (error)",
+    "sticky-valve": "A sticking valve (error)",
 }
 
 

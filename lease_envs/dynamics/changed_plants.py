@@ -29,8 +29,15 @@ class PlantChanges(NamedTuple):
 
     @staticmethod
     def pivot_of(data: Transitions) -> np.ndarray:
-        """Return 0, as for a valve whose exchanger fouls, or the mean of an action that is always
-        far from 0, as a temperature in kelvin is."""
+        """Choose the `pivot`.
+
+        Args:
+            data: The logs.
+
+        Returns:
+            [A]: 0, as for a valve whose exchanger fouls. For an action that is always far from 0,
+            as a temperature in kelvin is, its mean.
+        """
         mean = data.actions.mean(axis=0)
         return np.where(abs(mean) <= 3 * np.ptp(data.actions, axis=0), 0, mean).astype(np.float32)
 

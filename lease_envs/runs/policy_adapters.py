@@ -136,14 +136,26 @@ def _require_supported_wrappers(envs: Any) -> None:
         )
 
 
+def _was_normalised(model: Any, build: Build) -> bool:
+    """Tell from the last observations that a model keeps whether it was trained on scaled ones.
+
+    An off-policy agent keeps an original observation even where nothing scaled it. So its last
+    input must also be nearer to the standardised original than to the original itself.
+    """
+    original = getattr(model, "_last_original_obs", None)
+    if original is None or not hasattr(model, "replay_buffer"):
+        return original is not None
+    mean, std = (moment[: np.shape(original)[-1]] for moment in build.states.observation_moments)
+    if (last := model._last_obs) is None or np.shape(last)[-1:] != mean.shape:
+        return False
+    return bool(abs(last - (original - mean) / std).sum() < abs((last - original) / std).sum())
+
+
 def _require_known_inputs(model: Any, build: Build) -> None:
     envs = model.get_env()
     if envs is not None:
         _require_supported_wrappers(envs)
-    # Off-policy agents keep the original observation even where nothing normalised it.
-    original = getattr(model, "_last_original_obs", None)
-    was_normalised = original is not None and not np.array_equal(original, model._last_obs)
-    if was_normalised and model.get_vec_normalize_env() is None:
+    if _was_normalised(model, build) and model.get_vec_normalize_env() is None:
         raise LeaseError(
             "It was trained under VecNormalize. Pass that VecNormalize as env= when you load it."
         )

@@ -46,6 +46,15 @@ def test_plain_off_policy_models_and_rescaled_actions_are_judged_as_they_act():
         np.testing.assert_allclose(acts(model)(STATES), expected, atol=1e-5)
 
 
+def test_an_off_policy_model_that_lost_its_vec_normalize_is_refused():
+    options = {"buffer_size": 50, "policy_kwargs": {"net_arch": [4]}}
+    SAC("MlpPolicy", VecNormalize(ModelVecEnv("toy", 1)), **options).learn(20).save("scaled")
+    SAC("MlpPolicy", ModelVecEnv("toy", 1), **options).learn(20).save("plain")
+    assert acts(SAC.load("plain"))(STATES).shape == (2, 2)
+    with pytest.raises(LeaseError, match="VecNormalize"):
+        acts(SAC.load("scaled"))
+
+
 def test_a_model_under_wrappers_that_cannot_be_followed_is_refused():
     model = PPO("MlpPolicy", wrappers.NormalizeObservation(gymnasium.make("LEASE-toy-v0")))
     with pytest.raises(LeaseError, match=r"in the env .*NormalizeObservation"):
