@@ -438,7 +438,7 @@ class Model:
 
     def efforts(self, actions: Tensor, starts: np.ndarray, changes: PlantChanges) -> Tensor:
         data = self.data
-        differences = [changes.gains - 1, changes.loads, changes.delays, changes.shifts]
+        differences: list[Any] = [changes.gains - 1, changes.loads, changes.delays, changes.shifts]
         is_unchanged = (torch.cat(differences, 1) == 0).all(1)
         rows = starts + np.arange(1, self.steps)[:, None]
         is_logged = rows < data.episode_ends[data.episode_of_row[starts]]

@@ -238,20 +238,14 @@ class CandidateSearch:
         left_out = self.left_out
         estimates = self.estimates
         kept = choose({name: found for name, found in estimates.items() if name not in left_out})
-        is_shown = estimates[kept].verdict is Verdict.BETTER
-        if (
-            kept != CLONE
-            or is_shown
-            or self.build.world.residuals is None
-            or self.build.model_doubt
-        ):
+        if kept != CLONE or estimates[kept].verdict is Verdict.BETTER or self.build.model_doubt:
             return kept
-        # On a smooth plant, a gain that is not yet shown is worth a check or a trial.
+        # A gain that is not yet shown is worth a check or a trial, and this clone is not.
         tired = overworked(estimates, self.build, self.max_travel)
-        leads = {
-            n: found.lead(estimates[CLONE]) for n, found in estimates.items() if n not in tired
-        }
-        return max(leads, key=leads.__getitem__)
+        others = {name: found for name, found in estimates.items() if name not in tired}
+        if self.build.world.residuals is None:
+            return choose(others)
+        return max(others, key=lambda name: others[name].lead(estimates[CLONE]))
 
     def _allowed(self) -> list[Candidate]:
         least = self._first(max(self._first_round, self.patience))

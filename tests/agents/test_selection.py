@@ -26,7 +26,8 @@ def play(monkeypatch):
 
     def estimate(value):
         returns = np.full((1, 3, 4), value)
-        return Estimate(value=value, low=0, high=0, length=1, unfamiliar=0, returns=returns)
+        fields = {"returns": returns, "extrapolates": value >= 1000}
+        return Estimate(value=value, low=0, high=0, length=1, unfamiliar=0, **fields)
 
     def run(returns, patience=2, most_jobs=100):
         worths.update(returns)
@@ -53,6 +54,11 @@ def play(monkeypatch):
 
 def test_one_under_half_the_kept_gain_is_dropped_and_two_without_gain_end_it(play):
     assert play({"a": 10, "b": 4, "c": 6, "d": 99}) == ("a", "a10 a30 b10 c10 c30")
+
+
+@pytest.mark.parametrize(("within", "kept"), [(-1, "beyond"), (10, "within")])
+def test_a_gain_beyond_the_labels_is_kept_only_in_place_of_the_clone(play, within, kept):
+    assert play({"within": within, "beyond": 1000})[0] == kept
 
 
 def test_a_gain_renews_the_patience(play):
