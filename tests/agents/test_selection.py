@@ -58,7 +58,7 @@ def test_one_under_half_the_kept_gain_is_dropped_and_two_without_gain_end_it(pla
 
 @pytest.mark.parametrize(("within", "kept"), [(-1, "beyond"), (10, "within")])
 def test_a_gain_beyond_the_labels_is_kept_only_in_place_of_the_clone(play, within, kept):
-    assert play({"within": within, "beyond": 1000})[0] == kept
+    assert play({"within": within, "beyond": 1000, "c": -1, "d": -1})[0] == kept
 
 
 def test_a_gain_renews_the_patience(play):
