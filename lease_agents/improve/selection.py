@@ -80,13 +80,14 @@ def choose(estimates: Mapping[str, Estimate]) -> str:
     for name, found in estimates.items():
         held = estimates[kept]
         is_shown = found.verdict is Verdict.BETTER and held.verdict is not Verdict.BETTER
-        is_first = (
+        # Where episodes terminate, a policy must also outweigh falls that no model predicts.
+        wins_by_verdict = (
             is_shown
             and name != CLONE
             and not held.beats(found)
             and not found.model_error.termination_risk
         )
-        if is_first or (replaces_incumbent(name, estimates) and found.beats(held)):
+        if wins_by_verdict or (replaces_incumbent(name, estimates) and found.beats(held)):
             kept = name
     return kept
 

@@ -86,13 +86,9 @@ class TrainingSet:
         """The logs' mean true return, if it is known. A real score must exceed it to count."""
         made = self.provenance
         build = self.build or (made and find_build(made["build"]))
-        if not build or (rewards := build.true_rewards) is None:
-            return None
-        return (
-            float(rewards.sum(dtype=float)) / build.manifest["data"]["episodes"]
-            if not build.piece_length
-            else None
-        )
+        if not build or (rewards := build.true_rewards) is None or build.piece_length:
+            return None  # The return of a long run cannot be compared with an episode's.
+        return float(rewards.sum(dtype=float)) / build.manifest["data"]["episodes"]
 
     def require_build(self, flag: str) -> Build:
         """Open the build that the dataset came from.
