@@ -28,20 +28,22 @@ def matrix_products(precision: str, device: torch.device) -> Iterator[None]:
     On a CPU with AVX-512 BF16, "bf16" moves products from MKL to oneDNN, which is faster on AMD.
     oneDNN rounds them only where it has AMX, so elsewhere they stay exact.
     """
-    backend: Any
-    if device.type == "cuda":
-        backend = torch.backends.cuda.matmul
-        level = "tf32" if precision == "auto" else "ieee"
-    else:
-        exact = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    backend: Any = torch.backends.cuda.matmul
+    if device.type != "cuda":
         backend = getattr(torch.backends.mkldnn, "matmul")  # noqa: B009
-        level = "bf16" if exact else "ieee"
     # torch.get_float32_matmul_precision would raise if the caller has set any backend's own value.
     before = backend.fp32_precision
-    backend.fp32_precision = level
+    if device.type == "cuda":
+        # This sets `fp32_precision` too. Torch 2.9 and 2.10 cannot compile if the two disagree.
+        backend.allow_tf32 = precision == "auto"
+    else:
+        exact = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+        backend.fp32_precision = "bf16" if exact else "ieee"
     try:
         yield
     finally:
+        if device.type == "cuda":
+            backend.allow_tf32 = before == "tf32"
         backend.fp32_precision = before
 
 
@@ -113,8 +115,6 @@ def stepper(optimiser: torch.optim.Adam, device: torch.device) -> Callable[[], N
         for group in optimiser.param_groups:
             group["capturable"] = device.type == "cuda"
         optimiser.step()
-
-    return step
 
     return step
 

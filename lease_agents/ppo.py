@@ -394,6 +394,7 @@ def train(args: Args, training_set: TrainingSet | None = None) -> Result:
         build,
         args.num_envs,
         guided=True,
+        standardise=False,
         reach=args.reach,
         correction_penalty=0.0,
         horizon=args.episode_steps,

@@ -43,6 +43,7 @@ from .runs.advice import describe_gains
 from .runs.evaluation import check, evaluate, evaluator, trial
 from .runs.folder import RunFolder, doubts_of_result, load_policy
 from .runs.shadow import Shadow, shadow
+from .runs.stock_agents import to_policy
 from .settings import PRESETS, Settings
 from .tasks.simulation import episode_returns, make_simulator
 from .tasks.table import TASKS, Task
@@ -120,6 +121,7 @@ __all__ = [
     "require_known_format",
     "shadow",
     "share_cores",
+    "to_policy",
     "trial",
     "update_build",
     "validated",

@@ -59,12 +59,14 @@ def lease(
     imagined: ImaginedLabels = NO_IMAGINED,
     task: Task | None = None,
     trained: Fitted | None = None,
+    with_judge: bool = True,
     device: torch.device = CPU,
 ) -> Learned:
     """Learn the transition model, the reward and the termination rule.
 
     `data` must have its history, and `features` are the reward's inputs. `trained` is a transition
-    model of this very data, to be used in place of a new one.
+    model of this very data, to be used in place of a new one. Unless `with_judge` is set, the
+    judge's model is left for its first use.
     """
     longest = settings.max_episode_steps
     assert longest is not None
@@ -75,7 +77,7 @@ def lease(
         settings.dynamics,
         settings.seed,
         device,
-        evaluation_ensemble_plan(settings, data.channels),
+        evaluation_ensemble_plan(settings, data.channels) if with_judge else None,
     )
 
     # Line 3: pretrain the reward on the labelled pairs (Eq. 3).

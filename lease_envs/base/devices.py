@@ -1,11 +1,13 @@
 """Where training runs, in which floating-point type, and how models get there and back."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
 from lease_envs.base.arrays import Model, map_arrays
-from lease_envs.base.errors import LeaseError
+from lease_envs.base.errors import LeaseError, warn
 from lease_envs.base.options import check_choice
 
 CPU = torch.device("cpu")
@@ -18,17 +20,41 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         name: A device such as `cpu` or `cuda:1`, or None for CUDA where present and else the CPU.
 
     Returns:
-        The device, on which a tensor has been allocated to prove that it exists.
+        The device, on which a kernel has run to prove that it works. If the default GPU fails that
+        test, as one that is too old for this torch does, it is the CPU, with a warning.
 
     Raises:
-        LeaseError: If the device cannot be used.
+        LeaseError: If the named device cannot be used.
     """
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    chosen = name or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.empty(0, device=name).device
+        ones = torch.ones(1, device=chosen).add_(1)
+        if ones.is_cuda:  # A kernel's failure is reported only when the host waits for it.
+            torch.cuda.synchronize(ones.device)
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).split(". ")[0].splitlines()[0]
-        raise LeaseError(f"Cannot use --device {name} ({cause}). Try cpu or cuda.") from error
+        if name:
+            raise LeaseError(f"Cannot use --device {name} ({cause}). Try cpu or cuda.") from error
+        warn(
+            f"The GPU cannot be used ({cause}), so training runs on the CPU. Install a build of "
+            "torch that supports this GPU and its driver."
+        )
+        return CPU
+    return ones.device
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch's global random streams, and restore them afterwards.
+
+    CUDA's streams are included only if CUDA is in use, because reading one would start it.
+    """
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(seed)
+        yield
 
 
 def has_bfloat16() -> bool:

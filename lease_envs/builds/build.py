@@ -346,7 +346,7 @@ class Build:
         if (arrays := self.derived("guide").read()) is None:
             self.require_current()
             raise LeaseError(
-                f"The build {self.name} has no guide: it is older than guides, or the file is "
+                f"The build {self.name} has no guide: nothing has needed one yet, or the file is "
                 f"damaged. Run `lease export {self.name}`, which trains one."
             )
         starts, rows = migration.guide_starts(arrays, self.states.observations)

@@ -114,7 +114,8 @@ def load_data(
         more = f" and {len(given) - 1} more" * (len(given) > 1)
         origin = data.file.name if data.file else paths[0] + more if paths else "data in memory"
     elif task is not None and source == "bundled":
-        data = load_dataset(load_bundled(task, read_policy, bundled_steps), read)
+        recorded = load_bundled(task, lambda path: read_policy(path).act, bundled_steps)
+        data = load_dataset(recorded, read)
         origin = f"recorded from our policies {' and '.join(task.bundled_policies)}; not D4RL's"
     else:
         assert task is not None

@@ -73,6 +73,7 @@ def learn(
     overrides: list[str],
     device: str | None,
     earlier: Build | None = None,
+    with_judge: bool = True,
 ) -> tuple[Contents, Files]:
     """Run Algorithm 1, and return the build's manifest entries and files.
 
@@ -100,6 +101,7 @@ def learn(
         imagined=inputs.imagined,
         task=inputs.task,
         trained=trained or _stored_dynamics(name, states, settings),
+        with_judge=with_judge,
         device=place,
     )
     world = learned.world

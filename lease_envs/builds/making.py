@@ -1,5 +1,6 @@
 """Making a build, or reusing the stored one where its inputs are the same."""
 
+import sys
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -23,7 +24,7 @@ from lease_envs.feedback.teacher import Teacher
 from lease_envs.rewards.endings import BY_TRANSFORM, TRANSFORMS
 from lease_envs.rewards.refinement import warn_of_unrefined_reward
 from lease_envs.settings import GENERIC_SELECTION, PRESETS, Settings, preset_settings
-from lease_envs.tasks.table import TASKS
+from lease_envs.tasks.table import TASKS, Task
 
 
 def _stated(channels: Channels) -> object:
@@ -196,13 +197,34 @@ def open_with_guide(name: str, device: str | None) -> Build:
     return built
 
 
+def _build_on_first_use(task: Task) -> Build:
+    """Make a task's default build without its guide and its judge, which few callers need."""
+    with locked(folder := build_folder(task.name)):
+        recover_folder(folder)
+        check_id_is_free(task.name)
+        if built := find_build(task.name):  # Another process has made it meanwhile.
+            return built
+        print(f"Building {task.name} on first use. Later uses start at once.", file=sys.stderr)
+        inputs = resolve(
+            task,
+            task.default_source,
+            dataset=None,
+            labels=None,
+            teacher=None,
+            settings=PRESETS["fast"],
+            read=ReadOptions(),
+        )
+        learned = learn(task.name, inputs, overrides=[], device=None, with_judge=False)
+        return write_build(task.name, *learned)
+
+
 def load_or_build(name: str | Build, fingerprint: str | None = None) -> Build:
     """Open a build as `load_build` does, but build a task that is asked for by name on first
     use."""
     if isinstance(name, Build):
         return name
     if name in TASKS and fingerprint is None and not dataset_exists(name):
-        export_dataset(find_build(name) or build(name))
+        export_dataset(find_build(name) or _build_on_first_use(TASKS[name]))
     elif name in TASKS and fingerprint is None and find_build(name) is None:
         raise LeaseError(
             f"The dataset {dataset_id(name)} is here without its build. Copy the build's folder "

@@ -11,7 +11,7 @@ import torch
 
 from lease_envs.algorithm import generate_pairs
 from lease_envs.base.arrays import from_named_arrays, named_arrays
-from lease_envs.base.devices import choose_device
+from lease_envs.base.devices import choose_device, seeded
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint, locked
 from lease_envs.base.options import Value, check_choice
@@ -199,8 +199,7 @@ class Refiner:
         settings = self.settings
         rng = settings.stream(f"rollouts {done}")
         count = len(range(done, settings.refining.generated_pairs, ROUNDS))
-        with torch.random.fork_rng(devices=range(torch.cuda.device_count())), torch.no_grad():
-            torch.manual_seed(rng.integers(2**63))
+        with seeded(int(rng.integers(2**63))), torch.no_grad():
             starts = rng.integers(len(self._data), size=2 * count)
             pairs = generate_pairs(
                 self._world,

@@ -15,7 +15,7 @@ import numpy as np
 
 from lease_envs.base.arrays import Array, moments, namespace, take
 from lease_envs.data.channels import TARGET, Channels
-from lease_envs.data.memory import Memory, shortest
+from lease_envs.data.memory import Memory, shortest, wrapped
 
 Turn = tuple[float, float] | None
 
@@ -199,6 +199,22 @@ class Features:
         if self.memory.steps and known in self.listed:
             std[self.listed.index(known)] = 1
         return mean, std
+
+    def inverted(self, values: np.ndarray) -> np.ndarray:
+        """Recover the observations [N, O] from the features [N, F] that `for_policy` lists."""
+        channels = self.channels
+        by_feature = dict(zip(self.listed, values.T, strict=True))
+
+        def recovered(column: int) -> np.ndarray:
+            if (turn := channels.turns.get(column)) is None:
+                return by_feature.get(Feature("value", column), 0 * values[:, 0])
+            sine, cosine = (by_feature[Feature(kind, column)] for kind in ("sine", "cosine"))
+            return wrapped(np.arctan2(sine, cosine) / (2 * math.pi) * (turn[1] - turn[0]), *turn)
+
+        found = np.column_stack([*map(recovered, range(self.memory.width))])
+        measured, exogenous = found[:, channels.measured], found[:, channels.exogenous]
+        found[:, : len(channels.readings)] = completed(channels, measured, exogenous)
+        return found
 
     def __call__(self, steps: Array) -> Array:
         """Compute the features [..., F] of observations, with their actions appended if needed."""

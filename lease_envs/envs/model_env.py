@@ -27,12 +27,13 @@ class ModelEnv(gymnasium.Env):
         report_uncertainty: Put `dynamics_uncertainty` and `reward_uncertainty` in `info`.
         uncertainty_penalty: Subtract this multiple of the two uncertainties' sum from the reward.
         guided: Make the env for residual RL: short episodes from logged states, in which an action
-            corrects the build's `guide` and leaving the data is penalised.
+            corrects the build's `guide` and leaving the data is penalised. Its observations are
+            standardised, and `to_policy` turns its agents into policies.
         render_mode: `rgb_array` draws the locomotion robots. Other builds have no picture.
         fingerprint: Refuse a build with any other fingerprint. Exported datasets pass theirs.
         **keywords: The parts of `guided`, one by one: `start`, `horizon`, `reach`,
             `correction_penalty`, `disagreement_penalty`, `max_disagreement`, `noise`,
-            `noise_floor`, `model_spread` and `margin`. docs/envs.md describes them.
+            `noise_floor`, `model_spread`, `margin` and `standardise`. See docs/envs.md.
 
     Raises:
         LeaseError: If there is no such build, or a keyword is invalid.
@@ -96,7 +97,8 @@ class ModelEnv(gymnasium.Env):
 
         Args:
             seed: Seeds the start and the model's noise.
-            options: `{"observation": ...}` says where to start. Its set points are then held.
+            options: `{"observation": ...}` says where to start, in the data's units. Its set
+                points are then held.
 
         Returns:
             The first observation [O], and an empty info.
@@ -119,7 +121,7 @@ class ModelEnv(gymnasium.Env):
         self._state = State(observations, rows, mixtures)
         self._steps = 0
         self._distance = 0.0
-        return observations[0].copy(), {}
+        return rules.observe(observations)[0], {}
 
     def render(self) -> Any:
         if self._renderer is None or self._state is None:
@@ -161,5 +163,5 @@ class ModelEnv(gymnasium.Env):
             self.spec is None and self._steps >= self._limit
         )
         info = {key: value.item() for key, value in outcome.info.items()}
-        observation = outcome.state.observations[0].copy()
+        observation = self._rules.observe(outcome.state.observations)[0]
         return observation, outcome.rewards.item(), outcome.terminations.item(), truncated, info

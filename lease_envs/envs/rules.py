@@ -15,7 +15,7 @@ from lease_envs.builds.build import Build
 from lease_envs.data.observations import as_rows
 from lease_envs.dynamics.world_model import NOT_FINITE, Step, WorldModel
 from lease_envs.policies.guide import REACH
-from lease_envs.policies.policy import Policy
+from lease_envs.policies.policy import LARGEST_INPUT, Policy
 from lease_envs.rewards.reward import Reward, scale_and_offset
 
 
@@ -33,6 +33,7 @@ class Keywords:
     model_spread: Annotated[float, Interval(ge=0, le=100)] = 0.0
     margin: Annotated[float, Interval(ge=0, le=100)] = 0.0
     noise_floor: Share = 0.0
+    standardise: bool = False
 
 
 GUIDED = Keywords(
@@ -46,7 +47,21 @@ GUIDED = Keywords(
     model_spread=1.5,
     margin=0.4,
     noise_floor=0.5,
+    standardise=True,
 )
+
+
+def _keywords(guided: bool, given: dict[str, object]) -> Keywords:
+    defaults = vars(GUIDED if guided else Keywords())
+    for name in given:
+        check_choice("env keyword", name, defaults)
+    keywords = validated(Keywords, defaults | given, name=str)
+    if keywords.standardise and not keywords.reach:
+        raise LeaseError(
+            "Standardised observations are for an agent that corrects the guide. Pass a reach, or "
+            "standardise=False."
+        )
+    return keywords
 
 
 class State(NamedTuple):
@@ -86,7 +101,9 @@ class Rules:
     usual_disagreement: float
     """The logs' 99th percentile of ensemble disagreement, or 0 if disagreement is not penalised."""
     spaces: tuple[Box, Any]
-    """The spaces of the observations and of the agent's actions."""
+    """The spaces of the agent's observations and actions."""
+    state_space: Box
+    """The space of the observations in the data's own units."""
     ending_costs: bool
     """Whether terminating is bad for the agent. It is not if rewards are negative or centred."""
     margins: Array | None
@@ -98,19 +115,20 @@ class Rules:
     def of(
         cls, build: Build, guided: bool, given: dict[str, object], device: str | None = None
     ) -> Self:
-        defaults = vars(GUIDED if guided else Keywords())
-        for name in given:
-            check_choice("env keyword", name, defaults)
-        keywords = validated(Keywords, defaults | given, name=str)
+        keywords = _keywords(guided, given)
         guidance = cache(partial(build.guidance_on, device))  # The plain env needs none.
         anywhere = keywords.start == "anywhere"
         cautious = keywords.disagreement_penalty or keywords.max_disagreement
         size = len(build.world.action_low)
         observations, actions = build.spaces
+        # A saved agent keeps its spaces, so `evaluate` can tell from their marks how to run it.
         if keywords.reach:
             actions = Box(-1, 1, (size,))
-            # A saved agent keeps its space, so `evaluate` can tell its outputs from actions.
             vars(actions)["corrects"] = {"build": build.fingerprint, "reach": keywords.reach}
+        if keywords.standardise:
+            seen = guidance().policy.guided_observations(build.start_states[:1])
+            observations = Box(-LARGEST_INPUT, LARGEST_INPUT, seen.shape[1:])
+            vars(observations)["standardised"] = True
         dynamics = build.dynamics
         if dynamics.noise_scale is not None:
             dynamics = replace(
@@ -134,6 +152,7 @@ class Rules:
             guide=guidance().reaching(keywords.reach) if keywords.reach else None,
             usual_disagreement=guidance().usual_disagreement if cautious else 0.0,
             spaces=(observations, actions),
+            state_space=build.spaces[0],
             ending_costs=build.ending.reason in ("none", "failure")
             and transform in ("positive", "raw"),
             margins=margins,
@@ -161,9 +180,15 @@ class Rules:
             **{name: convert(array) for name, array in arrays.items() if array is not None},
         )
 
+    def observe(self, states: Array) -> Array:
+        """Return what the agent sees of observations [N, O] in the data's units, as a new array."""
+        if self.guide is not None and self.keywords.standardise:
+            return self.guide.guided_observations(states)
+        return states.copy() if isinstance(states, np.ndarray) else states.clone()
+
     def checked_starts(self, observations: Any, count: int) -> np.ndarray:
         """Validate a caller's first observation, or one for each of `count` envs, as [count, O]."""
-        space = self.spaces[0]
+        space = self.state_space
         memory = self.world.stepper.memory
         try:
             rows = as_rows(observations, memory.channels)
@@ -174,7 +199,7 @@ class Rules:
         if not ((space.low <= rows) & (rows <= space.high)).all():
             raise LeaseError(
                 f"The first observation must hold {len(memory.channels.readings)} finite values "
-                "within the env's observation space, in the data's own units."
+                "within the plain env's observation space, in the data's own units."
             )
         return rows.copy()
 

@@ -191,7 +191,7 @@ class ModelVectorEnv(VectorEnv):
                 State(observations, torch.full_like(self._steps, NO_ROW), self._state.mixtures),
             )
         self._begun = True
-        return self._state.observations.clone()
+        return self._rules.observe(self._state.observations)
 
     @torch.no_grad()
     def step_tensors(self, actions: torch.Tensor) -> TensorStep:
@@ -239,12 +239,12 @@ class ModelVectorEnv(VectorEnv):
         self._ended = terminations | truncations
         info = {key: value * live for key, value in outcome.info.items()}
         if mode == AutoresetMode.SAME_STEP:
-            info["final_obs"] = self._state.observations
+            info["final_obs"] = self._rules.observe(self._state.observations)
             self._restart(self._ended)
         elif mode == AutoresetMode.NEXT_STEP:
             self._restart(resting)
         return (
-            self._state.observations.clone(),
+            self._rules.observe(self._state.observations),
             outcome.rewards * live,
             terminations,
             truncations,

@@ -312,7 +312,10 @@ class Judge:
                     self.world.as_vectors(given) if data.discrete else np.asarray(given, np.float32)
                 )
             except Exception as error:  # The user's policy can raise anything.
-                raise LeaseError(f"The policy {name!r} failed: {error} {remedy}") from error
+                raise LeaseError(
+                    f"The policy {name!r} failed: {error} {remedy} An agent from the guided env "
+                    "takes standardised observations, so pass that agent itself."
+                ) from error
             if actions.shape != (len(observations), size) or (
                 data.discrete and np.ndim(given) != 1
             ):

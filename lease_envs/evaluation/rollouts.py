@@ -6,7 +6,9 @@ from typing import Literal, Self
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
+from lease_envs.base.console import progress
 from lease_envs.base.devices import CPU, hidden_type, with_hidden_type
 from lease_envs.data.transitions import Transitions
 from lease_envs.dynamics.changed_plants import ChangedPlants, PlantChanges
@@ -105,6 +107,7 @@ def valuations(episodes: Episodes, world: WorldModel, data: Transitions, length:
 
 
 @torch.no_grad()
+@threadpool_limits.wrap(limits=1, user_api="blas")  # NumPy's threads would compete with torch's.
 def imagine(
     world: WorldModel,
     data: Transitions,
@@ -198,15 +201,16 @@ def calibrate(
     chosen = np.repeat(
         np.resize(rng.permutation(episodes), CALIBRATION_EPISODES), len(NOISE_SCALES)
     )
-    found = imagine(
-        replace(unbound(world, data), noise=np.tile(NOISE_SCALES, CALIBRATION_EPISODES)[:, None]),
-        data,
-        chosen,
-        lambda observations: imitator(observations, chosen, rng),
-        length=length,
-        seed=int(rng.integers(2**63)),
-        device=device,
-    )
+    with progress(None, "Calibrating the noise", total=length) as bar:
+
+        def act(observations: np.ndarray) -> np.ndarray:
+            bar.update()
+            return imitator(observations, chosen, rng)
+
+        noise = np.tile(NOISE_SCALES, CALIBRATION_EPISODES)[:, None]
+        noisy = replace(unbound(world, data), noise=noise)
+        seed = int(rng.integers(2**63))
+        found = imagine(noisy, data, chosen, act, length=length, seed=seed, device=device)
     means = getattr(found, by).reshape(CALIBRATION_EPISODES, -1).mean(axis=0)
     scales = np.linspace(1, 0, 21)
     gaps = abs(np.interp(scales, NOISE_SCALES, means) - target.mean())

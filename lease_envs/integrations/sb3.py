@@ -10,6 +10,7 @@ from gymnasium.wrappers import RescaleAction
 
 from lease_envs.base.errors import LeaseError, missing_extra
 from lease_envs.builds.refiner import Refiner
+from lease_envs.data.features import Features
 from lease_envs.data.observations import flatten
 from lease_envs.envs.learned_reward import LearnedReward, column_order
 from lease_envs.envs.vector_env import ModelVectorEnv
@@ -162,6 +163,7 @@ class _WrapperTranslator:
         self.reward_observations, self.reward_actions = attribute("reward_spaces", None)
         self.order = attribute("reading_order", slice(None))
         self.guide = attribute("guide", None)
+        self.is_standardised = hasattr(self.reward_observations, "standardised")
         self.wrappers: list[VecEnv] = []
         self.horizon = horizon
         self.calls = 0
@@ -185,6 +187,8 @@ class _WrapperTranslator:
     def seen(self, observations: np.ndarray) -> Any:
         """Convert one step of a batch of rollouts of `horizon` steps to what the learner would
         see."""
+        if self.is_standardised:
+            observations = self.guide.guided_observations(observations)
         seen: Any = np.empty_like(observations)
         seen[:, self.order] = observations
         if isinstance(self.space, Dict):
@@ -226,7 +230,12 @@ class _WrapperTranslator:
         if isinstance(stored, dict):
             assert isinstance(self.space, Dict)
             return flatten({k: newest(v, self.space[k]) for k, v in stored.items()}, (count,))
-        return flatten(newest(stored, self.space), (count,))[:, self.order]
+        seen = flatten(newest(stored, self.space), (count,))[:, self.order]
+        if not self.is_standardised:
+            return seen
+        mean, std = self.guide.observation_mean, self.guide.observation_std
+        features = Features.for_policy(self.guide.channels)
+        return features.inverted(seen[:, : len(mean)] * std + mean)
 
     def raw_actions(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         own = self.actions

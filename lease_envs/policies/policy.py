@@ -50,7 +50,10 @@ class Policy:
             scaled to the limits. `argmax` picks a discrete action.
         activation: `relu`, `tanh` or `silu`.
         reach: [A]: how far a correction of 1 moves the squashed output, or a discrete logit.
-        correction: A residual network, whose outputs are clipped to [-1, 1] and scaled by `reach`.
+        correction: A residual network, whose outputs are brought into [-1, 1] and scaled by
+            `reach`. It takes the same inputs as `layers`, or the wider `guided_observations`.
+        correction_activation: That network's activation, if it is not `activation`.
+        correction_squash: `clip` or `tanh`: how its outputs are brought into [-1, 1].
         chunking: If it is set, the outputs are a plan of several actions, and are not squashed.
         integral_action: If it is set, it turns the changes of the outputs into moves.
         coverage: The reference points of `familiarity`.
@@ -79,6 +82,8 @@ class Policy:
     activation: str = "relu"
     reach: Array | None = None
     correction: Layers | None = None
+    correction_activation: str | None = None
+    correction_squash: str = "clip"
     chunking: Chunking | None = None
     integral_action: IntegralAction | None = None
     coverage: Coverage | None = None
@@ -89,7 +94,9 @@ class Policy:
 
     def __post_init__(self) -> None:
         check_choice("activation", self.activation, ACTIVATIONS)
+        check_choice("activation", self.correction_activation or self.activation, ACTIVATIONS)
         check_choice("squash", self.squash, ("tanh", "clip", "argmax"))
+        check_choice("squash", self.correction_squash, ("tanh", "clip"))
 
     @classmethod
     def from_network(
@@ -249,6 +256,26 @@ class Policy:
         standardised = (values - self.observation_mean) / self.observation_std
         return standardised.clip(-LARGEST_INPUT, LARGEST_INPUT)
 
+    def guided_observations(self, observations: Array) -> Array:
+        """Compute what an agent sees in the guided env: `inputs`, and then this guide's action.
+
+        A 0 follows for each computed channel, which `inputs` leaves out. The result is then always
+        wider than `observations`, so an agent that is given the wrong one of the two fails.
+        """
+        xp = namespace(observations)
+        x = self.inputs(observations)
+        parts = [x, xp.tanh(outputs(self.layers, self.activation, x))]
+        if computed := self.channels.computed:
+            parts.append(0 * observations[:, computed])
+        return xp.concatenate(parts, axis=1)
+
+    def _corrections(self, observations: Array, inputs: Array) -> Array:
+        assert self.correction is not None
+        if self.correction[0][0].shape[1] > len(self.observation_mean):
+            inputs = self.guided_observations(observations)
+        y = outputs(self.correction, self.correction_activation or self.activation, inputs)
+        return namespace(y).tanh(y) if self.correction_squash == "tanh" else y
+
     def act(self, observations: Array, corrections: Array | None = None) -> Array:
         """Map the env's observations [N, O] to actions.
 
@@ -263,7 +290,7 @@ class Policy:
         if self.squash == "tanh":
             y = xp.tanh(y)
         if corrections is None and self.correction is not None:
-            corrections = outputs(self.correction, self.activation, x)
+            corrections = self._corrections(observations, x)
         if corrections is not None:
             y = y + corrections.clip(-1, 1) * self.reach
         if self.squash == "argmax":

@@ -25,6 +25,7 @@ POLICY_FILE = "policy.safetensors"
 POLICY_FORMAT = 4
 _PARTS: dict[str, Any] = {"integral_action": IntegralAction, "monitor": Monitor}
 _SCALERS = ("observation_mean", "observation_std", "action_low", "action_high")
+_OF_THE_CORRECTION = ("correction_activation", "correction_squash")
 
 
 def policy_file(path: str | PathLike[str]) -> Path:
@@ -57,6 +58,7 @@ def write(
         "derived": json.dumps(fields["derived"]),
         "doubts": json.dumps(fields["doubts"]),
     }
+    metadata |= {name: fields[name] for name in _OF_THE_CORRECTION if fields[name]}
     if chunking := fields["chunking"]:
         metadata["chunking"] = json.dumps(asdict(chunking))
     write_atomically(policy_file(path), save(arrays, metadata))
@@ -92,6 +94,7 @@ def read(run_folder: str | PathLike[str]) -> dict[str, Any]:
             "activation": metadata["activation"],
             "reach": arrays.get("reach"),
             "correction": _layers(arrays, "correction_") or None,
+            **{name: metadata[name] for name in _OF_THE_CORRECTION if name in metadata},
             "chunking": chunks and Chunking(chunks["steps"], tuple(chunks["anchors"])),
             "coverage": coverage,
             "usual_readings": arrays["usual_readings"],

@@ -15,6 +15,7 @@ from lease_envs.base.text import listing
 from lease_envs.builds.build import Build
 from lease_envs.data.channels import are_unnamed
 from lease_envs.data.transitions import Act
+from lease_envs.policies.networks import outputs
 from lease_envs.policies.policy import Policy, read_policy
 
 _SUPPORTED_WRAPPERS = {
@@ -136,6 +137,18 @@ def _require_supported_wrappers(envs: Any) -> None:
         )
 
 
+def is_standardised(model: Any) -> bool:
+    """Return whether a model was trained on the guided env's standardised observations."""
+    return hasattr(getattr(model, "observation_space", None), "standardised")
+
+
+def _holds_guides_action(seen: np.ndarray, guide: Policy) -> bool:
+    """Return whether these are `guided_observations`, which any further scaling would break."""
+    inputs, rest = np.split(seen, [len(guide.observation_mean)], axis=1)
+    actions = np.tanh(outputs(guide.layers, guide.activation, inputs))
+    return np.allclose(rest[:, : actions.shape[1]], actions, atol=1e-3)
+
+
 def _was_normalised(model: Any, build: Build) -> bool:
     """Tell from the last observations that a model keeps whether it was trained on scaled ones.
 
@@ -146,7 +159,9 @@ def _was_normalised(model: Any, build: Build) -> bool:
     if original is None or not hasattr(model, "replay_buffer"):
         return original is not None
     mean, std = (moment[: np.shape(original)[-1]] for moment in build.states.observation_moments)
-    if (last := model._last_obs) is None or np.shape(last)[-1:] != mean.shape:
+    if (last := model._last_obs) is not None and is_standardised(model):
+        return not _holds_guides_action(last, build.guide)
+    if last is None or np.shape(last)[-1:] != mean.shape:
         return False
     return bool(abs(last - (original - mean) / std).sum() < abs((last - original) / std).sum())
 
@@ -159,14 +174,14 @@ def _require_known_inputs(model: Any, build: Build) -> None:
         raise LeaseError(
             "It was trained under VecNormalize. Pass that VecNormalize as env= when you load it."
         )
-    if envs is None and model.observation_space != build.spaces[0]:
+    if envs is None and not is_standardised(model) and model.observation_space != build.spaces[0]:
         raise LeaseError(
             "It was loaded without its env, and its observations are not this build's. Pass its "
             f"training env as env= when you load it. Or: {_AS_FUNCTION}"
         )
 
 
-def _guide(model: Any, build: Build) -> Policy | None:
+def guide_of(model: Any, build: Build) -> Policy | None:
     """Find the guide that the model's outputs correct, if it was trained in the guided env.
 
     That env marks its action space, and a saved model keeps the mark.
@@ -176,7 +191,7 @@ def _guide(model: Any, build: Build) -> Policy | None:
         return guide
     remedy = "Pass its training env as env= when you load it."
     if (mark := getattr(model.action_space, "corrects", None)) is None:
-        if envs is None and model.action_space != build.spaces[1]:
+        if is_standardised(model) or (envs is None and model.action_space != build.spaces[1]):
             raise LeaseError(f"Its actions are not this build's. {remedy}")
         return None
     if mark["build"] != build.fingerprint:
@@ -185,10 +200,11 @@ def _guide(model: Any, build: Build) -> Policy | None:
 
 
 def _from_stable_baselines(model: Any, build: Build) -> AdaptedPolicy:
+    guide = guide_of(model, build)
     _require_known_inputs(model, build)
-    guide = _guide(model, build)
     scaler = model.get_vec_normalize_env()
-    widths = len(build.channels.readings), build.world.stepper.memory.width
+    observe = guide.guided_observations if guide and is_standardised(model) else np.asarray
+    widths = len(build.channels.readings), observe(build.start_states[:1]).shape[1]
     space = model.observation_space
     if not isinstance(space, Box) or space.shape not in [(width,) for width in widths]:
         raise LeaseError(f"It takes {space}, and the build has {widths[1]} values. {_AS_FUNCTION}")
@@ -204,12 +220,12 @@ def _from_stable_baselines(model: Any, build: Build) -> AdaptedPolicy:
 
     def act(observations: np.ndarray) -> np.ndarray:
         seen = np.empty((len(observations), *space.shape), np.float32)
-        seen[:, order] = observations[:, : seen.shape[1]]
+        seen[:, order] = observe(observations)[:, : seen.shape[1]]
         seen = scaler.normalize_obs(seen) if scaler else seen
-        outputs, recurrent["state"] = model.predict(seen, deterministic=True, **recurrent)
+        chosen, recurrent["state"] = model.predict(seen, deterministic=True, **recurrent)
         if is_rescaled:
             own = model.action_space
-            outputs = low + (outputs - own.low) / (own.high - own.low) * (high - low)
-        return guide(observations, outputs) if guide else outputs
+            chosen = low + (chosen - own.low) / (own.high - own.low) * (high - low)
+        return guide(observations, chosen) if guide else chosen
 
     return AdaptedPolicy(act, recurrent.clear)

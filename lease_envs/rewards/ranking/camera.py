@@ -95,9 +95,10 @@ def changing_patterns(values: np.ndarray, episodes: np.ndarray) -> np.ndarray:
     """
     import torch  # Only a camera needs it.
 
+    from lease_envs.base.devices import seeded
+
     centred = torch.tensor(values - values.mean(axis=0))
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)
+    with seeded(0):
         left, sizes, _ = torch.svd_lowrank(centred, min(COMPONENTS, *centred.shape), niter=3)
     components = (left * sizes).numpy().astype(float)
     firsts, counts = np.unique(episodes, return_index=True, return_counts=True)[1:]
