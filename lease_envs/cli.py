@@ -315,6 +315,8 @@ class Rank:
     """Let the reward see this camera too."""
     share: float | None = None
     """Keep this share of the episodes. By default those that you would rate well."""
+    scale: tuple[float, float] | None = None
+    """The worst and the best possible rating. By default 1 5, if all ratings lie within that."""
     seed: int = 0
     """Seeds the fit."""
     read: ReadFlags = field(default_factory=ReadOptions)
@@ -328,11 +330,13 @@ class Rank:
             self.output,
             watch=self.watch,
             share=self.share,
+            scale=self.scale,
             seed=self.seed,
             read=self.read,
         )
         print(ranking if ranking.doubt else f"{ranking} {ranking.trust}")
-        print(*instructions(ranking, self.output.expanduser()), sep="\n")
+        lines = ranking.scale_note, *instructions(ranking, self.output.expanduser())
+        print(*filter(None, lines), sep="\n")
 
 
 @dataclass

@@ -46,6 +46,7 @@ def rank(
     *,
     watch: str | None = None,
     share: float | None = None,
+    scale: tuple[float, float] | None = None,
     seed: int = 0,
     read: ReadOptions | None = None,
     **reading: object,
@@ -58,6 +59,8 @@ def rank(
         output: A folder in which to write what `lease rank` does. By default nothing is written.
         watch: A camera for the reward to see too.
         share: The share of episodes to keep. By default those that would be rated well.
+        scale: The worst and the best possible rating. By default those of the first of 1 to 5, 0 to
+            1, 0 to 5, 1 to 10, 0 to 10 and 0 to 100 that holds all the ratings.
         seed: Seeds the fit.
         read: How to read the dataset, where its format does not say.
         **reading: Fields of `ReadOptions`, for the same purpose.
@@ -89,7 +92,7 @@ def rank(
     data = load_dataset(dataset, read, **reading)
     given = labels.on(data) if isinstance(labels, Preferences) else load_preferences(labels, data)
     data = find_roles(data)
-    ranking = replace(rank_episodes(watched(data, watch), given, seed, share), data=data)
+    ranking = replace(rank_episodes(watched(data, watch), given, seed, share, scale), data=data)
     if folder is not None:
         write(ranking, folder, sources, watch)
     if ranking.doubt:
@@ -144,8 +147,6 @@ def progress_columns(ranking: Ranking, source: Path) -> dict[str, np.ndarray]:
 
 
 def write(ranking: Ranking, folder: Path, sources: Sequence[Path], camera: str | None) -> None:
-    pass
-
     data = ranking.data
     page = ranking_page(ranking, camera)
     folder.mkdir(parents=True, exist_ok=True)
@@ -164,7 +165,7 @@ def instructions(ranking: Ranking, folder: Path) -> Iterator[str]:
     if (folder / PROGRESS).exists():
         yield "For lerobot-train, to train on the kept episodes:"
         yield f'  --dataset.episodes="$(cat {shlex.quote(str(folder / KEPT))})"'
-        yield "Or to weigh every frame:"
+        yield "Or, for SmolVLA, Pi0, Pi0.5 or another policy whose forward() takes `reduction`:"
         path = shlex.quote(str(folder / PROGRESS))
         yield f"  --sample_weighting.type=rabc --sample_weighting.progress_path={path}"
     elif "LeRobot" in ranking.data.format:
@@ -180,9 +181,10 @@ def ranking_page(ranking: Ranking, camera: str | None) -> bytes:
     def shown(episode: int) -> tuple[str, str, Playback]:
         verdict = "keep" if ranking.keep[episode] else "drop"
         score = f"{ranking.scores[episode]:+.1f} ± {ranking.uncertainties[episode]:.1f}"
-        clip = clip_maker.clip(
-            "", int(data.episode_starts[episode]), int(data.episode_lengths[episode])
-        )
+        names = data.input_names
+        blamed = [names.index(name) for name in ranking.blamed[episode] if name in names]
+        start, length = int(data.episode_starts[episode]), int(data.episode_lengths[episode])
+        clip = clip_maker.clip("", start, length, blamed)
         heading = f"Episode {data.episode_names[episode]}: {verdict} ({score})"
         return heading, ranking.reasons[episode], clip
 

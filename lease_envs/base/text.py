@@ -74,3 +74,8 @@ def lease_command(*words: str) -> str:
 
 def with_unit(amount: str, unit: str) -> str:
     return f"{amount} {unit}".rstrip()
+
+
+def rounded(value: float, digits: int = 3) -> str:
+    """Write a number to this many significant digits, as 1,230 rather than as 1.23e+03."""
+    return f"{float(f'{value:.{digits}g}'):,g}"

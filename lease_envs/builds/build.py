@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ from lease_envs.data.features import Feature, Features
 from lease_envs.data.stepping import Stepper
 from lease_envs.data.transitions import FAILED, Transitions
 from lease_envs.dynamics.ensemble import Dynamics, split_rows
-from lease_envs.dynamics.horizon_errors import TEST, errors_by_horizon
+from lease_envs.dynamics.horizon_errors import TEST, HorizonErrors, errors_by_horizon
 from lease_envs.dynamics.step_responses import ProcessModel, process_models
 from lease_envs.dynamics.termination import Classifier, Ends
 from lease_envs.dynamics.world_model import WorldModel
@@ -199,17 +199,32 @@ class Build:
         return [] if self.task else problems_of(self.data)
 
     @cached_property
+    def horizon_errors(self) -> HorizonErrors:
+        """The transition model's errors over many steps of held-out episodes."""
+        return errors_by_horizon(self.world, self.states, self.held_out_rows)
+
+    @cached_property
     def model_doubt(self) -> str:
-        """Why the transition model is not to be trusted. Empty if it is, and for a task."""
+        """Why the transition model is not to be trusted. Empty if it is.
+
+        A task's is tested only over one step, since its judge tests whole episodes.
+        """
         if blocking := [str(problem) for problem in self.problems if problem.blocks]:
             return " ".join(blocking)
-        if self.task:
-            return ""
         record = self.manifest["results"]["dynamics"]
         if not record["held_out_error"] < record["no_change_error"]:
             return f"The model is no better than guessing that nothing changes. {TEST}"
-        errors = errors_by_horizon(self.world, self.states, self.held_out_rows)
-        return f"{errors.problem} {TEST}" if errors.disqualify(self.world) else ""
+        if not self.task and self.horizon_errors.disqualify(self.world):
+            return f"{self.horizon_errors.problem} {TEST}"
+        return ""
+
+    def renamed(self, channels: Channels) -> "Build":
+        """Return a view of the build for display, whose channels have the names of `channels`."""
+        if channels == self.channels:
+            return self
+        view = replace(self)
+        vars(view).update(channels=channels, data=replace(self.data, channels=channels))
+        return view
 
     @cached_property
     def data(self) -> Transitions:

@@ -31,6 +31,8 @@ class Comparison:
     low: float
     """The lower end of the 95% interval of the first accuracy minus the second."""
     high: float
+    conflicts: int = 0
+    """The number of labels that were left out, because the two builds answer them differently."""
 
     @property
     def verdict(self) -> str:
@@ -86,9 +88,13 @@ def compare(build: Build, other: Build) -> Comparison:
     both = own[1].merged(own[0])
     test = _without(build.test_preferences, _starts(both))
     folds: Folds = iter([(np.arange(len(test)), [build.reward, other.reward])])
+    conflicts = 0
     if not (held_out := len(test) >= MIN_HELD_OUT):
-        test = both
-        folds = _refitted(builds, seen, own, both)
+        # To score on either build's answer would favour that build.
+        disputed = both.contradicted_by(own[0].merged(own[1]))
+        conflicts = int(disputed.sum())
+        test = both[~disputed]
+        folds = _refitted(builds, seen, own, test) if len(test) else iter(())
 
     rows = []
     for fold, rewards in folds:
@@ -99,7 +105,11 @@ def compare(build: Build, other: Build) -> Comparison:
         ]
         rows += np.column_stack([fold[first], fold[second], *right])[said != TIE].tolist()
     if len(rows) < FOLDS:
-        raise LeaseError(f"{build.name} and {other.name} have too few labels to be compared.")
+        cause = f" They give different answers to {conflicts} questions." * bool(conflicts)
+        raise LeaseError(
+            f"{build.name} and {other.name} have too few labels to be compared.{cause} Give one "
+            "of them further labels."
+        )
     first, second, *right = np.transpose(rows)
     # The Bayesian bootstrap weights labels, not comparisons: a rated clip is in many of those.
     rng = np.random.default_rng(0)
@@ -110,4 +120,5 @@ def compare(build: Build, other: Build) -> Comparison:
         # One pseudo-count for each build keeps a handful of wins from looking certain.
         gains.append(np.average(np.r_[right[0] - right[1], 1, -1], weights=weights))
     low, high = np.quantile(gains, [0.025, 0.975]).tolist()
-    return Comparison(builds, len(test), held_out, np.mean(right, axis=1).tolist(), low, high)
+    accuracies = np.mean(right, axis=1).tolist()
+    return Comparison(builds, len(test), held_out, accuracies, low, high, conflicts)

@@ -85,6 +85,8 @@ def facts(build: Build) -> Iterator[tuple[str, str]]:
     yield "Task", manifest["task"] or "none, so no simulator and no normalised score"
     yield "Source", f"{manifest['source']} ({data['origin']})"
     yield "Data", f"{data['steps']:,} steps in {data['episodes']:,} episodes"
+    least, median, greatest = np.quantile(build.data.episode_lengths, [0, 0.5, 1])
+    yield "Episode length", f"{least:,.0f} to {greatest:,.0f} steps, with a median of {median:,.0f}"
     yield from _structure(build)
     for problem in build.problems:
         yield problem.kind.capitalize(), str(problem)

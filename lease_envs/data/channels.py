@@ -50,6 +50,12 @@ class Channel:
     max_change: float | None = None
     """How far an action may move in one step."""
 
+    @property
+    def label(self) -> str:
+        """Its name on a page, with its unit unless the name ends in that already."""
+        has_unit = self.name.endswith((f"[{self.unit}]", f"({self.unit})"))
+        return f"{self.name} ({self.unit})" if self.unit and not has_unit else self.name
+
     def as_stated(self) -> Self:
         """Return the channel with its inferred fields reset to their defaults."""
         plain = vars(Channel(self.name))

@@ -174,6 +174,14 @@ class Features:
 
         return tuple(map(title, self.listed))
 
+    def label(self, place: int) -> str:
+        """Return a feature's name on a page, with the unit of its channel if it has that unit."""
+        kind, column, _ = self.listed[place]
+        channels = self.channels.actions if KINDS[kind].of_action else self.channels.readings
+        if column >= len(channels) or kind in ("sine", "cosine", "product", "action product"):
+            return self.names[place]
+        return replace(channels[column], name=self.names[place]).label
+
     @cached_property
     def _groups(self) -> list[tuple[Kind, _Group]]:
         def likeness(numbered: tuple[int, Feature]) -> tuple[str, Turn, int]:

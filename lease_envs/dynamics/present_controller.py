@@ -2,10 +2,25 @@
 
 import numpy as np
 
-from lease_envs.base.arrays import ridge
 from lease_envs.data.transitions import Act, Transitions, spread
+from lease_envs.identify.regression import SIGNIFICANT
 
 ROWS = 20_000
+
+
+def _significant_gains(inputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """Regress the actions on the principal components of centred inputs that pass a t-test.
+
+    The plant's own equation leaves some combination of the inputs almost constant. Its fitted gain
+    is large and mere noise, and a changed plant would set it in motion.
+    """
+    components, sizes, directions = np.linalg.svd(inputs, full_matrices=False)
+    centred = actions - actions.mean(axis=0, dtype=float)
+    projections = components.T @ centred
+    noise = (centred - components @ projections).std(axis=0)
+    kept = projections * (abs(projections) > SIGNIFICANT * noise)
+    slopes = kept * (sizes / (sizes**2 + 1e-7 * len(inputs)))[:, None]
+    return (directions.T @ slopes).astype(np.float32)
 
 
 def present_controller(data: Transitions, rows: np.ndarray) -> Act:
@@ -20,7 +35,7 @@ def present_controller(data: Transitions, rows: np.ndarray) -> Act:
     fitted = np.flatnonzero(states.ages >= min(memory.steps, states.ages.max()))
     fitted = fitted[spread(len(fitted), ROWS)]
     inputs = states.standardised(states.observations[fitted]).astype(float)
-    gains = ridge(inputs - inputs.mean(axis=0), states.actions[fitted], 1e-7)
+    gains = _significant_gains(inputs - inputs.mean(axis=0), states.actions[fitted])
     limits = data.with_logged_limits()
     last_rows = data.episode_ends[data.episode_of_row[rows]] - 1
     seen = states.observations[rows]

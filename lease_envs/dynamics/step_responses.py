@@ -85,12 +85,16 @@ def _first_order(response: np.ndarray) -> tuple[float, float, float]:
     """Return the gain, time constant and dead time that fit a response, up to its peak, best."""
     response = response[: max(int(abs(response).argmax()), 3) + 1]
     steps = np.arange(len(response))
-    constants = np.geomspace(0.2, 20 * len(steps), 80)
     elapsed = np.maximum(steps - steps[:-1, None], 0)
-    shapes = 1 - np.exp(-elapsed / constants[:, None, None])
-    gains = shapes @ response / (shapes**2).sum(axis=2)
-    constant, dead_time = np.unravel_index((gains * (shapes @ response)).argmax(), gains.shape)
-    return float(gains[constant, dead_time]), float(constants[constant]), float(dead_time)
+    constants = np.geomspace(0.2, 20 * len(steps), 40)
+    for _ in range(2):  # The second search is between the neighbours of the first one's result.
+        shapes = 1 - np.exp(-elapsed / constants[:, None, None])
+        gains = shapes @ response / (shapes**2).sum(axis=2)
+        place, dead_time = np.unravel_index((gains * (shapes @ response)).argmax(), gains.shape)
+        found = float(gains[place, dead_time]), float(constants[place]), float(dead_time)
+        neighbours = constants.take([place - 1, place + 1], mode="clip")
+        constants = np.geomspace(neighbours[0], neighbours[1], len(constants))
+    return found
 
 
 def process_models(world: WorldModel, data: Transitions) -> list[ProcessModel]:

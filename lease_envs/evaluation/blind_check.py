@@ -22,7 +22,7 @@ from lease_envs.base.arrays import from_named_arrays, named_arrays
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint, require_known_format, write_atomically
 from lease_envs.base.options import adapter
-from lease_envs.base.text import listing
+from lease_envs.base.text import lease_command, listing
 from lease_envs.data.channels import are_unnamed
 from lease_envs.evaluation.verdict import CheckOutcome, Evidence, Verdict, decide
 from lease_envs.feedback.imagined import ImaginedLabels
@@ -241,7 +241,6 @@ def is_run(path: Path) -> bool:
 def checks_of_run(run: Path) -> list[Check]:
     """List all of a run's checks, including those of the policies that it held earlier."""
     if not (paths := sorted(_folder(run).glob("*.json"))):
-        raise LeaseError(
-            f"{run} has no check to learn from. Make one with `lease label NAME --check {run}`."
-        )
+        command = lease_command("label", "NAME", "--check", str(run))
+        raise LeaseError(f"{run} has no check to learn from. Make one with `{command}`.")
     return [*map(read_check, paths)]

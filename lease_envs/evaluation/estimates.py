@@ -200,12 +200,14 @@ class Estimates(dict[str, Estimate]):
         logs: The logged episodes themselves, under the same reward.
         clone: A clone of the logging policy without its action noise.
         check: How the judge's model fared in validation on held-out episodes.
+        model_problem: Why that model is not to be trusted. Empty if it passed.
         notes: The reasons not to deploy each of the runs.
     """
 
     logs: Estimate
     clone: Estimate
     check: str
+    model_problem: str = ""
     notes: Sequence[str] = ()
 
     def __str__(self) -> str:

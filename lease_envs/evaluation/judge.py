@@ -163,6 +163,7 @@ class Judge:
                 estimates[name] = self._estimate(imagined, baseline, changed)
             estimates.clone = clone
             estimates.logs = of_logs
+            estimates.model_problem = baseline.model_problem
             estimates.check = f"{self.reward_doubt} {validation}".strip()
             return estimates
 
@@ -214,9 +215,7 @@ class Judge:
         return valuations(episodes, self.world, self._data, self.length)
 
     def _measures(self, episodes: Episodes) -> dict[str, Measure]:
-        return measures(
-            self._data.channels, episodes, self.world.ends.reason in ("success", "both")
-        )
+        return measures(self._data.channels, episodes, self.world.ends.reason)
 
     def _of_logs(self, logs: Episodes) -> Estimate:
         value = float(logs.returns.mean())

@@ -107,5 +107,5 @@ class Family:
         return results
 
     def _errors(self, episodes: Episodes) -> dict[str, Measure]:
-        found = measures(self.data.channels, episodes, has_goal=False)
+        found = measures(self.data.channels, episodes)
         return {title: measure for title, measure in found.items() if measure.kind == "error"}

@@ -147,7 +147,6 @@ def compare_trial(logs: Transitions, tried: Transitions, world: WorldModel, doub
         gain_sign=interval_sign(low, high), estimate_problem=problem, reward_problem=doubt
     )
     reason = doubt or problem
-    has_goal = world.ends.reason in ("success", "both")
     return Trial(
         value=float(new.returns.mean()),
         logs=float(old.returns.mean()),
@@ -158,8 +157,8 @@ def compare_trial(logs: Transitions, tried: Transitions, world: WorldModel, doub
         verdict=decide(evidence).verdict,
         more=None if reason or None in mores else max(mores),
         reason=reason,
-        measures=measures(logs.channels, new, has_goal),
-        logged_measures=measures(logs.channels, old, has_goal),
+        measures=measures(logs.channels, new, world.ends.reason),
+        logged_measures=measures(logs.channels, old, world.ends.reason),
         taken_over=taken_over,
     )
 

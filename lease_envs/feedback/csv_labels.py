@@ -107,6 +107,8 @@ class Rating:
     line: int = field(default=0, compare=False)
     ranking: str = ""
     """The name of the ranking that a rank is in."""
+    whole: bool = field(default=False, compare=False)
+    """Whether it is of a whole episode that is cut, of which `clip` is only one piece."""
 
     @property
     def skipped(self) -> bool:
@@ -221,12 +223,18 @@ class _RowParser:
         clip = self._clip(cells)
         grade = _grade(kind, cells[kind], delimiter)
         ranking = unicodedata.normalize("NFKC", cells.get("ranking", "")).casefold()
-        return Rating(clip, grade, cells.get("predicted", ""), line, ranking)
+        pieces = self._numbering.pieces(str(self._data.episode_names[clip.episode]).strip())
+        whole = not cells.get("start") and len(pieces) > 1
+        if whole and kind == "success":  # An episode's outcome is that of its last piece.
+            clip = Clip(pieces[-1], 0, int(self._data.episode_lengths[pieces[-1]]))
+        return Rating(clip, grade, cells.get("predicted", ""), line, ranking, whole)
 
 
-def parse_row(cells: list[str], data: Transitions) -> Row:
-    """Parse cells in the order of `COLUMNS`. A ValueError says what is wrong with them."""
-    return _RowParser(data, Numbering.by_order(data)).pair(dict(zip(COLUMNS, cells, strict=True)))
+def parse_row(cells: Mapping[str, str], data: Transitions) -> Row:
+    """Parse a pair whose episodes count in the order of loading, or raise a ValueError."""
+    named = {column: cells[column] for column in COLUMNS}
+    named["second_length"] = cells.get("second_length", "")
+    return _RowParser(data, Numbering.by_order(data)).pair(named)
 
 
 def parse_rating(cells: Mapping[str, str], data: Transitions) -> Rating:
@@ -259,6 +267,23 @@ class Rows(NamedTuple):
             )
 
 
+def _may_count_by_order(table: Table, data: Transitions) -> bool:
+    """Return whether a file that does not fit the source's numbers may count in the loading order.
+
+    One mistake, or one episode that was left out, must not move all later labels onto other
+    episodes. So the two numberings must agree on the episodes, or the file must name some that the
+    source cannot have had.
+    """
+    cells = (cell for _, row in table.records() for name, cell in row.items() if "episode" in name)
+    named = {int(number) for cell in cells if (number := _number("episode", cell)) is not None}
+    names = data.episode_names
+    if names.dtype.kind == "U" or all(n < len(names) and names[n] == n for n in named):
+        return True
+    absent = named - {*names.tolist()}
+    is_outside = any(number > names.max() or number == 0 for number in absent)
+    return is_outside or 2 * len(absent) > len(named)
+
+
 def read_rows(table: Table, data: Transitions) -> Rows:
     """Read a table by the source's own numbering, or if that does not fit, by the order of loading.
 
@@ -268,8 +293,8 @@ def read_rows(table: Table, data: Transitions) -> Rows:
     try:
         rows = _read_rows(table, data, Numbering.of_source(data))
     except LeaseError:
-        with suppress(LeaseError):
-            if data.numbering is not None:
+        with suppress(LeaseError, ValueError):
+            if data.numbering is not None and _may_count_by_order(table, data):
                 return by_order()._replace(note=_BY_ORDER)
         raise
     with suppress(LeaseError):
@@ -334,6 +359,9 @@ def to_preferences(
     ]
     lines = [row.line for row in pairs] + [row.line for row in ratings]
     joined = Preferences.joined(parts).given_on(data)
+    if any(row.whole for row in ratings):
+        whole = [False] * len(pairs) + [row.whole for row in ratings]
+        joined = replace(joined, whole=np.array(whole))
     return joined.from_file(file, lines) if file else joined
 
 

@@ -4,10 +4,10 @@ import csv
 import io
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import locked, write_atomically
@@ -80,6 +80,10 @@ class _AnswerFile(Generic[Answer]):
     def _cells(self, row: Answer) -> dict[str, object]:
         raise NotImplementedError
 
+    def _answer(self, row: Answer, held: Answer) -> str:
+        """Write `row`'s answer for the line of `held`, which has the same clips."""
+        return str(self._cells(row)[self.kind])
+
     def _clip_cells(self, clip: Clip, side: str = "") -> dict[str, object]:
         episode, start = cells_of_clip(clip, self._data)
         return {
@@ -96,20 +100,28 @@ class _AnswerFile(Generic[Answer]):
                 if _clips(self._subject(stored)) == _clips(self._subject(row)):
                     return stored
             cells = self._cells(row) | {"predicted": row.predicted}
-            ending = "\r\n" if table.lines[0].endswith("\r\n") else "\n"
-            line = io.StringIO()
-            if not table.lines[-1].endswith(("\n", "\r")):
-                line.write(ending)
-            writer = csv.writer(
-                line,
-                delimiter=table.delimiter,
-                lineterminator=ending,
-                quoting=csv.QUOTE_ALL if table.delimiter == " " else csv.QUOTE_MINIMAL,
-            )
-            writer.writerow([cells.get(name, "") for name in table.names])
-            table.lines.append(line.getvalue())
+            unended = not table.lines[-1].endswith(("\n", "\r"))
+            table.lines.append(_ending(table) * unended)
+            table.lines.append(_line(table, [cells.get(name, "") for name in table.names]))
             self._save(table)
         return row
+
+    def change(self, row: Answer) -> None:
+        """Store `row` in place of any answer on its clips. The rest of that answer's line stays."""
+        with self._reading() as (table, rows):
+            clips = _clips(self._subject(row))
+            spans = [span for span, held in rows.items() if _clips(self._subject(held)) == clips]
+            for span in reversed(spans):
+                lines = table.lines[span.start : span.stop]
+                (cells,) = csv.reader(lines, delimiter=table.delimiter, skipinitialspace=True)
+                cells += [""] * (len(table.names) - len(cells))
+                answer = self._answer(row, rows[span])
+                cells[table.names.index(self.kind)] = answer
+                table.lines[span.start : span.stop] = [_line(table, cells)]
+            if spans:
+                self._save(table)
+        if not spans:
+            self.add(row)
 
     def remove(self, subject: Pair | Clip) -> bool:
         """Take out the last row for this pair or clip. Returns whether there was one."""
@@ -119,6 +131,17 @@ class _AnswerFile(Generic[Answer]):
                 del table.lines[spans[-1].start : spans[-1].stop]
                 self._save(table)
         return bool(spans)
+
+
+def _ending(table: Table) -> str:
+    return "\r\n" if table.lines[0].endswith("\r\n") else "\n"
+
+
+def _line(table: Table, cells: Sequence[object]) -> str:
+    quoting = csv.QUOTE_ALL if table.delimiter == " " else csv.QUOTE_MINIMAL
+    options: Any = {"delimiter": table.delimiter, "lineterminator": _ending(table)}
+    csv.writer(line := io.StringIO(), quoting=quoting, **options).writerow(cells)
+    return line.getvalue()
 
 
 def _clips(subject: Pair | Clip) -> set[Clip]:
@@ -136,6 +159,10 @@ class LabelFile(_AnswerFile[Row]):
         first, second = row.pair.clips
         sides = self._clip_cells(first, "first_") | self._clip_cells(second, "second_")
         return sides | {"length": first.length, "preferred": row.preferred}
+
+    def _answer(self, row: Row, held: Row) -> str:
+        swapped = {"first": "second", "second": "first"} if row.pair != held.pair else {}
+        return swapped.get(row.preferred, row.preferred)
 
 
 class RatingFile(_AnswerFile[Rating]):

@@ -1,14 +1,13 @@
 """Loading label files of every supported kind."""
 
-import warnings
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-from lease_envs.base.errors import LeaseError, LeaseWarning
+from lease_envs.base.errors import LeaseError, warn
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback import csv_labels, published_labels
-from lease_envs.feedback.preferences import RATING, Preferences
+from lease_envs.feedback.preferences import STARS, Preferences
 
 LabelPaths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
@@ -53,20 +52,17 @@ def _read(path: Path, data: Transitions) -> Preferences:
         ) from error
 
 
-def _warn_of_unlike_scales(parts: dict[Path, Preferences]) -> None:
-    tops = {
-        path: float(part.grades.max())
-        for path, part in parts.items()
-        if part.grades is not None and RATING in part.label_scales
-    }
-    if len(tops) > 1 and max(tops.values()) > 1.7 * max(min(tops.values()), 0):
-        found = ", ".join(f"{top:g} in {path.name}" for path, top in tops.items())
-        warnings.warn(
-            f"The ratings of all files count as one scale, but the highest are {found}. If the "
-            "files use different scales, convert them to one.",
-            LeaseWarning,
-            stacklevel=3,
-        )
+def _on_one_scale(parts: dict[Path, Preferences]) -> list[Preferences]:
+    """Convert the ratings to stars, if the files have different scales."""
+    scales = {path: scale for path, part in parts.items() if (scale := part.rating_scale)}
+    if len({*scales.values()}) < 2:
+        return [*parts.values()]
+    found = ", ".join(f"{low:g} to {high:g} in {path.name}" for path, (low, high) in scales.items())
+    warn(
+        f"The files seem to rate on different scales ({found}), so all are converted to 1 to 5. "
+        "If they share one scale, put them in one file."
+    )
+    return [part.rescaled(scales.get(path, STARS), STARS) for path, part in parts.items()]
 
 
 def load_preferences(path: LabelPaths, data: Transitions) -> Preferences:
@@ -89,5 +85,4 @@ def load_preferences(path: LabelPaths, data: Transitions) -> Preferences:
         2
     """
     parts = {found: _read(found, data) for found in label_paths(path)}
-    _warn_of_unlike_scales(parts)
-    return Preferences.joined([*parts.values()])
+    return Preferences.joined(_on_one_scale(parts))

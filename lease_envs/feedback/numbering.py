@@ -56,14 +56,19 @@ class Numbering:
     def __contains__(self, name: str) -> bool:
         return name in self._pieces
 
+    def pieces(self, name: str) -> list[int]:
+        return self._pieces.get(name, [])
+
     def spelled(self, text: str) -> str | None:
         """Return the episode name that `text` matches literally, or None."""
         unguarded = re.sub(r"^'(?=[=+\-@])", "", text)
         return next((name for name in (text, unguarded) if name in self), None)
 
     def clip(self, name: str, start: int | None, length: int | None) -> Clip:
-        """Find a clip, or without a start and a length the whole episode. A ValueError says why
-        not."""
+        """Find a clip. A ValueError says why there is none.
+
+        Without a start and a length it is the whole episode, or the longest piece of a cut one.
+        """
         if name not in self:
             names = [*self._pieces]
             raise ValueError(
@@ -72,12 +77,8 @@ class Numbering:
             )
         pieces = self._pieces[name]
         if start is None or length is None:
-            if len(pieces) > 1:
-                raise ValueError(
-                    f"episode {name} is cut into {len(pieces)} pieces, at gaps or by "
-                    "--episode-length. Give a start and a length within one."
-                )
-            return Clip(pieces[0], 0, self._lengths[pieces[0]])
+            longest = max(pieces, key=self._lengths.__getitem__)
+            return Clip(longest, 0, self._lengths[longest])
         piece = max((p for p in pieces if self._first_steps[p] <= start), default=pieces[0])
         first = self._first_steps[piece]
         last = first + self._lengths[piece] - 1

@@ -105,6 +105,10 @@ class Pool:
     def ends(self) -> np.ndarray:
         return self.starts + self.lengths
 
+    def overlapping(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Mark the pool's clips that share a step with any of these."""
+        return ((self.starts[:, None] < starts + lengths) & (starts < self.ends[:, None])).any(1)
+
     def length_at(self, start: int) -> int:
         return int(self.lengths[np.searchsorted(self.starts, start)])
 

@@ -37,8 +37,21 @@ _BLANKS = {
     "lines": 0,
     "clip_fingerprints": UNKNOWN,
     "clip_starts": 0,
+    "whole": False,
 }
 """The value of each optional field for a label that it does not apply to."""
+
+
+STARS = (1.0, 5.0)
+RATING_SCALES = (STARS, (0, 1), (0, 5), (1, 10), (0, 10), (0, 100))
+"""The scales that people rate on. Ratings are read on the first one that holds them all."""
+
+
+def rating_scale(ratings: np.ndarray) -> tuple[float, float]:
+    """Return the worst and the best rating of the scale that these were given on."""
+    least, most = float(ratings.min()), float(ratings.max())
+    own = (min(least, -most), max(most, -least)) if least < 0 else (least, most)
+    return next(((low, high) for low, high in RATING_SCALES if low <= least <= most <= high), own)
 
 
 def check_label_count(count: int, length: int) -> None:
@@ -198,12 +211,14 @@ class Preferences(_Labels):
         lines: [P]: each label's line in that file.
         clip_fingerprints: [P, 2]: hashes by which the clips are found again in changed logs.
         clip_starts: [P, 2]: the step of its episode at which each clip starts.
+        whole: [P]: true for a rating of a whole episode that is cut. Its clip is the longest piece.
     """
 
     files: np.ndarray | None = None
     lines: np.ndarray | None = None
     clip_fingerprints: np.ndarray | None = None
     clip_starts: np.ndarray | None = None
+    whole: np.ndarray | None = None
 
     @classmethod
     def from_starts(
@@ -254,6 +269,34 @@ class Preferences(_Labels):
             )
         return cls(**joined)
 
+    @property
+    def rating_scale(self) -> tuple[float, float] | None:
+        """The ends of the scale of the ratings, or None if there are none."""
+        rated = self.label_scales == RATING
+        return rating_scale(self.grades[rated]) if self.grades is not None and rated.any() else None
+
+    def rescaled(self, old: tuple[float, float], new: tuple[float, float]) -> Self:
+        """Convert the ratings linearly from one scale to another."""
+        if self.grades is None or old == new:
+            return self
+        shares = (self.grades - old[0]) / (old[1] - old[0] or 1)
+        converted = (new[0] + shares * (new[1] - new[0])).round(6)
+        return replace(self, grades=np.where(self.label_scales == RATING, converted, self.grades))
+
+    def contradicted_by(self, other: "Preferences") -> np.ndarray:
+        """Mark the labels [P] to whose question `other` gives another answer."""
+        theirs = defaultdict(set)
+        for question, answer in zip(other._identities(), other._answers(), strict=True):
+            theirs[question].add(answer)
+        mine = zip(self._identities(), self._answers(), strict=True)
+        return np.array([bool(theirs[question] - {answer}) for question, answer in mine], bool)
+
+    def _answers(self) -> list[float]:
+        """List each grade, or each pair's label with the earlier clip taken as the first."""
+        swapped = self.first[:, 0] > self.second[:, 0]
+        labels = np.where(swapped, 1 - self.labels, self.labels)
+        return np.where(self.graded, self.grades if self.grades is not None else 0, labels).tolist()
+
     def _identities(self) -> list[Hashable]:
         """Identify what each label is about, regardless of its answer and of which side a clip is
         on."""
@@ -271,7 +314,7 @@ class Preferences(_Labels):
 
         Args:
             other: The newer labels. Where both hold the same pair, rated clip or ranking, its
-                answer replaces the earlier one.
+                answer replaces the earlier one. Ratings on another scale are converted to its.
 
         Returns:
             The labels of both.
@@ -282,7 +325,10 @@ class Preferences(_Labels):
         replaced = {*theirs}
         kept = [i for i, key in enumerate(mine) if key not in replaced]
         order = kept + [places.get(key, len(mine)) for key in _numbered(theirs)]
-        return self.joined([self[np.array(kept, int)], other])[np.argsort(order, kind="stable")]
+        earlier = self[np.array(kept, int)]
+        if (old := self.rating_scale) and (new := other.rating_scale) and earlier.rating_scale:
+            earlier = earlier.rescaled(old, new)
+        return self.joined([earlier, other])[np.argsort(order, kind="stable")]
 
     def without_withdrawn(self, file: str, present: "Preferences") -> Self:
         """Remove the labels from `file` that it no longer holds.

@@ -15,6 +15,7 @@ from lease_envs.identify.roles import find_roles
 ROWS = 2_000_000
 LEAST_HOLD = 20
 """A reading is never called stuck for holding its value over fewer steps than this."""
+TOO_SHORT = "These logs are too short to tell whether they show what each actuator does."
 PLANT_TEST = "`lease plan-test` plans a short test that would show it."
 
 
@@ -67,12 +68,9 @@ def describe_support(data: Transitions, problems: list[Problem]) -> str:
     if any(problem.blocks for problem in problems):
         return "These logs cannot support a new controller yet."
     if Excitation.of(data.without_past()) is None:
-        return "These logs are too short to tell whether they show what each actuator does."
+        return TOO_SHORT
     each = "actuator that moves" if any(p.kind == "unexcited" for p in problems) else "actuator"
-    return (
-        f"Each {each} is excited, so a model may learn its effect. A build's report says whether "
-        "one has."
-    )
+    return f"Each {each} is excited, so a model may learn its effect."
 
 
 def _constant(data: Transitions) -> Iterator[Problem]:

@@ -15,6 +15,7 @@ from lease_envs.feedback.pools import Pool
 from lease_envs.feedback.preferences import SEGMENT_LENGTH, Preferences, check_label_count
 from lease_envs.feedback.teacher import Teacher, answer, draw_mistakes, random_starts
 from lease_envs.rewards.bayesian import Basis
+from lease_envs.rewards.label_errors import suspected_grades, suspected_mistakes
 from lease_envs.rewards.metrics import with_mistakes
 from lease_envs.rewards.relations import with_relations
 
@@ -24,6 +25,7 @@ SAMPLES = 128
 RANDOM_FIRST = 4
 """Pairs are random until there are this many labels, since the posterior is too vague before."""
 
+SUSPECT_FOLDS = 5
 MIN_LABELS = 30
 MIN_PREDICTIONS = 15
 STEADY = 0.95
@@ -86,6 +88,24 @@ class ActiveSampler:
         weights, mistakes, _ = self._basis.posterior(labels.segments(self._data), rng)
         return weights, mistakes
 
+    def _contrasts(self, labels: Preferences) -> np.ndarray:
+        return self._basis.contrasts(labels.segments(self._data))
+
+    def suspects(self, labels: Preferences, rng: np.random.Generator) -> list[int]:
+        """List the labels that a reward fitted without them contradicts, the worst first."""
+        first, second, _ = labels.comparisons()
+        contrasts = self._contrasts(labels)
+        compared = contrasts[second] - contrasts[first] * (first != second)[:, None]
+        folds = rng.permutation(len(labels)) % SUSPECT_FOLDS
+        held_out = np.full((2, len(first)), np.nan)
+        for fold in np.unique(folds):
+            if len(train := labels[folds != fold]) >= RANDOM_FIRST and train.informative:
+                predicted = sigmoid(self._posterior(train, rng)[0] @ compared.T).mean(axis=0)
+                held_out = np.where(folds[np.stack([first, second])] == fold, predicted, held_out)
+        pairs = suspected_mistakes(held_out, labels, self._data)
+        grades = suspected_grades(held_out, labels, self._data)
+        return [pair["index"] for pair in pairs] + [grade["index"] for grade in grades]
+
     def most_informative(
         self, posterior: PoolPosterior, starts: np.ndarray, rng: np.random.Generator
     ) -> int:
@@ -99,18 +119,24 @@ class ActiveSampler:
         return int(starts[np.argmax(gains)])
 
     def propose(
-        self, posterior: PoolPosterior | None, asked: set[frozenset[int]], rng: np.random.Generator
+        self,
+        posterior: PoolPosterior | None,
+        asked: set[frozenset[int]],
+        rng: np.random.Generator,
+        avoided: np.ndarray | None = None,
     ) -> np.ndarray | None:
         """Return the first rows [2] of the most informative pair that is not in `asked`.
 
         Its clips share no step, and come in random order. Without a `posterior` the pair is random.
-        If no pair is left, the result is None.
+        The `avoided` [pool] clips come last. If no pair is left, the result is None.
         """
         starts = self.pool.starts
         pairs = rng.integers(len(starts), size=(CANDIDATE_PAIRS, 2))
         pairs = pairs[self.pool.ends[pairs].min(axis=1) <= starts[pairs].max(axis=1)]
         if posterior is not None:
             pairs = pairs[np.argsort(-information_gain(posterior.answers(*pairs.T)))]
+        if avoided is not None:
+            pairs = pairs[np.argsort(avoided[pairs].sum(axis=1), kind="stable")]
         fresh = (pair for pair in starts[pairs] if frozenset(pair.tolist()) not in asked)
         return next(fresh, None)
 

@@ -5,18 +5,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lease_envs.base.text import lease_command
+from lease_envs.base.text import lease_command, rounded
 from lease_envs.builds.build import Build
 from lease_envs.builds.names import env_id
 from lease_envs.builds.summary import GOOD_ACCURACY
-from lease_envs.dynamics.horizon_errors import HorizonErrors
+from lease_envs.evaluation.blind_check import Tally
 from lease_envs.evaluation.estimates import Estimate, Estimates
-from lease_envs.evaluation.measures import shown_titles
-from lease_envs.evaluation.verdict import CheckOutcome, Verdict
+from lease_envs.evaluation.verdict import JUDGED_WORSE, NOT_SHOWN, CheckOutcome, Verdict
+from lease_envs.identify.diagnosis import TOO_SHORT, describe_support
 from lease_envs.tasks.table import TASKS
 
 GOOD_REACH = 10
 
+NO_RESET = 1e30
+"""A result gives this as the reset time of a loop without integral action. JSON has no infinity."""
 KEEP = "Keep the present controller"
 
 
@@ -53,22 +55,23 @@ def on_reward(build: Build) -> Advice:
     return Advice("good", "You can trust this reward on logs like these", f"{record}.")
 
 
-def on_model(build: Build, errors: HorizonErrors) -> Advice:
-    """Say how far to trust the model, from its errors by horizon and those of guessing no
-    change."""
-    record = build.manifest["results"]["dynamics"]
-    model, still = errors
+def on_model(build: Build, judges_problem: str = "") -> Advice:
+    """Say how far to trust the model. It is distrusted exactly where no verdict rests on it.
+
+    `judges_problem` is why the judge's own model failed its validation, if it did.
+    """
+    model, still = errors = build.horizon_errors
     steps = errors.reach
     if blocking := tuple(problem.finding for problem in build.problems if problem.blocks):
         why = "However well it predicts these logs, they do not show what another action would do."
         return Advice("bad", "Do not trust this model", why, details=blocking)
-    if not record["held_out_error"] < record["no_change_error"]:
-        why = "On held-out steps it predicts no better than guessing that nothing changes."
-        return Advice("bad", "Do not trust this model", why)
-    lead = "its error stays under half that of guessing that nothing changes"
+    if build.model_doubt:
+        return Advice("bad", "Do not trust this model", build.model_doubt)
+    if judges_problem:
+        return Advice("doubt", "Do not rely on the model's estimates", judges_problem)
     if errors.problem:
-        level: Literal["bad", "doubt"] = "bad" if errors.disqualify(build.world) else "doubt"
-        return Advice(level, "Do not trust this model far", errors.problem)
+        return Advice("doubt", "Use this model with care", errors.problem)
+    lead = "its error stays under half that of guessing that nothing changes"
     if build.world.residuals is not None and steps < min(GOOD_REACH, len(model)):
         share = model.sum() / still.sum()
         why = (
@@ -87,16 +90,40 @@ def on_model(build: Build, errors: HorizonErrors) -> Advice:
 
 
 def on_logs(build: Build) -> list[Advice]:
-    """Say what the logs can support, if anything is amiss with them."""
-    if not (problems := build.problems):
+    """Say what the logs can support. A task's logs are not diagnosed."""
+    if build.task:
         return []
-    level: Literal["bad", "doubt"] = "bad" if any(p.blocks for p in problems) else "doubt"
-    headline = (
-        "These logs cannot support a new controller yet"
-        if level == "bad"
-        else "Look at these channels"
-    )
-    return [Advice(level, headline, "The logs show this:", details=tuple(map(str, problems)))]
+    details = tuple(map(str, problems := build.problems))
+    if any(problem.blocks for problem in problems):
+        headline = "These logs cannot support a new controller yet"
+        return [Advice("bad", headline, "The logs show this:", details=details)]
+    support = describe_support(build.data, problems)
+    if problems:
+        return [Advice("doubt", "Look at these channels", support, details=details)]
+    if support == TOO_SHORT:
+        return [Advice("doubt", "These logs may not support a new controller", support)]
+    return [Advice("good", "These logs can support a new controller", support)]
+
+
+def in_order(boxes: Sequence[Advice]) -> list[Advice]:
+    """Put the gravest findings first, so that the headline is never kinder than a box below it."""
+    return sorted(boxes, key=lambda box: ("bad", "doubt", "good", "next").index(box.level))
+
+
+def after_check(name: str, run: str, tally: Tally) -> str:
+    """Say what to do once a run's blind check has finished. Each command has its own line."""
+    report = lease_command("report", name, "--runs", run)
+    if tally.outcome is CheckOutcome.PASSED:
+        return f"Next, see whether anything else speaks against deploying it:\n{report}"
+    if name in TASKS:
+        return f"Keep the present controller. The report says what else to try:\n{report}"
+    lead = "Keep the present controller. Let the reward learn from these answers, and train again:"
+    return f"{lead}\n{_learn_again(name, [run])}"
+
+
+def _learn_again(name: str, runs: Sequence[str]) -> str:
+    update = lease_command("build", name, "--update", "--labels", *runs)
+    return f"{update}\npython -m lease_agents.improve --env-id {env_id(name)}"
 
 
 def _plan_test(build: Build) -> str:
@@ -135,19 +162,22 @@ def next_step(build: Build, reward: Advice, model: Advice, trained: bool = False
 
 
 def _gains(found: Estimate, logs: Estimate) -> Iterator[str]:
-    """Describe a policy's gains, in the user's units wherever the channels give any."""
-    titles = shown_titles(logs.measures)
-    for title in titles:
-        yield f"{title}: {logs.measures[title].amount} in the logs, {found.measures[title].amount}"
+    """Describe a policy's gains and costs, in the user's units wherever the channels give any."""
+    for title, logged in logs.measures.items():
+        yield f"{title}: {logged.amount} in the logs, {found.measures[title].amount} with it."
     for title, (measure, change) in found.worst_case.items():
-        yield f"{title} at worst, on a plant with {change}: {measure.amount}"
-    if all(logs.measures[title].kind == "travel" for title in titles):
-        yield f"Learned return: {logs.value:,.1f} in the logs, {found.value:,.1f}"
+        present = next(c for c in found.changed if c.title == change).present_errors[title]
+        yield (
+            f"{title} on the worst of the changed plants, with {change}: {present.amount} with the "
+            f"present controller, {measure.amount} with it."
+        )
+    if all(measure.kind in ("travel", "move", "length") for measure in logs.measures.values()):
+        yield f"Learned return: {logs.value:,.1f} in the logs, {found.value:,.1f} with it."
 
 
-def on_runs(build: Build, estimates: Estimates | None) -> Advice:
+def on_runs(build: Build, estimates: Estimates | None, findings: Sequence[Advice] = ()) -> Advice:
     """Say which run to deploy, if any. `estimates` are by run folder, and their order does not
-    matter."""
+    matter. `findings` are the boxes below this one."""
     if not estimates:
         return Advice("doubt", KEEP, "None of these runs could be judged on this build.")
     better = [run for run, found in estimates.items() if found.decision.recommended]
@@ -155,14 +185,18 @@ def on_runs(build: Build, estimates: Estimates | None) -> Advice:
         return _keep(build, estimates)
     passed = {run for run in better if estimates[run].evidence.check is CheckOutcome.PASSED}
     run = max(passed or better, key=lambda run: (estimates[run].value, run))
-    gains = tuple(f"{gain} with it." for gain in _gains(estimates[run], estimates.logs))
-    deploy = lease_command("deploy", run, "policy.onnx")
-    if passed:
-        reason = f"{estimates[run].check} The model estimates:"
-        return Advice("good", f"Deploy {run}", reason, deploy, gains)
-    reason = "The check takes a few minutes, and catches a wrong reward. The model estimates:"
-    commands = f"{lease_command('label', build.name, '--check', run)}\n{deploy}"
-    return Advice("good", f"Check {run}, then deploy it", reason, commands, gains)
+    commands = lease_command("deploy", run, "policy.onnx")
+    headline, reason = f"Deploy {run}", estimates[run].check
+    if not passed:
+        commands = f"{lease_command('label', build.name, '--check', run)}\n{commands}"
+        headline = f"Check {run}, then deploy it"
+        reason = "The check takes a few minutes, and catches a wrong reward."
+    cautions = [f"“{box.headline}”" for box in findings if box.level == "doubt"]
+    if cautions:
+        reason += f" The gain is shown in spite of {' and '.join(cautions)} below."
+    gains = tuple(_gains(estimates[run], estimates.logs))
+    level: Literal["doubt", "good"] = "doubt" if cautions else "good"
+    return Advice(level, headline, f"{reason} The model estimates:", commands, gains)
 
 
 def _keep(build: Build, estimates: Estimates) -> Advice:
@@ -178,8 +212,7 @@ def _keep(build: Build, estimates: Estimates) -> Advice:
     unchecked = [run for run in runs if _worth_checking(estimates[run])]
     if learnable and build.name not in TASKS:
         reason += " Let the reward learn from the check, and train again."
-        update = lease_command("build", build.name, "--update", "--labels", *learnable)
-        command = f"{update}\npython -m lease_agents.improve --env-id {env_id(build.name)}"
+        command = _learn_again(build.name, learnable)
     elif unchecked and not build.reward_doubt:
         reason += " A blind check can settle what the reward cannot."
         best = max(unchecked, key=lambda run: estimates[run].value)
@@ -189,9 +222,9 @@ def _keep(build: Build, estimates: Estimates) -> Advice:
 
 def _against(run: str, estimates: Estimates) -> list[str]:
     found = estimates[run]
-    return [
-        *filter(None, [found.check, found.reason, found.obstacle, *found.evidence.run_problems])
-    ]
+    doubts = (doubt for doubt in found.decision.doubts if doubt not in (NOT_SHOWN, JUDGED_WORSE))
+    unsaid = (doubt for doubt in doubts if doubt not in found.reason)
+    return [*filter(None, [found.check, found.reason, found.obstacle, *unsaid])]
 
 
 def _worth_checking(found: Estimate) -> bool:
@@ -219,8 +252,10 @@ def describe_gains(loops: Sequence[Mapping[str, Any]]) -> Iterator[str]:
         titles = "gain", "reset time", "derivative time"
         units = loop["gain_unit"], loop["time_unit"], loop["time_unit"]
         for index, (title, unit) in enumerate(zip(titles, units, strict=True)):
-            present = f" (now about {loop['present'][index]:.3g})" if loop["present"] else ""
-            present = present.replace("about 1e+30", "none")
+            present = ""
+            if loop["present"]:
+                value = loop["present"][index]
+                present = " (now none)" if value >= NO_RESET else f" (now about {rounded(value)})"
             yield f"  {title}: {loop['tuned'][index]:.4g} {unit}{present}"
         for name, gain in loop["feedforward"].items():
             yield f"  feedforward: {gain:.4g} for each unit of {name}"

@@ -37,6 +37,7 @@ from lease_envs.evaluation.estimates import Estimates
 from lease_envs.evaluation.interval import RewardUncertainty
 from lease_envs.evaluation.judge import Judge, fit_judge, judge_settings
 from lease_envs.evaluation.rollouts import judged_length
+from lease_envs.evaluation.sensors import Recorder
 from lease_envs.evaluation.trials import Trial, compare_trial
 from lease_envs.evaluation.verdict import Verdict
 from lease_envs.feedback.imagined import IMAGINED, LOGGED, ImaginedLabels
@@ -239,15 +240,15 @@ def new_check(build: Build, policy: object, seed: int, device: str | None) -> Ch
     adapted = adapt_policy(name, policy, build)
     judge = judge_of(build, place)
     episodes = np.resize(np.random.default_rng(seed).permutation(len(data.episode_ends)), PAIRS)
-    imagined = judge.episodes(name, adapted, episodes, seed, place)
-    width = len(data.channels.readings)
+    recorder = Recorder(data, episodes, adapted)
+    imagined = judge.episodes(name, recorder, episodes, seed, place)
+    recorded = recorder.steps(imagined.actions)
     pairs = []
     for row, episode in enumerate(episodes[: USES_OF_AN_EPISODE * len(data.episode_ends)]):
         rows = np.arange(data.episode_starts[episode], data.episode_ends[episode])[: judge.length]
-        steps = np.hstack([imagined.observations[row, :, :width], imagined.actions[row]])
         # Nobody knows how a logged episode that was cut off would have gone on.
         shown = None if data.terminations[rows[-1]] else len(rows)
-        pairs.append((build.data.inputs(rows), steps[imagined.steps[row]][:shown]))
+        pairs.append((build.data.inputs(rows), recorded[row, imagined.steps[row]][:shown]))
     return Check(ImaginedLabels.unanswered(pairs), build.data.input_names)
 
 

@@ -3,70 +3,26 @@
 import contextlib
 import re
 import shlex
-import shutil
 import subprocess
 import sys
-import threading
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from lease_envs import LeaseWarning, build, cli, load_dataset
-from lease_envs.apps.labelling.launch import prepare
 from lease_envs.builds.build import load_build
 from tests import plant, toy
 from tests.agents.test_agents import iql, train
+from tests.apps.browsing import LAPTOP, PHONE, answers, first_rows, press, ready, visit
 from tests.data.test_readers import write_lerobot
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"></script> & $^$ 速さ"
 ARRAYS = toy.logs()
 DATA = load_dataset(ARRAYS)
-PHONE, LAPTOP = {"width": 375, "height": 667}, {"width": 1366, "height": 650}
 MIDDLE = "c => [...c.getContext('2d').getImageData(c.width / 2, c.height / 2, 1, 1).data]"
-expect.set_options(timeout=20_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("google-chrome")
-    if chromium is None:
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context() as context:
-        own, trouble = re.compile(r"http://127\.0\.0\.1:|data:|file:"), []
-        context.on("request", lambda request: own.match(request.url) or trouble.append(request.url))
-        context.on("weberror", lambda error: trouble.append(error.error))
-        yield context.new_page()
-        assert not trouble
-
-
-@pytest.fixture
-def serve():
-    """Starts `lease label` in this process, in place of the one before, and gives its address."""
-    servers = []
-
-    def stop():
-        for server in servers[-1:]:
-            server.shutdown()
-            server.server_close()
-
-    def start(dataset=DATA, **options):
-        stop()
-        ready = prepare("mine", dataset=dataset, **{"segment_length": 10, "seed": 0} | options)
-        servers.append(server := ready.listen("127.0.0.1", servers[-1].port if servers else 0))
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        return f"http://127.0.0.1:{server.port}/"
-
-    yield start
-    stop()
 
 
 @contextlib.contextmanager
@@ -79,32 +35,6 @@ def labelling(*arguments):
             yield address.split()[1], shlex.split(build)
         finally:
             server.kill()
-
-
-def ready(page):
-    page.wait_for_selector("body[aria-busy=false]")
-
-
-def visit(page, address):
-    page.goto(address)
-    ready(page)
-    return page
-
-
-def press(page, key):
-    with page.expect_response(re.compile("/api/")):
-        page.keyboard.press(key)
-    ready(page)
-
-
-def answers(path="mine-labels.csv", column=5):
-    return [line.split(",")[column] for line in Path(path).read_text().splitlines()[1:]]
-
-
-def first_rows(within, length=40, first_episode=0):
-    places = within.locator("h3 small").all_text_contents()
-    numbers = [[*map(int, re.findall(r"\d+", place))] for place in places]
-    return [length * (found[0] - first_episode) + found[-1] for found in numbers]
 
 
 def test_label_by_keyboard_undo_kill_restart_and_build(page, builds):
@@ -250,7 +180,7 @@ def test_plots_and_controls_are_all_in_view_on_small_screens(page, serve, mode):
 
 
 def test_the_keys_answer_after_other_controls_were_used(page, serve):
-    visit(page, serve()).locator("summary").click()
+    visit(page, serve()).locator("#menu summary").click()
     page.get_by_label("Plot action[0]").uncheck()
     page.keyboard.press("ArrowRight")  # The menu covers the clips.
     page.keyboard.press("Escape")
@@ -284,7 +214,7 @@ def test_channels_have_their_names_and_markup_stays_text(page, serve):
     data = toy.named(DATA, ["east", MARKUP], ["push", "pull"])
     address = serve(data, chosen_channels=[MARKUP, "pul*=Pull"])
     expect(visit(page, address).locator("figcaption span")).to_have_text([MARKUP, "Pull"] * 2)
-    page.locator("summary").click()
+    page.locator("#menu summary").click()
     page.get_by_label("Plot push").check()
     page.get_by_placeholder("push").fill("")
     page.keyboard.type("<b>thrust</b>")  # Its letters are also the keys for answers.

@@ -19,6 +19,7 @@ from lease_envs.rewards.reward import NetworkModel, Reward
 from lease_envs.runs import advice
 from tests import toy
 from tests.agents.test_agents import iql, train
+from tests.runs.test_blind_check import run_that_pushes
 
 ARRAYS = toy.logs()
 FEWER = toy.QUICK
@@ -118,18 +119,39 @@ def test_random_labels_open_the_report_with_a_warning(tmp_path, capsys):
 def test_the_models_verdict_follows_its_errors(builds):
     stored, still = load_build("toy"), np.array([1, 2, 3, 1, 3, 3] * 3)
     assert HorizonErrors(np.array([0.6, 0.7, 0.8, 0.9, 2, 0.1] * 3), still).reach == 4
-    found = [
-        advice.on_model(stored, HorizonErrors(still * share, still)).level for share in (0.1, 0.9)
-    ]
-    assert (
-        "worse than guessing" in advice.on_model(stored, HorizonErrors(still * 1.2, still)).reason
-    )
+
+    def box(share, judges_problem=""):
+        build = replace(stored)
+        vars(build).update(manifest=stored.manifest)
+        vars(build).update(horizon_errors=HorizonErrors(still * share, still))
+        found = advice.on_model(build, judges_problem)
+        assert (found.level == "bad") == bool(build.model_doubt)  # As every verdict has it.
+        return found
+
+    assert [box(share).level for share in (0.1, 0.9, 1.2)] == ["good", "doubt", "bad"]
+    assert "worse than guessing" in box(1.2).reason and box(0.1, "It failed.").level == "doubt"
     stored.manifest["results"]["dynamics"]["held_out_error"] = 1e9
-    assert [*found, advice.on_model(stored, HorizonErrors(still * 0.1, still)).level] == [
-        "good",
-        "doubt",
-        "bad",
+    assert box(0.1).level == "bad"
+
+
+def test_the_headline_is_never_kinder_than_a_box_below_it(builds):
+    care = advice.Advice("doubt", "Use this reward with care", "")
+    boxes = [advice.Advice("good", "Fine", ""), care, advice.Advice("bad", "Do not", "")]
+    assert advice.in_order(boxes) == boxes[::-1]
+    estimates = evaluate("toy", {"run": run_that_pushes(3.5)})
+    plain, careful = (advice.on_runs(load_build("toy"), estimates, boxes[:n]) for n in (1, 2))
+    assert (plain.level, careful.level) == ("good", "doubt") and care.headline in careful.reason
+    assert [line.split(":")[0] for line in plain.details[:2]] == [
+        "Travel of action[0] a step",
+        "Largest move of action[0]",
     ]
+    assert any(line.startswith("Episode length") for line in plain.details)
+
+
+def test_one_wide_band_does_not_flatten_the_curves():
+    values = np.linspace(-1, 1, 5)
+    curves = [plots.Curve(values, values, spread + 0 * values, False) for spread in (0.1, 50)]
+    assert [figure.axes[0].get_ylim() for figure in plots.effects(curves)] == [(-1.5, 1.5)] * 2
 
 
 def test_a_curve_is_the_inputs_own_effect_and_not_its_correlation():
@@ -177,7 +199,11 @@ def test_estimates_stand_apart_from_scores_with_imagined_clips_beside_logged_one
     assert f"{found.value:,.1f} ({found.low:,.1f} to {found.high:,.1f})" in page
     assert "the build differ in their observations" in page and "in the simulator" not in page
     cases = [clip for (clip,) in played(page, "estimates")]
-    assert [clip["title"] for clip in cases] == ["Typical case", "Best case", "Worst case"]
+    assert [clip["title"] for clip in cases] == [
+        "A typical episode",
+        "Its largest gain",
+        "Its smallest gain",
+    ]
     np.testing.assert_allclose(cases[0]["values"][2], found.imagined[0].actions[:, 0], rtol=1e-6)
     assert cases[0]["values"][0][0] == cases[0]["baseline"][0][0]
     assert cases[0]["values"][2] != cases[0]["baseline"][2]
@@ -217,9 +243,12 @@ def test_builds_are_compared_on_labels_that_neither_reward_has_seen(builds, tmp_
     wrong = toy.write_labels(tmp_path / "b.csv", ARRAYS, 10, reverse=True)
     found = compare(right, build("wrong", ARRAYS, wrong, **FEWER))
     assert found.verdict == "right predicts the labels better than wrong"
-    assert found.labels == 40 and found.accuracies[0] > 0.85 and found.accuracies[1] < 0.4
+    assert (found.labels, found.conflicts) == (30, 10)
+    assert found.accuracies[0] > 0.85 and found.accuracies[1] < 0.4
     cli.main(["report", "toy-paper", "--against", "wrong"])
     assert "toy-paper predicts the labels better" in Path("toy-paper-report.html").read_text()
+    cli.main(["report", "right", "--against", "wrong"])
+    assert "different answers to 10 more" in Path("right-report.html").read_text()
     same = compare(load_build("toy"), load_build("toy"))
     assert same.held_out and same.low < 0 < same.high and "cannot tell" in same.verdict
     with pytest.raises(LeaseError, match="other logs"):

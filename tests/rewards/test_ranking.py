@@ -1,9 +1,11 @@
 """An episode's traits, and what is made of ratings."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from lease_envs import LeaseWarning, Preferences, load_dataset, rank
+from lease_envs import LeaseError, LeaseWarning, Preferences, load_dataset, load_preferences, rank
 from lease_envs.rewards.ranking import episodes as ranking
 from lease_envs.rewards.ranking import traits
 from tests import hands
@@ -74,8 +76,42 @@ def test_the_threshold_parts_the_ratings_best(good, threshold):
         ([2, 3, 5], [0, 1, 1]),
         ([10, 40, 90], [0, 0, 1]),
         ([0, 1, 1], [0, 1, 1]),
+        ([1, 2, 2], [0, 0, 0]),
+        ([6, 7, 10], [1, 1, 1]),
+        ([-2, -1, -1], [0, 0, 0]),
     ],
 )
 def test_a_rating_is_good_from_the_middle_of_its_scale(grades, good):
     labels = Preferences.from_grades(np.arange(3), 5, np.array(grades))
-    assert ranking._good_ratings(labels)[1].tolist() == good
+    assert ranking._good_ratings(labels, labels.rating_scale)[1].tolist() == good
+
+
+def test_poor_stars_keep_nothing_rated_unless_the_scale_says_that_they_are_good():
+    stars = hands.ratings(DATA, 40, np.array([1 if hands.fault(n) else 2 for n in range(40)]))
+    found = rank(DATA, stars)
+    assert not found.keep[:40].any() and "a scale of 1 to 5" in found.scale_note
+    assert rank(DATA, stars, scale=(1, 2)).keep[:40].tolist() == (stars.grades == 2).tolist()
+    with pytest.raises(LeaseError, match="rating of 2 lies outside --scale"):
+        rank(DATA, stars, scale=(0, 1))
+
+
+def test_a_rating_stays_with_its_episode_when_a_gap_cuts_it_or_one_is_left_out():
+    logs = hands.table([*range(12)]).assign(time=lambda table: table.groupby("take").cumcount())
+    logs = logs[(logs["take"] != 3) | ~logs["time"].between(10, 19)]
+    Path("stars.csv").write_text("episode,rating\n2,5\n3,1\n4,5\n5,2\n6,4\n")
+    columns = {"observations": ["x", "y"], "actions": "to_*", "episode": "take", "time": "time"}
+    with pytest.warns(LeaseWarning):
+        found = rank(logs, "stars.csv", **columns)
+    assert found.data.episode_names[~found.keep].tolist() == [3, 3, 5]
+    with pytest.raises(LeaseError, match="there is no episode 3"):
+        rank(logs[logs["take"] != 3], "stars.csv", **columns)
+
+
+def test_files_on_different_scales_are_each_read_on_their_own():
+    Path("stars.csv").write_text("episode,rating\n0,5\n1,2\n")
+    Path("percent.csv").write_text("episode,rating\n2,25\n3,100\n")
+    with pytest.warns(LeaseWarning, match="0 to 100 in percent.csv"):
+        both = load_preferences(["stars.csv", "percent.csv"], DATA)
+    stars, percent = (load_preferences(name, DATA) for name in ("stars.csv", "percent.csv"))
+    assert both.grades.tolist() == [5, 2, 2, 5]
+    assert percent.merged(stars).grades.tolist() == [2, 5, 5, 2]

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from lease_envs.apps.labelling.questions import Questions, Subject, clips_of, subject_of
+from lease_envs.apps.labelling.questions import PAIRS, Questions, Subject, clips_of, subject_of
 from lease_envs.data.transitions import Transitions
-from lease_envs.feedback.csv_labels import Rating, Row, to_preferences
-from lease_envs.feedback.preferences import Preferences
+from lease_envs.feedback.csv_labels import Pair, Rating, Row, to_preferences
+from lease_envs.feedback.numbering import Clip
+from lease_envs.feedback.preferences import LABEL_WORDS, PAIR, RATING, STARS, Preferences
 from lease_envs.rewards.active_queries import (
     MIN_LABELS,
     ActiveSampler,
@@ -18,6 +19,11 @@ from lease_envs.rewards.active_queries import (
     advise,
     agreement,
 )
+
+MIN_REVIEWED = 10
+"""Fewer labels cannot show that one of them is mistaken."""
+RECENT_QUESTIONS = 2
+"""A question shares no step with this many before it, whose answers the reward may not know yet."""
 
 
 class LabelCollector:
@@ -86,6 +92,11 @@ class LabelCollector:
         starts = self._data.episode_starts
         return [int(starts[clip.episode] + clip.start) for clip in clips_of(subject)]
 
+    def _overlapping(self, subjects: list[Subject]) -> np.ndarray:
+        starts = [row for subject in subjects for row in self.first_rows(subject)]
+        lengths = [clip.length for subject in subjects for clip in clips_of(subject)]
+        return self._sampler.pool.overlapping(np.array(starts, int), np.array(lengths, int))
+
     def is_answered(self, subject: Subject) -> bool:
         return any(
             {*clips_of(subject)} == {*clips_of(subject_of(row))} for row in self._file.rows()
@@ -94,12 +105,17 @@ class LabelCollector:
     def next_subject(self) -> Subject | None:
         """Choose a question that is not answered and, if possible, not open in another tab."""
         with self._lock:
-            answered = {frozenset(self.first_rows(subject_of(row))) for row in self._file.rows()}
+            rows = self._file.rows()
+            answered = {frozenset(self.first_rows(subject_of(row))) for row in rows}
             if (earlier := self._earlier) is not None:
                 answered |= {*map(frozenset, np.c_[earlier.first[:, 0], earlier.second[:, 0]])}
             shown = {frozenset(self.first_rows(subject)) for subject in self._shown}
+            # A skip teaches the reward nothing, so it would ask nearly the same again.
+            skipped = [subject_of(row) for row in rows if row.skipped]
+            avoided = self._overlapping([*skipped, *[*self._shown][-RECENT_QUESTIONS:]])
             for taken in (answered | shown, answered):
-                if found := self.questions.propose(self._posterior, taken, len(self._shown)):
+                number = len(self._shown)
+                if found := self.questions.propose(self._posterior, taken, avoided, number):
                     subject, self._shown[subject] = found
                     return subject
             return None
@@ -128,6 +144,50 @@ class LabelCollector:
                 return False
             self._shown[subject] = ""  # The reward has learned from it, so it is no fair test.
             return self._file.remove(subject)
+
+    def change(self, row: Row | Rating) -> None:
+        with self._lock:
+            self._file.change(row)
+
+    def _row(self, labels: Preferences, index: int) -> Row | Rating | None:
+        """Convert a build's label to a row, unless the page could not have asked its question."""
+        length, other = labels.side_lengths[:, index].tolist()
+        sides = labels.first[index, :length], labels.second[index, :other]
+        episodes = self._data.episode_of_row
+        is_clips = length == other and all(
+            (np.diff(rows) == 1).all() and not np.ptp(episodes[rows]) for rows in sides
+        )
+        kind = PAIR if self.questions.form is PAIRS else RATING
+        if not is_clips or labels.label_scales[index] != kind or labels.place(index) is None:
+            return None
+        first, second = (self._data.locate(int(rows[0])) for rows in sides)
+        if labels.grades is not None and kind == RATING:
+            return Rating(Clip(*first, length), float(labels.grades[index]))
+        words = {label: word for word, label in LABEL_WORDS.items()}
+        return Row(Pair(*first, *second, length), words[float(labels.labels[index])])
+
+    def review(self) -> list[tuple[Row | Rating, bool]]:
+        """List the answers in the file and in the build, each with whether it is suspected.
+
+        The suspected mistakes come first, the worst at the top, and then the newest answers.
+        """
+        rows = self._file.rows()
+        labels = self._labels(rows)
+        labels = labels.rescaled(labels.rating_scale or STARS, STARS)
+
+        def key(row: Row | Rating) -> frozenset[Clip]:
+            return frozenset(clips_of(subject_of(row)))
+
+        def starts(index: int) -> frozenset[int]:
+            return frozenset({int(labels.first[index, 0]), int(labels.second[index, 0])})
+
+        earlier = filter(None, (self._row(labels, index) for index in range(len(labels))))
+        answers = [*{key(row): row for row in (*earlier, *rows)}.values()][::-1]
+        enough = len(labels) >= MIN_REVIEWED
+        suspects = self._sampler.suspects(labels, np.random.default_rng(0)) if enough else []
+        ranks = {starts(index): rank for rank, index in enumerate(suspects)}
+        ranked = [ranks.get(frozenset(self.first_rows(subject_of(row))), np.inf) for row in answers]
+        return [(answers[i], ranked[i] < np.inf) for i in np.argsort(ranked, kind="stable")]
 
     def status(self) -> dict[str, object]:
         rows = self._file.rows()

@@ -5,6 +5,7 @@ import shlex
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from lease_envs.base.console import progress
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import fingerprint
 from lease_envs.base.options import check_choice, flag
+from lease_envs.base.text import lease_command, listing
 from lease_envs.builds.build import Build, find_build, load_build
 from lease_envs.builds.inputs import choose_task_and_source, load_data
 from lease_envs.builds.names import build_folder
@@ -34,6 +36,7 @@ from lease_envs.rewards.active_queries import ActiveSampler
 from lease_envs.rewards.endings import stated_ending
 from lease_envs.rewards.ranking.camera import watched
 from lease_envs.rewards.ranking.episodes import Ranking, RankingSampler
+from lease_envs.runs.advice import after_check
 from lease_envs.settings import Settings
 from lease_envs.tasks.pictures import Draw
 from lease_envs.tasks.table import TASKS, Task
@@ -151,7 +154,6 @@ def prepare(
         raise LeaseError("--watch is for `lease rank`, and not for a build. Name --dataset.")
     viewer = Viewer(data, logs.task, chosen_channels, main=main, camera=camera or watch, draw=draw)
     viewer.note = "" if watch else viewer.note
-    notes += [viewer.note] if viewer.note else []
     if "--replace" in logs.command and not watch:
         notes.append(f"The build {name} is of other data. The command below replaces it whole.")
 
@@ -178,7 +180,7 @@ def prepare(
     app = create_app(
         LabelSource(collector, viewer),
         endings,
-        setup={"name": name, **viewer.setup()},
+        setup={"name": name, **viewer.setup(), "review": True},
         session="s" + fingerprint(known, str(questions.file.path), mode)[:16],
         host=host,
     )
@@ -188,7 +190,7 @@ def prepare(
         ranking = ["lease", "rank", "--dataset", *_paths(dataset), *flags, "--output", "ranked"]
         commands.append(ranking)
     lines = (shlex.join([*command, "--labels", str(path)]) for command in commands)
-    return Page(app, path, "\n".join(lines), (*notes, *remarks))
+    return Page(app, path, "\n".join(lines), (*filter(None, [viewer.note]), *notes, *remarks))
 
 
 def _chosen_episodes(
@@ -202,7 +204,7 @@ def _chosen_episodes(
     notes = []
     least = Ranking.MIN_EPISODES if length is None else 1
     length = length or 1
-    filmed = episodes_with_video(data, viewer.camera, length) if viewer.camera else None
+    filmed = _filmed(viewer, length)
     if filmed is not None and filmed.sum() >= least and not names:
         chosen = filmed
         notes.append(
@@ -216,6 +218,18 @@ def _chosen_episodes(
             "--segment-length to see the others, or rate whole ones with --mode episodes."
         )
     return chosen, notes
+
+
+def _filmed(viewer: Viewer, length: int) -> np.ndarray | None:
+    """Move on to the first camera that has any video, and return its `episodes_with_video`."""
+    missing = []
+    while (camera := viewer.camera) is not None:
+        found = episodes_with_video(viewer.data, camera, length)
+        if found is None or found.any():
+            return found
+        missing.append(camera)
+        viewer.without_video(f"The video of {listing(missing)} is missing from the logs.")
+    return None
 
 
 def prepare_check(
@@ -238,17 +252,15 @@ def prepare_check(
     viewer = Viewer(data, build.task, chosen_channels, main=main_inputs(build), draw=draw)
     path = open_check(build, run, seed or 0)
     app = create_app(
-        CheckSource(path, viewer),
+        CheckSource(path, viewer, partial(after_check, name, str(run))),
         None,
         setup={"name": f"{name}: {run}", **viewer.setup(), "note": ""},
         session="s" + fingerprint(str(path.resolve()))[:16],
         host=host,
     )
-    command = ["lease", "build", name, "--update", "--labels", str(run)]
-    if name in TASKS:
-        command = ["lease", "evaluate", name, str(run)]
     tally = read_check(path).tally
-    return Page(app, path, shlex.join(command), (str(tally),) * tally.finished)
+    notes = (str(tally), after_check(name, str(run), tally)) if tally.finished else ()
+    return Page(app, path, lease_command("report", name, "--runs", str(run)), notes)
 
 
 def episodes_named(data: Transitions, names: Sequence[str]) -> np.ndarray:
@@ -278,4 +290,4 @@ def episodes_with_video(data: Transitions, camera: str, length: int) -> np.ndarr
     if all(map(has_video, starts[:: max(len(starts) // _PROBED, 1)])):
         return None
     found = np.array([has_video(row) for row in progress(starts, "Finding videos", "episode")])
-    return found if (data.episode_lengths[found] > length).any() else None
+    return found if (data.episode_lengths[found] > length).any() or not found.any() else None

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
@@ -16,13 +16,22 @@ from lease_envs.apps.labelling.questions import (
     PAIRS,
     Form,
     Subject,
+    answer_of,
     clips_of,
     subject_of,
 )
-from lease_envs.apps.player.viewer import Playback, Viewer
+from lease_envs.apps.player.viewer import Playback, Viewer, place
 from lease_envs.base.files import locked
-from lease_envs.evaluation.blind_check import MAX_ANSWERS, Answer, Check, read_check, write_answers
-from lease_envs.feedback.csv_labels import Rating, parse_rating
+from lease_envs.data.transitions import Transitions
+from lease_envs.evaluation.blind_check import (
+    MAX_ANSWERS,
+    Answer,
+    Check,
+    Tally,
+    read_check,
+    write_answers,
+)
+from lease_envs.feedback.csv_labels import Rating, Row, parse_rating
 from lease_envs.feedback.imagined import IMAGINED, LOGGED
 from lease_envs.feedback.label_file import FlagFile
 from lease_envs.feedback.numbering import Clip
@@ -46,6 +55,22 @@ class Receipt(NamedTuple):
     """Whether it came from the tab that is asking."""
 
 
+class Given(NamedTuple):
+    """An answer that can be reviewed."""
+
+    subject: dict[str, Any]
+    answer: str
+    places: list[str]
+    """Where each of its clips begins in the logs."""
+    suspected: bool = False
+
+
+def _given(row: Row | Rating, data: Transitions, suspected: bool = False) -> Given:
+    subject = subject_of(row)
+    places = [place(data, int(clip.rows(data)[0])) for clip in clips_of(subject)]
+    return Given(asdict(subject), answer_of(row), places, bool(suspected))
+
+
 class QuestionSource(ABC):
     """What the server needs of each kind of question."""
 
@@ -62,6 +87,13 @@ class QuestionSource(ABC):
 
     @abstractmethod
     def undo(self, cells: Cells, tab: str | None) -> bool: ...
+
+    def review(self) -> list[Given]:
+        """List the answers that can be changed, in the order in which to look at them."""
+        return []
+
+    def change(self, cells: Cells) -> None:
+        raise ValueError("these answers cannot be changed, other than by undoing them.")
 
     def status(self) -> dict[str, Any]:
         return {}
@@ -112,6 +144,13 @@ class LabelSource(QuestionSource):
 
     def undo(self, cells: Cells, tab: str | None) -> bool:
         return self._collector.undo(self._parse(cells), tab)
+
+    def review(self) -> list[Given]:
+        data = self._viewer.data
+        return [_given(row, data, suspected) for row, suspected in self._collector.review()]
+
+    def change(self, cells: Cells) -> None:
+        self._collector.change(self._parse(cells))
 
     def status(self) -> dict[str, Any]:
         return self._collector.status()
@@ -173,7 +212,15 @@ class EndingSource(QuestionSource):
         return Receipt(stored=held == row, own=held is row)
 
     def undo(self, cells: Cells, tab: str | None) -> bool:
-        return self._file().remove(self._parse(cells).clip)
+        row = self._parse(cells)
+        return (tab is None or row in self._file().rows()) and self._file().remove(row.clip)
+
+    def review(self) -> list[Given]:
+        rows = self._file().rows() if self._path.exists() else []
+        return [_given(row, self._viewer.data) for row in reversed(rows)]
+
+    def change(self, cells: Cells) -> None:
+        self._file().change(self._parse(cells))
 
 
 class CheckSource(QuestionSource):
@@ -181,7 +228,9 @@ class CheckSource(QuestionSource):
 
     form = PAIRS
 
-    def __init__(self, path: Path, viewer: Viewer) -> None:
+    def __init__(self, path: Path, viewer: Viewer, next_step: Callable[[Tally], str]) -> None:
+        """`next_step` words what to do once the check has finished."""
+        self._next_step = next_step
         self._path = path
         self._viewer = viewer
         self._pairs = read_check(path).in_order_of(viewer.data.input_names).pairs
@@ -222,15 +271,17 @@ class CheckSource(QuestionSource):
                 return Receipt(stored=check.given.get(number) == said, own=False)
             write_answers(self._path, check := check.answered(number, said))
         if check.tally.finished:
-            print(check, flush=True)
+            print(check, self._next_step(check.tally), sep="\n", flush=True)
         return Receipt(stored=True, own=True)
 
     def undo(self, cells: Cells, tab: str | None) -> bool:
-        number, _ = self._parse(cells)
+        number, said = self._parse(cells)
         with locked(self._path):
             check = read_check(self._path)
+            if number not in check.given or (tab is not None and check.given[number] != said):
+                return False
             write_answers(self._path, check.without(number))
-        return number in check.given
+        return True
 
     def status(self) -> dict[str, Any]:
         """Report the progress. The score would give the sides away, so it is shown only at the
@@ -251,6 +302,7 @@ class CheckSource(QuestionSource):
                 "advice": f"Finished: {tally.verdict}",
                 "evidence": "",
                 "outcome": str(tally),
+                "next": self._next_step(tally),
             }
             return status | outcome
         return status

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lease_envs.base.errors import LeaseError
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.csv_labels import Clip, Pair, Rating, Row, parse_rating, parse_row
-from lease_envs.feedback.csv_table import COLUMNS
 from lease_envs.feedback.label_file import LabelFile, RatingFile
+from lease_envs.feedback.preferences import STARS, rating_scale
 from lease_envs.rewards.active_queries import ActiveSampler, PoolPosterior, Predictions
 
 Subject = Pair | Clip
@@ -23,7 +24,6 @@ TEST_EVERY = 3
 """Every third pair is a random test question. Active pairs are the hardest, so they would
 understate the reward's accuracy."""
 RECENT_TESTS = 20
-STARS = (1, 2, 3, 4, 5)
 _OPPONENTS = 50
 
 
@@ -50,6 +50,13 @@ def subject_of(row: Row | Rating) -> Subject:
     return row.pair if isinstance(row, Row) else row.clip
 
 
+def answer_of(row: Row | Rating) -> str:
+    """Return a row's answer, as the page's buttons name it."""
+    if isinstance(row, Row):
+        return row.preferred
+    return "skip" if row.rating is None else f"{row.rating:g}"
+
+
 def clips_of(subject: Subject) -> list[Clip]:
     return subject.clips if isinstance(subject, Pair) else [subject]
 
@@ -70,15 +77,22 @@ class Questions(ABC):
         self._sampler = sampler
         self._rng = rng
         self.file = self.file_type(path, data, whole_episodes=sampler.pool.whole)
+        self._require_answerable()
+
+    def _require_answerable(self) -> None:  # noqa: B027
+        """Refuse a file whose answers mean something else than the page's would."""
 
     @abstractmethod
     def parse(self, cells: Mapping[str, str]) -> Row | Rating: ...
 
     @abstractmethod
     def propose(
-        self, posterior: PoolPosterior | None, taken: Taken, number: int
+        self, posterior: PoolPosterior | None, taken: Taken, avoided: np.ndarray, number: int
     ) -> tuple[Subject, str] | None:
-        """Return question `number`, and the reward's prediction if it is a test question."""
+        """Return question `number`, and the reward's prediction if it is a test question.
+
+        The clips that `avoided` marks in the pool are asked about only if no others are left.
+        """
 
     @abstractmethod
     def predictions(self, rows: Sequence[Any]) -> Predictions:
@@ -91,13 +105,13 @@ class PairQuestions(Questions):
     file_type = LabelFile
 
     def parse(self, cells: Mapping[str, str]) -> Row:
-        return parse_row([cells[column] for column in COLUMNS], self._data)
+        return parse_row(cells, self._data)
 
     def propose(
-        self, posterior: PoolPosterior | None, taken: Taken, number: int
+        self, posterior: PoolPosterior | None, taken: Taken, avoided: np.ndarray, number: int
     ) -> tuple[Pair, str] | None:
         is_test = _is_random(number)
-        starts = self._sampler.propose(None if is_test else posterior, taken, self._rng)
+        starts = self._sampler.propose(None if is_test else posterior, taken, self._rng, avoided)
         if starts is None:
             return None
         length = self._sampler.pool.length_at(starts[0])
@@ -126,6 +140,14 @@ class RatingQuestions(Questions):
     titles = ("Clip",)
     file_type = RatingFile
 
+    def _require_answerable(self) -> None:
+        ratings = np.array([row.rating for row in self.file.rows() if not row.skipped])
+        if len(ratings) and (scale := rating_scale(ratings)) != STARS:
+            raise LeaseError(
+                f"{self.file.path} holds ratings from {scale[0]:g} to {scale[1]:g}, and the page "
+                "gives 1 to 5 stars. Pass another file with --labels; a build takes several."
+            )
+
     @cached_property
     def _opponents(self) -> np.ndarray:
         return self._rng.choice(self._sampler.pool.starts, _OPPONENTS)
@@ -134,17 +156,19 @@ class RatingQuestions(Questions):
         row = parse_rating(
             {k: cells[k] for k in ("episode", "start", "length", "rating")}, self._data
         )
-        if row.rating not in (None, *STARS):
+        if row.rating not in (None, 1, 2, 3, 4, 5):
             raise ValueError("a rating is 1, 2, 3, 4, 5 or skip.")
         return row
 
     def propose(
-        self, posterior: PoolPosterior | None, taken: Taken, number: int
+        self, posterior: PoolPosterior | None, taken: Taken, avoided: np.ndarray, number: int
     ) -> tuple[Clip, str] | None:
         starts = self._rng.permutation(self._sampler.pool.starts).tolist()
         fresh = [start for start in starts if frozenset([start]) not in taken]
         if not fresh:
             return None
+        shunned = {*self._sampler.pool.starts[avoided].tolist()}
+        fresh = [start for start in fresh if start not in shunned] or fresh
         # A clip of a new episode teaches more than another of the same one.
         seen = {self._data.locate(*starts)[0] for starts in taken if len(starts) == 1}
         start = min(fresh, key=lambda row: self._data.locate(row)[0] in seen)

@@ -169,6 +169,24 @@ def create_app(
             receipt = source.answer(cells, tab)
         return after_change(None, **receipt._asdict())
 
+    @app.get("/api/answers")
+    def answers() -> dict[str, object]:
+        return {
+            "answers": [
+                given._asdict()
+                | {"subject": given.subject | {"session": session}, "form": source.form._asdict()}
+                for source in filter(None, [main, endings])
+                for given in source.review()
+            ]
+        }
+
+    @app.post("/api/change")
+    def change() -> flask.Response:
+        with _understood():
+            source, cells, _ = posted()
+            source.change(cells)
+        return after_change((source, cells), changed=True)
+
     @app.post("/api/undo")
     def undo() -> flask.Response:
         with _understood():

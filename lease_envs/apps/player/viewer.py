@@ -11,7 +11,7 @@ from typing import NotRequired, TypedDict
 import numpy as np
 from PIL import Image
 
-from lease_envs.apps.player.panels import USUAL_PANELS, channels, panels
+from lease_envs.apps.player.panels import USUAL_PANELS, channels, panels, titled
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.options import check_choice
 from lease_envs.data.transitions import Transitions
@@ -40,6 +40,8 @@ class Playback(TypedDict):
     baseline: NotRequired[list[list[float]]]
     """Another episode's values, to draw in the same plots."""
     baselineLength: NotRequired[int]
+    opened: NotRequired[list[int]]
+    """The columns to plot first for this clip, whatever else is shown."""
     images: NotRequired[list[str]]
     shapes: NotRequired[list[list[pictures.Shape]]]
     missing: NotRequired[str]
@@ -51,7 +53,7 @@ def place(data: Transitions, row: int) -> str:
     return f"episode {episode}, from step {step}"
 
 
-def _spread(length: int, most: int) -> np.ndarray:
+def spread_steps(length: int, most: int) -> np.ndarray:
     return np.linspace(0, length - 1, min(length, most)).round().astype(int)
 
 
@@ -72,9 +74,10 @@ class Viewer:
     ) -> None:
         """`main` holds the inputs to plot if none are chosen. Images are shrunk to `width`."""
         self.data = data
-        self.channels = channels(data)
         count = USUAL_PANELS // 2 if data.cameras or task or draw else USUAL_PANELS
         self.panels = panels(data, chosen_channels, main, count)
+        self.titled = titled(data.channels, self.panels)
+        """The channels, under the titles that the user has given them."""
         if camera is not None:
             if draw is not None or not data.cameras:
                 raise LeaseError("--camera needs logs with a camera, and no --draw. Leave it out.")
@@ -101,9 +104,16 @@ class Viewer:
     def has_pictures(self) -> bool:
         return self.has_images or self._robot is not None
 
+    def without_video(self, note: str) -> None:
+        """Give up the present camera for the next one, if there is any, and say why."""
+        self.cameras = tuple(camera for camera in self.cameras if camera != self.camera)
+        self.camera = next(iter(self.cameras), None)
+        self.note = note
+
     def setup(self) -> dict[str, object]:
         return {
-            "channels": [*map(asdict, self.channels)],
+            "channels": [*map(asdict, channels(self.data, self.titled))],
+            "overview": self.data.channels.is_plant and not self.has_pictures,
             "panels": [*map(asdict, self.panels)],
             "seconds": self.data.rate and 1 / self.data.rate,
             "pictures": self.has_pictures,
@@ -115,14 +125,14 @@ class Viewer:
         }
 
     def plots(self, title: str, start: int, length: int) -> Playback:
-        values = self.data.inputs(start + _spread(length, MAX_POINTS)).T.tolist()
+        values = self.data.inputs(start + spread_steps(length, MAX_POINTS)).T.tolist()
         return Playback(title=title, place=place(self.data, start), length=length, values=values)
 
     def clip(self, title: str, start: int, length: int, camera: str | None = None) -> Playback:
         """Make a clip with pictures. If they fail, it keeps its plots and says why."""
         clip = self.plots(title, start, length)
         camera = camera or self.camera
-        steps = _spread(length, self._max_pictures)
+        steps = spread_steps(length, self._max_pictures)
         rows = start + steps
         try:
             # Neither a renderer nor a user's function can be expected to be safe in threads.

@@ -1,11 +1,12 @@
 """The clips that a report plays: the reward's best and worst, and those of suspected mistakes."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from lease_envs.apps.player.viewer import Playback, Viewer
+from lease_envs.apps.player.viewer import Playback, Viewer, spread_steps
 from lease_envs.builds.build import Build
 from lease_envs.builds.summary import can_flag_mistakes
 from lease_envs.feedback.pools import MAX_SEGMENT_LENGTH
@@ -15,10 +16,12 @@ CLIPS_OF_A_KIND = 3
 PICTURE_BYTES = 40_000_000
 LEFT_OUT = "No picture: the report holds as many as a browser opens with ease."
 PICTURE_WIDTH = 400
+OVERVIEW_VALUES = 15_000
+"""A clip holds at most this many values of the channels that only its overview shows at first."""
 
 
 class ClipMaker:
-    """Makes a report's clips, with only the plotted channels, and pictures while there is room."""
+    """Makes a report's clips, with pictures while there is room."""
 
     def __init__(self, viewer: Viewer) -> None:
         self.viewer = viewer
@@ -27,18 +30,26 @@ class ClipMaker:
         self._room = PICTURE_BYTES
 
     def trimmed(self, clip: Playback) -> Playback:
-        clip["values"] = [
-            [float(f"{value:.8g}") for value in values] if column in self._plotted else []
-            for column, values in enumerate(clip["values"])
-        ]
+        """Round a clip's values, and thin the channels that are not plotted at first."""
+        plotted = {*self._plotted, *clip.get("opened", ())}
+        most = max(OVERVIEW_VALUES // max(len(clip["values"]) - len(plotted), 1), 2)
+
+        def kept(column: int, values: list[float]) -> list[float]:
+            steps = spread_steps(len(values), len(values) if column in plotted else most)
+            return [float(f"{values[step]:.8g}") for step in steps]
+
+        clip["values"] = [kept(*each) for each in enumerate(clip["values"])]
         self._room -= len(json.dumps(clip))
         return clip
 
-    def clip(self, title: str, start: int, length: int) -> Playback:
+    def clip(self, title: str, start: int, length: int, opened: Sequence[int] = ()) -> Playback:
         if self._room > 0 or not self.viewer.has_pictures:
-            return self.trimmed(self.viewer.clip(title, start, length))
-        clip = self.viewer.plots(title, start, length)
-        clip["missing"] = LEFT_OUT
+            clip = self.viewer.clip(title, start, length)
+        else:
+            clip = self.viewer.plots(title, start, length)
+            clip["missing"] = LEFT_OUT
+        if opened:
+            clip["opened"] = [*opened]
         return self.trimmed(clip)
 
 

@@ -5,15 +5,22 @@ from pathlib import Path
 
 from lease_envs.apps.player.viewer import Viewer
 from lease_envs.apps.report.clips import PICTURE_WIDTH, ClipMaker, extremes, suspects
-from lease_envs.apps.report.runs import common_unit, judge, read_run
+from lease_envs.apps.report.process import process_rows, responses
+from lease_envs.apps.report.runs import Judgement, common_unit, judge, read_run
 from lease_envs.base.errors import LeaseError, missing_extra
 from lease_envs.base.files import write_atomically
 from lease_envs.builds.build import Build, load_build
 from lease_envs.builds.comparison import compare
 from lease_envs.builds.summary import can_flag_mistakes, facts, main_features, main_inputs
-from lease_envs.dynamics.horizon_errors import errors_by_horizon
-from lease_envs.evaluation.measures import shown_titles
-from lease_envs.runs.advice import Advice, next_step, on_logs, on_model, on_reward, on_runs
+from lease_envs.runs.advice import (
+    Advice,
+    in_order,
+    next_step,
+    on_logs,
+    on_model,
+    on_reward,
+    on_runs,
+)
 
 try:
     import matplotlib
@@ -41,21 +48,13 @@ def _is_report(path: Path) -> bool:
     return not start or _SIGN in start
 
 
-def _title(build: Build, clip_maker: ClipMaker, column: int) -> str:
-    """Return an input's title. A raw channel has the one that the user gave it with --channels."""
-    name = build.reward_features.names[column]
-    names = build.data.input_names
-    titled = (p for p in clip_maker.viewer.panels if p.title and p.kind == "trend")
-    return next((p.title for p in titled if [names[c] for c in p.columns] == [name]), name)
-
-
-def _effects(build: Build, clip_maker: ClipMaker) -> list[tuple[str, float, str]]:
+def _effects(build: Build) -> list[tuple[str, float, str]]:
     """List each main input's title, importance and plot."""
     shares = main_features(build)
     curves = [plots.curve(build.reward, build.states, column) for column in shares]
     choices = ", ".join(f"{i} is {name}" for i, name in enumerate(build.data.action_names))
     titles = [
-        f"The action ({choices})" if found.choices else _title(build, clip_maker, column)
+        f"The action ({choices})" if found.choices else build.reward_features.label(column)
         for column, found in zip(shares, curves, strict=True)
     ]
     figures = map(plots.address, plots.effects(curves))
@@ -74,6 +73,19 @@ def _against_true(build: Build) -> list[tuple[str, float | None, str]]:
         (title, found, plots.address(plots.learned_against_true(build, reward, true)))
         for title, found, reward in stages
     ]
+
+
+def _advice(build: Build, titled: Build, judged: Judgement | None) -> list[Advice]:
+    """List the boxes at the top. Their commands name the channels as `build` does."""
+    estimates = judged.estimates if judged else None
+    reward = on_reward(titled)
+    model = on_model(titled, estimates.model_problem if estimates else "")
+    findings = in_order([*on_logs(titled), reward, model])
+    if judged is None:
+        return [*findings, next_step(build, reward, model)]
+    decision = on_runs(build, estimates, findings)
+    steps = [] if decision.command else [next_step(build, reward, model, trained=True)]
+    return [decision, *steps, *findings]
 
 
 def write_report(
@@ -99,54 +111,49 @@ def write_report(
     clip_maker = ClipMaker(viewer)
     unit = common_unit(runs)
     comparison = compare(build, load_build(against)) if against else None
-    errors = errors_by_horizon(build.world, build.states, build.held_out_rows)
-    reward = on_reward(build)
-    model = on_model(build, errors)
-    advice = [*on_logs(build), reward, model, next_step(build, reward, model)]
+    judged = judge(build, runs, clip_maker) if runs else None
+    titled = build.renamed(viewer.titled)
+    advice = _advice(build, titled, judged)
+    process = process_rows(titled)
     seconds = build.data.rate and 1 / build.data.rate
     with matplotlib.rc_context(plots.STYLE):
         drawn = {
             "selection": plots.selection(build),
-            "horizon": plots.model_error(*errors),
+            "horizon": plots.model_error(*titled.horizon_errors),
             "curves": plots.learning_curves(runs, unit),
         }
         figures = {key: figure and plots.address(figure) for key, figure in drawn.items()}
-        effects = _effects(build, clip_maker)
+        effects = _effects(titled)
         stepped = [
-            (caption, plots.address(plots.step_response(changes, seconds)))
-            for caption, changes in plots.responses(build)
+            (
+                response,
+                plots.address(plots.step_response(response.changes, response.largest, seconds)),
+            )
+            for response in responses(titled, process)
         ]
         against_true = _against_true(build)
-
-    best_and_worst = extremes(build, clip_maker)
-    judged = None
-    if runs:
-        judged = judge(build, runs, clip_maker)
-        decision = on_runs(build, judged[1])
-        steps = [] if decision.command else [next_step(build, reward, model, trained=True)]
-        advice = [decision, *steps, *on_logs(build), reward, model]
 
     page = render(
         "report.html",
         name=name,
         advice=advice,
         comparison=comparison,
-        facts=list(facts(build)),
+        facts=list(facts(titled)),
         effects=effects,
-        extremes=best_and_worst,
+        extremes=extremes(build, clip_maker),
         suspects=suspects(build, clip_maker),
         listed=build.manifest["results"].get("suspected_mistakes"),
         suspects_truncated=build.manifest["results"].get("suspects_truncated"),
         against_true=against_true,
         figures=figures,
-        runs=runs,
+        runs=[run.renamed(build.channels, viewer.titled) for run in runs],
         judged=judged,
         unit=unit,
         colours=plots.COLOURS,
         setup=clip_maker.viewer.setup(),
         stepped=stepped,
         can_flag_mistakes=can_flag_mistakes(build),
-        shown_titles=shown_titles,
+        process=[*process.values()],
     )
     write_atomically(path, page)
     return advice

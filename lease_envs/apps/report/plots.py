@@ -6,30 +6,22 @@ font for any script.
 
 import base64
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from lease_envs.apps.report.runs import Run, Unit
-from lease_envs.base.text import with_unit
 from lease_envs.builds.build import Build
 from lease_envs.data.features import Features
 from lease_envs.data.transitions import Transitions
-from lease_envs.dynamics.step_responses import step_responses
-from lease_envs.feedback.pools import clip_length
 from lease_envs.rewards.refinement import PseudoLabels, select
 from lease_envs.rewards.reward import Reward
 
 POINTS = 25
 ROWS = 200
-
-ROBOT_STEPS = 10
-"""With its actions held, a robot soon does what no log shows."""
-MAX_PLOTS = 9
-"""Beyond that, each actuator shows only the channel that it moves most."""
 
 BLUE, ORANGE, GREY = "#2b62b0", "#d6801f", "#9aa5b4"
 COLOURS = (BLUE, ORANGE, "#2f9467", "#b5446e", "#7a5fc0", "#8a6a3f", "#2aa0b5", "#5b6878")
@@ -80,38 +72,6 @@ def curve(reward: Reward, data: Transitions, column: int) -> Curve:
     return Curve(values, np.mean(changes, axis=1), np.std(changes, axis=1, ddof=1), choices)
 
 
-class Drawn(NamedTuple):
-    """One step response, with its caption."""
-
-    caption: str
-    changes: np.ndarray
-    """[starts, steps + 1]"""
-
-
-def responses(build: Build) -> Iterator[Drawn]:
-    """Yield the step responses of the controlled variables, or of the channel each actuator moves
-    most."""
-    channels = build.channels
-    data = build.states
-    steps = ROBOT_STEPS
-    if channels.is_plant:
-        steps = max(clip_length(data), 2 * (channels.memory or 0))
-    loops = [place for place, c in enumerate(channels.measured) if c in dict(channels.loops)]
-    deviations = data.observation_moments[1][channels.measured]
-    for action, size, changes in step_responses(build.world, data, steps):
-        effects = abs(np.median(changes, axis=0)).mean(axis=0) / deviations
-        places = loops or [*range(len(effects))]
-        if not loops or len(loops) * len(channels.actions) > MAX_PLOTS:
-            places = [max(places, key=effects.__getitem__)]
-        actuator = channels.actions[action]
-        cause = f"{actuator.name} is chosen in place of {channels.actions[0].name}"
-        if size is not None:
-            cause = f"{actuator.name} steps up by {with_unit(f'{size:.3g}', actuator.unit)}"
-        for place in places:
-            reading = channels.readings[channels.measured[place]]
-            yield Drawn(f"{reading.name} after {cause}", changes[..., place])
-
-
 def _figure(height: float = 2.9) -> tuple[Figure, Any]:
     figure = Figure((4.2, height), dpi=200, layout="constrained")
     axes = figure.subplots()
@@ -125,10 +85,15 @@ def address(figure: Figure) -> str:
 
 
 def effects(curves: Sequence[Curve]) -> list[Figure]:
-    """Plot the curves on one scale, so that a weak input looks weak."""
-    bands = [(curve.mean - 2 * curve.spread, curve.mean + 2 * curve.spread) for curve in curves]
+    """Plot the curves on one scale, so that a weak input looks weak.
+
+    The scale fits the curves and not their bands, since one wide band would flatten them all.
+    """
+    means = np.concatenate([[0], *(curve.mean for curve in curves)])
+    room = 0.25 * (np.ptp(means) or 1)
     figures = []
-    for curve, band in zip(curves, bands, strict=True):
+    for curve in curves:
+        band = curve.mean - 2 * curve.spread, curve.mean + 2 * curve.spread
         figure, axes = _figure(2.3)
         axes.axhline(0, color=GREY, linewidth=0.8)
         if curve.choices:
@@ -137,9 +102,7 @@ def effects(curves: Sequence[Curve]) -> list[Figure]:
         else:
             axes.fill_between(curve.values, *band, color=BLUE, alpha=0.2, linewidth=0)
             axes.plot(curve.values, curve.mean, color=BLUE)
-        axes.update_datalim([(curve.values[0], end) for end in np.concatenate(bands, axis=None)])
-        axes.autoscale_view()
-        axes.set_ylabel("Change in reward")
+        axes.set(ylabel="Change in reward a step", ylim=(means.min() - room, means.max() + room))
         figures.append(figure)
     return figures
 
@@ -185,15 +148,20 @@ def selection(build: Build) -> Figure | None:
     return figure
 
 
-def step_response(changes: np.ndarray, seconds: float | None) -> Figure:
-    """Plot the median of `changes` [starts, steps + 1], and the band from 10% to 90%."""
+def step_response(changes: np.ndarray, largest: float, seconds: float | None) -> Figure:
+    """Plot the median of `changes` [starts, steps + 1], and the band from 10% to 90%.
+
+    The scale leaves room for the reading's `largest` change, so that a weak effect looks weak.
+    """
     figure, axes = _figure(2.3)
     times = np.arange(changes.shape[1]) * (seconds or 1)
     low, middle, high = np.quantile(changes, [0.1, 0.5, 0.9], axis=0)
     axes.axhline(0, color=GREY, linewidth=0.8)
     axes.fill_between(times, low, high, color=BLUE, alpha=0.2, linewidth=0)
     axes.plot(times, middle, color=BLUE)
-    axes.set(xlabel="Seconds" if seconds else "Steps", ylabel="Change", xlim=(0, times[-1]))
+    axes.update_datalim([(0, np.copysign(largest, middle[abs(middle).argmax()]))])
+    axes.autoscale_view()
+    axes.set(xlabel="Seconds" if seconds else "Steps", xlim=(0, times[-1]))
     return figure
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel
@@ -14,12 +14,38 @@ from lease_envs.base.errors import LeaseError
 from lease_envs.builds.build import Build
 from lease_envs.builds.names import env_id
 from lease_envs.builds.training_set import load_training_set
+from lease_envs.data.channels import Channels
+from lease_envs.evaluation.blind_check import is_run
 from lease_envs.evaluation.estimates import Estimate, Estimates, ExampleRollout
+from lease_envs.evaluation.measures import measure_titles
 from lease_envs.runs.advice import describe_gains
 from lease_envs.runs.folder import RunFolder
 from lease_envs.runs.policy_adapters import adapt_policy
 
 Unit = Literal["score", "return"]
+
+
+PID = "pid"
+CASES = {"typical": "A typical episode", "best": "Its largest gain", "worst": "Its smallest gain"}
+
+
+def _measure_titles(channels: Channels, titled: Channels) -> dict[str, str]:
+    return dict(zip(measure_titles(channels), measure_titles(titled), strict=True))
+
+
+def _retitled(values: dict[str, Any], titles: dict[str, str]) -> dict[str, Any]:
+    return {titles.get(title, title): value for title, value in values.items()}
+
+
+def _with_titles(found: Estimate, titles: dict[str, str]) -> Estimate:
+    changed = [
+        result._replace(
+            errors=_retitled(result.errors, titles),
+            present_errors=_retitled(result.present_errors, titles),
+        )
+        for result in found.changed
+    ]
+    return replace(found, measures=_retitled(found.measures, titles), changed=changed)
 
 
 class _Settings(BaseModel):
@@ -73,12 +99,40 @@ class Run:
     """The final score and return. Empty for a run that was stopped or not evaluated."""
     chosen: str | None = None
     candidates: dict[str, Candidate] = field(default_factory=dict)
-    gains: list[str] = field(default_factory=list)
-    """The lines that give its PID settings."""
+    gains: list[dict[str, Any]] = field(default_factory=list)
+    """Each loop's PID settings."""
+
+    @property
+    def pid(self) -> Path | None:
+        """The folder of the plain PID that `improve` tried, if it kept something else."""
+        folder = self.folder / "candidates" / PID
+        return folder if self.chosen not in (None, PID) and is_run(folder) else None
+
+    @property
+    def gain_lines(self) -> list[str]:
+        return [*describe_gains(self.gains)]
+
+    def renamed(self, channels: Channels, titled: Channels) -> Self:
+        """Give the channels in its PID settings and its candidates' measures the user's titles."""
+        pairs = zip(*((*c.readings, *c.actions) for c in (channels, titled)), strict=True)
+        labels = {old.name: new.label for old, new in pairs}
+        gains = [
+            loop
+            | {part: labels.get(loop[part], loop[part]) for part in ("action", "reading")}
+            | {"feedforward": _retitled(loop["feedforward"], labels)}
+            for loop in self.gains
+        ]
+        titles = _measure_titles(channels, titled)
+        parts = "measures", "worst_case"
+        candidates = {
+            name: found.model_copy(update={p: _retitled(getattr(found, p), titles) for p in parts})
+            for name, found in self.candidates.items()
+        }
+        return replace(self, gains=gains, candidates=candidates)
 
     @property
     def has_current_estimates(self) -> bool:
-        """Whether its candidates' figures are what today's judge of this build would give."""
+        """Whether its candidates' figures are what this build's judge would give now."""
         return not self.marks and all(candidate.why for candidate in self.candidates.values())
 
 
@@ -132,7 +186,7 @@ def read_run(folder: Path, build: Build) -> Run:
         marks=marks,
         chosen=record.chosen,
         candidates=record.candidates,
-        gains=[*describe_gains(record.gains)] if record.gains else [],
+        gains=record.gains,
     )
     if "LEASE-" in (settings.eval_env_id or ""):
         return replace(run, marks=[*marks, "Evaluated only in a learned env"])
@@ -157,6 +211,15 @@ class Judged:
     episodes: list[list[Playback]] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Judgement:
+    runs: list[Judged]
+    estimates: Estimates | None
+    """The runs' estimates by folder, with the baselines. None if no run could be judged."""
+    columns: dict[str, Estimate]
+    """The policies to compare side by side, by title: each run, and after it any plain PID."""
+
+
 def against_logged(build: Build, clip_maker: ClipMaker, episode: ExampleRollout) -> list[Playback]:
     """Make clips of an imagined episode and of the logged one with the same start.
 
@@ -164,9 +227,7 @@ def against_logged(build: Build, clip_maker: ClipMaker, episode: ExampleRollout)
     """
     start = int(build.states.episode_starts[episode.logged_episode])
     steps = np.hstack([episode.observations, episode.actions])
-    imagined = clip_maker.trimmed(
-        clip_maker.viewer.unlogged(f"{episode.case.capitalize()} case", steps)
-    )
+    imagined = clip_maker.trimmed(clip_maker.viewer.unlogged(CASES[episode.case], steps))
     if "shapes" in imagined:
         imagined["place"] = "the policy, imagined"
         return [imagined, clip_maker.clip("Logged", start, episode.logged_length)]
@@ -177,31 +238,37 @@ def against_logged(build: Build, clip_maker: ClipMaker, episode: ExampleRollout)
     return [imagined]
 
 
-def judge(
-    build: Build, runs: Sequence[Run], clip_maker: ClipMaker
-) -> tuple[list[Judged], Estimates | None]:
+def judge(build: Build, runs: Sequence[Run], clip_maker: ClipMaker) -> Judgement:
     """Evaluate each run under this build's reward, whatever it was trained on, and the
     baselines."""
     from lease_envs.runs.evaluation import evaluate  # A report without runs needs no torch.
 
-    folders = {}
+    policies = {}
     problems = {}
     found = None
     for run in runs:
         try:
             adapt_policy(str(run.folder), run.folder, build)  # It refuses other channels.
-            folders[str(run.folder)] = run.folder
+            policies[str(run.folder)] = run.folder
+            policies |= {f"{run.folder}: its plain PID": run.pid} if run.pid else {}
         except LeaseError as error:
             problems[str(run.folder)] = str(error)
     try:
-        found = evaluate(build, folders) if folders else None
+        found = evaluate(build, policies) if policies else None
     except (LeaseError, OSError) as error:
-        problems |= dict.fromkeys(folders, str(error))
+        problems |= dict.fromkeys(policies, str(error))
+    columns = {}
+    if found is not None:
+        titles = _measure_titles(build.channels, clip_maker.viewer.titled)
+        columns = {title: _with_titles(estimate, titles) for title, estimate in found.items()}
+        found.logs = _with_titles(found.logs, titles)
+        found.clear()
+        found |= {name: columns[name] for run in runs if (name := str(run.folder)) in columns}
     judged = []
     for run in runs:
-        if found is None or (estimate := found.get(str(run.folder))) is None:
+        if (estimate := columns.get(str(run.folder))) is None:
             judged.append(Judged(run, None, problems[str(run.folder)]))
         else:
             episodes = [against_logged(build, clip_maker, episode) for episode in estimate.imagined]
             judged.append(Judged(run, estimate, episodes=episodes))
-    return judged, found
+    return Judgement(judged, found, columns)

@@ -18,7 +18,7 @@ def _style() -> str:
 
 def _script() -> str:
     """Concatenate the player's JavaScript modules."""
-    names = ("elements", "scales", "plots", "pictures", "player")
+    names = ("elements", "scales", "plots", "paths", "overview", "pictures", "player")
     files = *(STATIC / f"{name}.js" for name in names), _HERE / "static" / "report.js"
     lines = (line for file in files for line in file.read_text(encoding="utf-8").splitlines())
     return "\n".join(line for line in lines if not line.startswith("import "))

@@ -10,7 +10,7 @@ from typing import ClassVar, Self
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from lease_envs.base.arrays import chunks
+from lease_envs.base.arrays import chunks, moments, ridge
 from lease_envs.base.errors import LeaseError
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback.pools import Pool
@@ -21,7 +21,7 @@ from lease_envs.rewards.cross_validation import assign_folds, clip_units
 from lease_envs.rewards.fitting import check_labels
 from lease_envs.rewards.likelihoods import likelihoods
 from lease_envs.rewards.posterior import Density, Groups, sample
-from lease_envs.rewards.ranking.traits import SUSPECT, TRAITS, Traits
+from lease_envs.rewards.ranking.traits import NO_CHANNEL, SUSPECT, TRAITS, Traits
 from lease_envs.rewards.relations import with_relations
 
 TRAIT_LEVEL = 1.0
@@ -37,7 +37,6 @@ FOLD_EFFORT = 0.3
 """A fold needs only the posterior's mean, so it samples for this share of the usual iterations."""
 SURE = 2.3
 """The z-score that beats chance. The folds share labels, so 2 would pass too much noise."""
-STARS = (1, 5)
 OUTLYING = 3
 """Without ratings, an episode is dropped if it is this many standard deviations below the
 median."""
@@ -127,17 +126,43 @@ class Scorer:
             [excesses * (POOLING @ weights[width:]), channels - np.median(channels)]
         )
 
+    def contributions(self, weights: np.ndarray) -> np.ndarray:
+        """Estimate what each input adds to each episode's score [E, O + A], beyond the median.
+
+        The channels' part of the score is approximated by a parabola in each input.
+        """
+        data = self.data
+        rows = data.spread_rows(10_000)
+        mean, std = moments(data.inputs(rows))
+
+        def terms(some: np.ndarray | slice) -> np.ndarray:
+            values = (data.inputs(some) - mean) / std
+            return np.hstack([values, values**2 - 1])
+
+        width = len(self.basis.scale)
+        parts = (self.features(rows[part])[:, :width] for part in chunks(len(rows), 1024))
+        scores = np.concatenate([part @ weights[:width] for part in parts])
+        slopes = ridge(terms(rows), scores - scores.mean(), 1e-3)
+        episodes = map(slice, data.episode_starts, data.episode_ends)
+        found = np.array([terms(steps).mean(axis=0) for steps in episodes]) * slopes
+        found = found.reshape(len(found), 2, -1).sum(axis=1)
+        return found - np.median(found, axis=0)
+
 
 class RankingSampler(ActiveSampler):
     """Chooses the episodes to rate, with a reward that sees their traits and any watched camera."""
 
     def __init__(self, data: Transitions, pool: Pool, rng: np.random.Generator) -> None:
+        self._data = data
         self.pool = pool
         self._scorer = Scorer.draw(data, rng)
         self._sums = self._scorer.of_clips(pool.starts, pool.ends)
 
     def _posterior(self, labels: Preferences, rng: np.random.Generator) -> tuple[np.ndarray, float]:
         return self._scorer.posterior(labels, self._scorer.of_labels(labels), rng)
+
+    def _contrasts(self, labels: Preferences) -> np.ndarray:
+        return self._scorer.of_labels(labels)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,10 +175,12 @@ class Ranking:
         uncertainties: [E]: each score's posterior standard deviation.
         keep: [E]: whether to train on each episode.
         reasons: For each episode, sentences on what raised or lowered its score.
+        blamed: For each episode, the names of the channels that those sentences point to.
         step_scores: [N]. Their mean over an episode is its score.
         threshold: The score from which an episode is kept, unless its own rating says otherwise.
         correlation: The correlation between the labels and their cross-validated scores.
         doubt: Why the scores are not to be trusted. Empty if they beat chance.
+        scale: The worst and the best rating of the scale that the ratings were read on, or None.
     """
 
     MIN_EPISODES: ClassVar[int] = 3
@@ -164,10 +191,12 @@ class Ranking:
     uncertainties: np.ndarray
     keep: np.ndarray
     reasons: list[str]
+    blamed: list[list[str]]
     step_scores: np.ndarray
     threshold: float
     correlation: float
     doubt: str
+    scale: tuple[float, float] | None = None
 
     @property
     def kept(self) -> list[int | float | str]:
@@ -192,12 +221,26 @@ class Ranking:
             f"{self.correlation:.2f}."
         )
 
+    @property
+    def scale_note(self) -> str:
+        """A sentence on how the ratings were read. Empty if there are none."""
+        if self.scale is None:
+            return ""
+        return (
+            f"Ratings are read on a scale of {self.scale[0]:g} to {self.scale[1]:g}, and are good "
+            f"from {np.mean(self.scale):g} on (see --scale)."
+        )
+
     def __str__(self) -> str:
         return f"Keep {self.keep.sum():,} of {len(self.keep):,} episodes."
 
 
 def rank_episodes(
-    data: Transitions, labels: Preferences, seed: int = 0, share: float | None = None
+    data: Transitions,
+    labels: Preferences,
+    seed: int = 0,
+    share: float | None = None,
+    scale: tuple[float, float] | None = None,
 ) -> Ranking:
     """Rank the episodes from `labels` on rows of `data`. A `share` fixes how many are kept."""
     if len(data.episode_ends) < Ranking.MIN_EPISODES:
@@ -207,6 +250,8 @@ def rank_episodes(
             "with --episode-length."
         )
     check_labels(labels)
+    scale = scale or labels.rating_scale
+    rated, good = _good_ratings(labels, scale)
     rng = np.random.default_rng(seed)
     scorer = Scorer.draw(data, rng)
     episodes = scorer.of_clips(data.episode_starts, data.episode_ends)
@@ -218,7 +263,6 @@ def rank_episodes(
     scores = episodes @ weights
 
     correlation, beats_chance = _cross_validated(scorer, labels, features, episodes, rng)
-    rated, good = _good_ratings(labels)
     own_ratings = _own_ratings(data, labels[rated], good)
     if share is not None:
         threshold = float(np.sort(scores)[-max(round(share * len(scores)), 1)])
@@ -228,7 +272,8 @@ def rank_episodes(
     elif len(rated):
         threshold = _between((features[rated] - centre) @ weights, good)
         # Good clips may all be better than any whole episode.
-        threshold = float(min(threshold, scores[own_ratings >= 0].max(initial=-np.inf)))
+        if good.any():
+            threshold = float(min(threshold, scores[own_ratings >= 0].max(initial=-np.inf)))
     else:
         median, high = np.quantile(scores, [0.5, 0.84])
         threshold = float(median - OUTLYING * (high - median))
@@ -241,16 +286,22 @@ def rank_episodes(
         "bad. The channels may also lack what you judge by: --watch adds a camera."
     )
     parts = scorer.parts(weights, episodes + centre)
+    inputs = (scorer.contributions(weights) * np.where(scores >= 0, 1, -1)[:, None]).argmax(axis=1)
+    columns = np.column_stack([scorer.traits.blamed.repeat(2, axis=1), inputs])
+    names = np.where(columns == NO_CHANNEL, "", np.array(scorer.data.input_names)[columns])
+    explained = [*map(_reason, parts, names.tolist(), scores >= 0, own_ratings)]
     return Ranking(
         data=data,
         scores=scores,
         uncertainties=(episodes @ draws.T).std(axis=1),
         keep=np.where(own_ratings == 0, scores >= threshold, own_ratings > 0),
-        reasons=[*map(_reason, parts, scores >= 0, own_ratings)],
+        reasons=[reason for reason, _ in explained],
+        blamed=[channels for _, channels in explained],
         step_scores=np.concatenate(steps),
         threshold=threshold,
         correlation=correlation,
         doubt="" if beats_chance else doubt,
+        scale=scale if labels.rating_scale else None,
     )
 
 
@@ -290,28 +341,33 @@ def _cross_validated(
     return correlation, bool(correlation * independent**0.5 > SURE)
 
 
-def _good_ratings(labels: Preferences) -> tuple[np.ndarray, np.ndarray]:
+def _good_ratings(
+    labels: Preferences, scale: tuple[float, float] | None
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the indices of the rated labels, and which of them reach the middle of their scale."""
     rated = np.flatnonzero(np.isin(labels.label_scales, (RATING, SUCCESS)))
-    good = np.zeros(len(labels), bool)
-    for scale, members in labels.by_scale().items():
-        assert labels.grades is not None
-        grades = labels.grades[members]
-        ends = grades.min(), grades.max()
-        in_stars = STARS[0] <= ends[0] and np.mean(STARS) <= ends[1] <= STARS[1]
-        good[members] = grades >= np.mean(
-            (0, 1) if scale == SUCCESS else STARS if in_stars else ends
+    if labels.grades is None:
+        return rated, np.zeros(0, bool)
+    grades = labels.grades[rated]
+    low, high = np.where(labels.label_scales[rated, None] == SUCCESS, (0, 1), scale or (0, 1)).T
+    if (outside := (grades < low) | (grades > high)).any():
+        raise LeaseError(
+            f"A rating of {grades[outside][0]:g} lies outside --scale. Pass the worst and the best "
+            "rating that you could have given, in that order."
         )
-    return rated, good[rated]
+    return rated, grades >= (low + high) / 2
 
 
 def _own_ratings(data: Transitions, rated: Preferences, good: np.ndarray) -> np.ndarray:
     """Return [E]: above 0 if the whole episode was rated well, below 0 if poorly, and else 0."""
-    if not len(rated):
-        return np.zeros(len(data.episode_ends))
-    episodes = data.episode_of_row[rated.first[:, 0]]
-    whole = rated.lengths == data.episode_lengths[episodes]
-    return np.bincount(episodes, whole * np.where(good, 1, -1), len(data.episode_ends))
+    found = np.zeros(len(data.episode_ends))
+    for label, sign in enumerate(np.where(good, 1, -1)):
+        episode = data.episode_of_row[rated.first[label, 0]]
+        if rated.whole is not None and rated.whole[label]:
+            found[data.episode_names == data.episode_names[episode]] += sign
+        elif rated.lengths[label] == data.episode_lengths[episode]:
+            found[episode] += sign
+    return found
 
 
 def _between(scores: np.ndarray, good: np.ndarray) -> float:
@@ -329,11 +385,18 @@ def _between(scores: np.ndarray, good: np.ndarray) -> float:
     return float(0.25 * ranked[best[0]] + 0.75 * ranked[best[-1] + 1])
 
 
-def _reason(parts: np.ndarray, high: bool, own_rating: float) -> str:
-    """Name the three things that raise a high score most, or lower a low one most."""
+def _reason(
+    parts: np.ndarray, channels: list[str], high: bool, own_rating: float
+) -> tuple[str, list[str]]:
+    """Name the three things that raise a high score most, or lower a low one most.
+
+    `channels` has the one in which each of the `parts` shows most. Those named are returned too.
+    """
     phrases = [phrase for trait in TRAITS for phrase in (trait.more, trait.less)]
     phrases.append(f"Its channels resemble those of the {'better' if high else 'worse'} clips")
     effects = parts if high else -parts
-    found = [phrases[i] for i in np.argsort(-effects)[:3] if effects[i] > NOTABLE]
+    main = [i for i in np.argsort(-effects)[:3] if effects[i] > NOTABLE]
+    found = [phrases[i] + f", most of all in {channels[i]}" * bool(channels[i]) for i in main]
     own = [f"You rated it {'well' if own_rating > 0 else 'poorly'}"] * bool(own_rating)
-    return ". ".join([*(found or ["Nothing about it stands out"]), *own]) + "."
+    reason = ". ".join([*(found or ["Nothing about it stands out"]), *own]) + "."
+    return reason, [*dict.fromkeys(channels[i] for i in main if channels[i])]

@@ -16,6 +16,7 @@ from lease_envs.data.features import Features, value_features
 from lease_envs.data.memory import Memory
 from lease_envs.data.transitions import Transitions, spread
 
+NO_CHANNEL = -1
 WINDOW = 4
 """Speed is measured over this many steps, so that a tremor does not count as motion."""
 STILL = 0.1
@@ -29,11 +30,15 @@ USUAL = 0.75
 """A trait is ignored within this many standard deviations of the median episode."""
 
 
-def _sizes(values: np.ndarray) -> np.ndarray:
-    """Reduce [N, C] to [N], with each column divided by its mean size so that units do not
-    matter."""
+def _relative(values: np.ndarray) -> np.ndarray:
+    """Divide the sizes in each column of [N, C] by their mean, so that units do not matter."""
     usual = abs(values).mean(axis=0)
-    return abs(values) @ (1 / np.where(usual > 0, usual, 1) / max(len(usual), 1))
+    return abs(values) / np.where(usual > 0, usual, 1)
+
+
+def _sizes(values: np.ndarray) -> np.ndarray:
+    """Reduce [N, C] to [N], the mean relative size."""
+    return _relative(values).sum(axis=1) / max(values.shape[1], 1)
 
 
 def _of_others(distances: np.ndarray, own: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -58,8 +63,51 @@ class _Motion:
         """Return how the measured channels change [N, P] between two offsets from each row."""
         channels = self.data.channels
         before, after = (self.data.readings[self.shifted(steps)] for steps in (start, stop))
-        active = [not channels.readings[column].idle for column in channels.measured]
+        active = [column in self.moving for column in channels.measured]
         return Memory(channels).changes(before, after)[:, active]
+
+    @cached_property
+    def moving(self) -> list[int]:
+        """The columns of the measured channels that are not idle."""
+        channels = self.data.channels
+        return [column for column in channels.measured if not channels.readings[column].idle]
+
+    @cached_property
+    def acting(self) -> list[int]:
+        """The columns, among the actions, of those that are not idle."""
+        return [column for column, a in enumerate(self.data.channels.actions) if not a.idle]
+
+    @cached_property
+    def velocities(self) -> np.ndarray:
+        return self.changes(-WINDOW // 2, WINDOW // 2)
+
+    @cached_property
+    def shakes(self) -> np.ndarray:
+        """[N, acting]: the actions' accelerations."""
+        actions = self.data.actions[:, self.acting]
+        accelerations = actions[self.shifted(1)] - 2 * actions + actions[self.shifted(-1)]
+        return accelerations * self.inner[:, None]
+
+    @cached_property
+    def jolts(self) -> np.ndarray:
+        """[N, moving]: the readings' accelerations."""
+        return (self.changes(0, 1) - self.changes(-1, 0)) * self.inner[:, None]
+
+    @cached_property
+    def slips(self) -> np.ndarray:
+        """[N, moving]: the residuals of a linear model of the readings' change."""
+        actions = self.data.actions
+        mean, std = moments(actions)
+        causes = np.column_stack([self.places, (actions - mean) / std, np.ones(len(actions), "f")])
+        moves = self.changes(0, 1)
+        rows = self.data.spread_rows(MAX_PLACED)
+        residuals = moves - causes @ ridge(causes[rows].astype(float), moves[rows], 1e-6)
+        return residuals * self.inner[:, None]
+
+    def means(self, values: np.ndarray) -> np.ndarray:
+        """Average [N, C] over each episode's steps, to [E, C]."""
+        data = self.data
+        return np.add.reduceat(values, data.episode_starts) / data.episode_lengths[:, None]
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -67,7 +115,7 @@ class _Motion:
 
     @cached_property
     def speeds(self) -> np.ndarray:
-        return _sizes(self.changes(-WINDOW // 2, WINDOW // 2))
+        return _sizes(self.velocities)
 
     @cached_property
     def inner(self) -> np.ndarray:
@@ -98,16 +146,12 @@ def _pausing(motion: _Motion) -> np.ndarray:
 
 
 def _shaking(motion: _Motion) -> np.ndarray:
-    data = motion.data
-    actions = data.actions[:, [not action.idle for action in data.channels.actions]]
-    accelerations = actions[motion.shifted(1)] - 2 * actions + actions[motion.shifted(-1)]
-    return _sizes(accelerations * motion.inner[:, None])
+    return _sizes(motion.shakes)
 
 
 def _jolting(motion: _Motion) -> np.ndarray:
     """Return the squared acceleration of the readings, so that a few large jolts count."""
-    accelerations = motion.changes(0, 1) - motion.changes(-1, 0)
-    return _sizes(accelerations * motion.inner[:, None]) ** 2
+    return _sizes(motion.jolts) ** 2
 
 
 def _speed(motion: _Motion) -> np.ndarray:
@@ -150,14 +194,44 @@ def _ending(motion: _Motion) -> np.ndarray:
 
 
 def _slipping(motion: _Motion) -> np.ndarray:
-    """Return the residual of a linear model of the readings' change."""
-    actions = motion.data.actions
-    mean, std = moments(actions)
-    causes = np.column_stack([motion.places, (actions - mean) / std, np.ones(len(actions), "f")])
-    moves = motion.changes(0, 1)
-    rows = motion.data.spread_rows(MAX_PLACED)
-    residuals = moves - causes @ ridge(causes[rows].astype(float), moves[rows], 1e-6)
-    return _sizes(residuals * motion.inner[:, None])
+    return _sizes(motion.slips)
+
+
+def _most_unusual(values: np.ndarray, columns: list[int]) -> np.ndarray:
+    """Return for each episode the column whose value [E, C] is farthest from the median one's."""
+    if not columns:
+        return np.full(len(values), NO_CHANNEL)
+    return np.array(columns)[abs(values - np.median(values, axis=0)).argmax(axis=1)]
+
+
+def _by_speed(motion: _Motion) -> np.ndarray:
+    return _most_unusual(motion.means(_relative(motion.velocities)), motion.moving)
+
+
+def _by_shaking(motion: _Motion) -> np.ndarray:
+    columns = [len(motion.data.channels.readings) + column for column in motion.acting]
+    return _most_unusual(motion.means(_relative(motion.shakes)), columns)
+
+
+def _by_jolting(motion: _Motion) -> np.ndarray:
+    return _most_unusual(motion.means(_relative(motion.jolts) ** 2), motion.moving)
+
+
+def _by_slipping(motion: _Motion) -> np.ndarray:
+    return _most_unusual(motion.means(_relative(motion.slips)), motion.moving)
+
+
+def _by_straying(motion: _Motion) -> np.ndarray:
+    readings = motion.data.readings[:, motion.moving]
+    mean, std = moments(readings)
+    return _most_unusual(motion.means(((readings - mean) / std) ** 2), motion.moving)
+
+
+def _by_ending(motion: _Motion) -> np.ndarray:
+    readings = motion.data.readings[:, motion.moving]
+    finals = readings[motion.data.episode_ends - 1]
+    usual = np.median(abs(finals - np.median(finals, axis=0)), axis=0)
+    return _most_unusual(finals / np.maximum(usual, 0.05 * moments(readings)[1]), motion.moving)
 
 
 class Trait(NamedTuple):
@@ -165,6 +239,8 @@ class Trait(NamedTuple):
     more: str
     """What is said of an episode that has more of it than usual."""
     less: str
+    blame: Callable[[_Motion], np.ndarray] | None = None
+    """Gives each episode the column in which the trait shows most. None if all show it alike."""
     floor: float = 1e-3
     """Added to an episode's mean, since many have none."""
     either_way: bool = False
@@ -174,14 +250,21 @@ class Trait(NamedTuple):
 TRAITS = (
     Trait(_standing, "It stands still often", "It seldom stands still", floor=0.03),
     Trait(_pausing, "It stalls", "It never stalls", floor=0.5),
-    Trait(_shaking, "Its actions shake", "Its actions are very steady"),
-    Trait(_jolting, "Its readings jump", "Its readings are very smooth"),
-    Trait(_speed, "It moves fast", "It moves slowly", either_way=True),
+    Trait(_shaking, "Its actions shake", "Its actions are very steady", _by_shaking),
+    Trait(_jolting, "Its readings jump", "Its readings are very smooth", _by_jolting),
+    Trait(_speed, "It moves fast", "It moves slowly", _by_speed, either_way=True),
     Trait(_length, "It takes long", "It is short", either_way=True),
-    Trait(_path, "It goes a long way round", "It goes a short way"),
-    Trait(_straying, "It wanders where the others do not", "It keeps to the usual way"),
-    Trait(_ending, "It ends unlike the others", "It ends as the others do"),
-    Trait(_slipping, "Its readings do not follow its actions", "It follows its actions closely"),
+    Trait(_path, "It goes a long way round", "It goes a short way", _by_speed),
+    Trait(
+        _straying, "It wanders where the others do not", "It keeps to the usual way", _by_straying
+    ),
+    Trait(_ending, "It ends unlike the others", "It ends as the others do", _by_ending),
+    Trait(
+        _slipping,
+        "Its readings do not follow its actions",
+        "It follows its actions closely",
+        _by_slipping,
+    ),
 )
 
 SUSPECT = np.array([[True, trait.either_way] for trait in TRAITS]).ravel()
@@ -195,12 +278,15 @@ class Traits:
     """[N, traits]: each step's value, divided by its episode's mean."""
     excesses: np.ndarray
     """[E, traits, 2]: how far an episode lies above the usual, and how far below."""
+    blamed: np.ndarray
+    """[E, traits]: the column of the inputs in which each trait shows most, or `NO_CHANNEL`."""
 
     @classmethod
     def of(cls, data: Transitions) -> Self:
         motion = _Motion(data)
         values = np.column_stack([trait.compute(motion) + trait.floor for trait in TRAITS])
-        means = np.add.reduceat(values, data.episode_starts) / data.episode_lengths[:, None]
+        means = motion.means(values)
+        nowhere = np.full(len(means), NO_CHANNEL)
         levels = np.log(means) - np.median(np.log(means), axis=0)
         deviations = levels / np.maximum(1.48 * np.median(abs(levels), axis=0), LEAST_SPREAD)
         beyond = np.stack([deviations, -deviations], axis=2) - USUAL
@@ -208,6 +294,7 @@ class Traits:
             episode_of_row=data.episode_of_row,
             shares=(values / means[data.episode_of_row]).astype(np.float32),
             excesses=np.log1p(np.maximum(beyond, 0)).astype(np.float32),
+            blamed=np.column_stack([t.blame(motion) if t.blame else nowhere for t in TRAITS]),
         )
 
     def at(self, rows: np.ndarray) -> np.ndarray:

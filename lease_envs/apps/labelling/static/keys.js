@@ -4,7 +4,7 @@ const USES_SPACE = "button, summary, select, [type=checkbox]";
 const USES_ARROWS = "select, [type=range]";
 
 function buttonFor(key) {
-  const buttons = [...document.querySelectorAll(".answers:not([hidden]) button")];
+  const buttons = [...document.querySelectorAll(".answers:not([hidden]) button, #reviewing:not([hidden])")];
   return buttons.find((button) => button.dataset.keys.split(" ").includes(key.toLowerCase()));
 }
 

@@ -2,7 +2,7 @@
 
 export class Tab {
   name = String(Math.random());
-  answered = [];
+  answered = []; // Each has the `body` that was sent and, if it changed an answer, the one `before`.
   #session;
 
   constructor(session) {

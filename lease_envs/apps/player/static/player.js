@@ -1,7 +1,9 @@
 // Plays clips side by side: pictures and plots, all at the same step.
 import { make } from "./elements.js";
+import { Overview } from "./overview.js";
+import { path } from "./paths.js";
 import { picturesOf, screen } from "./pictures.js";
-import { path, timeAxis, trend } from "./plots.js";
+import { timeAxis, trend } from "./plots.js";
 
 const REST_SECONDS = 0.4; // The last frame is held for this long before the clips start again.
 const SPEEDS = [0.25, 0.5, 1, 2, 4];
@@ -9,16 +11,19 @@ const SPEEDS = [0.25, 0.5, 1, 2, 4];
 export class Player {
   clips = [];
   visible = true;
+  onChoice = () => {}; // Called when the overview has opened or closed a plot.
   #position = 0;
   #painted = null;
   #playing = true;
   #scrubbed = false; // Paused by the slider, which holds only for these clips.
   #parts = [];
 
-  // `stage` takes the clips, and `bar` the controls.
+  // `stage` takes the clips, and `bar` the controls. The overview goes below the stage.
   constructor(stage, bar, setup) {
     this.stage = stage;
     this.setup = setup;
+    this.overview = new Overview(setup.overview, (panel) => this.#choose(panel));
+    stage.after(this.overview.element);
     this.pause = make("button", { className: "pause", onclick: () => this.toggle() }, "Pause");
     this.scrub = make("input", { className: "scrub", type: "range", min: 0, ariaLabel: "Step" });
     this.counter = make("output", { className: "step", ariaLive: "off" });
@@ -51,13 +56,26 @@ export class Player {
 
   // Call it again after a change to the panels of `setup`.
   layOut() {
+    const { channels, panels } = this.setup;
+    const shown = panels.filter((panel) => panel.shown);
+    const movers = shown.flatMap((panel) => panel.movers);
+    const view = { channels, panels: shown, movers, clips: this.clips, steps: this.steps };
     this.#parts = [];
-    this.stage.replaceChildren(...this.clips.map((clip) => this.#section(clip)));
+    this.stage.replaceChildren(...this.clips.map((clip) => this.#section(clip, view)));
+    this.overview.show(this.setup.panels, view);
     this.#painted = null;
     this.#paint();
   }
 
-  #section(clip) {
+  #choose(panel) {
+    panel.shown = !panel.shown;
+    this.layOut();
+    this.onChoice();
+    const place = this.setup.panels.filter(({ shown }) => shown).indexOf(panel);
+    this.stage.querySelectorAll("figure")[place]?.scrollIntoView({ block: "nearest" });
+  }
+
+  #section(clip, view) {
     const added = ({ figure, paint }) => {
       this.#parts.push({ clip, paint });
       return figure;
@@ -65,10 +83,9 @@ export class Player {
     const heading = make("h3", {}, clip.title, " ", make("small", {}, clip.place));
     const section = make("section", { ariaLabel: clip.title }, heading);
     if (clip.pictures) section.append(added(screen(clip, this.setup.canvas)));
-    else if (clip.missing) section.append(make("p", { className: "screen missing" }, clip.missing));
+    else if (clip.missing) section.append(make("p", { className: "missing" }, clip.missing));
 
-    const shown = this.setup.panels.filter((panel) => panel.shown);
-    const view = { channels: this.setup.channels, panels: shown, clips: this.clips, steps: this.steps };
+    const shown = view.panels;
     const figures = shown.map((panel) => added((panel.kind === "path" ? path : trend)(clip, panel, view)));
     const lastTrend = shown.findLastIndex((panel) => panel.kind !== "path");
     if (lastTrend >= 0) figures.splice(lastTrend + 1, 0, timeAxis(this.steps, this.setup.seconds));

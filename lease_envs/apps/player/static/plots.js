@@ -1,9 +1,9 @@
-// A panel of a clip as a figure. Each comes with `paint`, which moves it to a step.
+// A trend plot of a clip, as a figure. It comes with `paint`, which moves it to a step.
 import { atStep, make, makeSvg } from "./elements.js";
-import { Scale, extremes, timeTicks } from "./scales.js";
+import { Scale, extremes, roundTicks } from "./scales.js";
 
-const SIZE = 1000;
-const COLOURS = 4;
+export const SIZE = 1000;
+export const COLOURS = 4;
 const ALIKE = 3; // The greatest ratio between ranges of like size.
 
 export function panelName(panel, channels) {
@@ -11,46 +11,82 @@ export function panelName(panel, channels) {
   return panel.kind === "gap" ? names[0] : names.join(", ");
 }
 
-function seriesOf(clips, columns) {
-  const episodes = clips.flatMap((clip) => (clip.baseline ? [clip.values, clip.baseline] : [clip.values]));
-  return episodes.flatMap((values) => columns.flatMap((column) => values[column]));
-}
-
-function line(points, className) {
+export function line(points, className) {
   return makeSvg("polyline", { points: points.join(" "), class: className });
 }
 
-function meanGap([measured, wanted], turn) {
-  const gaps = measured.map((value, index) => Math.abs(value - wanted[index]));
-  const shortest = turn ? gaps.map((gap) => Math.min(gap % turn, turn - (gap % turn))) : gaps;
-  return shortest.reduce((a, b) => a + b) / gaps.length;
+export function legend(entries) {
+  return entries.map(([name, className]) => make("small", { className: `key ${className}`, dir: "auto" }, name));
 }
 
-function legend(entries) {
-  return entries.map(([name, className]) => make("small", { className: `key ${className}`, dir: "auto" }, name));
+// The same angle, within half a turn of `near`.
+export function nearest(angle, near, turn) {
+  return turn ? angle - turn * Math.round((angle - near) / turn) : angle;
+}
+
+// An angle goes on past a full turn, instead of jumping back. It ends within half a turn of `near`.
+function unwrapped(series, turn, near) {
+  const whole = [];
+  for (const angle of series) whole.push(nearest(angle, whole.at(-1) ?? angle, turn));
+  const shift = nearest(whole.at(-1), near, turn) - whole.at(-1);
+  return whole.map((angle) => angle + shift);
+}
+
+// The heading in which logged episodes usually end, if this column is a heading that has one.
+function usualHeading(column, view) {
+  return view.movers.find(({ heading }) => heading === column)?.end?.heading ?? null;
+}
+
+// The lines of a panel, from one episode's values. A loop's second line is its set point.
+export function linesOf(values, panel, view) {
+  const lines = panel.columns.map((column) => {
+    const { turn } = view.channels[column];
+    const near = usualHeading(column, view) ?? view.clips[0].values[column].at(-1);
+    return turn ? unwrapped(values[column], turn, near) : values[column];
+  });
+  if (panel.kind !== "gap") return lines;
+  const [measured, setpoint] = lines;
+  const { target, turn } = view.channels[panel.columns[0]];
+  const wanted = (index) => (setpoint ? atStep(setpoint, index, measured) : target);
+  return [measured, measured.map((value, index) => nearest(wanted(index), value, turn))];
+}
+
+// Every value that a panel draws, in all the clips in view.
+export function valuesOf(panel, view) {
+  const episodes = view.clips.flatMap((clip) => (clip.baseline ? [clip.values, clip.baseline] : [clip.values]));
+  return episodes.flatMap((values) => linesOf(values, panel, view).flat());
+}
+
+// The points of a line that lasts `length` steps, in a plot as wide as the longest clip.
+export function pointsOf(series, length, scale, view) {
+  const width = (SIZE * (length - 1)) / Math.max(view.steps - 1, 1);
+  const across = (index) => (width * index) / Math.max(series.length - 1, 1);
+  return series.map((value, index) => [across(index).toFixed(1), (SIZE * (1 - scale.share(value))).toFixed(1)]);
+}
+
+function meanGap([measured, wanted]) {
+  return measured.reduce((sum, value, index) => sum + Math.abs(value - wanted[index]), 0) / measured.length;
 }
 
 // Loops of one unit and like size get equally wide scales, so that their gaps can be compared.
 function sharedSpan(channel, view) {
   const isAlike = ({ unit, span }) => unit === channel.unit && span < ALIKE * channel.span && channel.span < ALIKE * span;
   const loops = view.panels.filter(({ kind, columns }) => kind === "gap" && isAlike(view.channels[columns[0]]));
-  const ends = loops.map(({ columns }) => extremes(seriesOf(view.clips, columns)));
+  const ends = loops.map((panel) => extremes(valuesOf(panel, view)));
   return Math.max(0, ...ends.map(([least, most]) => most - least));
 }
 
-// `view` holds the channels, the panels and clips in view, and the steps of the longest.
+// `view` holds the channels, the panels, movers and clips in view, and the steps of the longest.
 export function trend(clip, panel, view) {
   const channels = panel.columns.map((column) => view.channels[column]);
-  const { unit, span, limits, turn } = channels[0];
-  const values = seriesOf(view.clips, panel.columns);
+  const { unit, span, limits, target } = channels[0];
   const isGap = panel.kind === "gap";
-  const scale = new Scale(values, span, isGap ? sharedSpan(channels[0], view) : 0);
-  const height = (value) => (SIZE * (1 - scale.share(value))).toFixed(1);
-  const points = (series, length = clip.length) => {
-    const width = (SIZE * (length - 1)) / Math.max(view.steps - 1, 1);
-    return series.map((value, index) => [((width * index) / Math.max(series.length - 1, 1)).toFixed(1), height(value)]);
-  };
-  const own = panel.columns.map((column) => clip.values[column]);
+  const usual = [usualHeading(panel.columns[0], view)].filter((heading) => heading !== null);
+  const scale = new Scale([...valuesOf(panel, view), ...usual], span, isGap ? sharedSpan(channels[0], view) : 0);
+  const points = (series, length = clip.length) => pointsOf(series, length, scale, view);
+  const level = (value, className) => line(points([value, value], view.steps), className);
+  const own = linesOf(clip.values, panel, view);
+  const logged = clip.baseline && linesOf(clip.baseline, panel, view);
   const styles = isGap ? ["colour0", "setpoint"] : own.map((_, index) => `colour${index % COLOURS}`);
 
   const drawing = makeSvg("svg", { viewBox: `0 0 ${SIZE} ${SIZE}`, preserveAspectRatio: "none" });
@@ -58,21 +94,21 @@ export function trend(clip, panel, view) {
     const outline = [...points(own[0]), ...points(own[1]).reverse()];
     drawing.append(makeSvg("polygon", { points: outline.join(" "), class: "gap" }));
   }
-  for (const limit of limits.filter((value) => value >= scale.low && value <= scale.high)) {
-    drawing.append(line(points([limit, limit], view.steps), "limit"));
-  }
-  if (clip.baseline) drawing.append(line(points(clip.baseline[panel.columns[0]], clip.baselineLength), "baseline"));
+  drawing.append(...limits.filter((value) => value >= scale.low && value <= scale.high).map((value) => level(value, "limit")));
+  drawing.append(...usual.map((value) => level(value, "setpoint")));
+  if (logged) drawing.append(line(points(logged[0], clip.baselineLength), "baseline"));
   drawing.append(...own.map((series, index) => line(points(series), styles[index])));
 
-  const title = panel.title || panelName(panel, view.channels);
   const withUnit = (text) => `${text} ${unit}`.trim();
-  const caption = make("figcaption", {}, make("span", { dir: "auto" }, title));
-  if (own.length > 1) {
-    caption.append(...legend(channels.map(({ key }, index) => [key, styles[index]]).slice(isGap ? 1 : 0)));
-  }
-  const gapOf = (episode) => withUnit(scale.written(meanGap(panel.columns.map((column) => episode[column]), turn), 1));
-  if (isGap) caption.append(make("b", {}, `mean gap ${gapOf(clip.values)}`));
-  if (isGap && clip.baseline) caption.append(make("b", { className: "baseline" }, `logged ${gapOf(clip.baseline)}`));
+  const isRetitled = panel.title && !channels[0].key.startsWith(panel.title);
+  const caption = make("figcaption", {}, make("span", { dir: "auto" }, isRetitled ? panel.title : panelName(panel, view.channels)));
+  const names = channels.map(({ key }) => key);
+  if (isGap) caption.append(...legend([[names[1] ?? withUnit(`set point ${target}`), "setpoint"]]));
+  else if (own.length > 1) caption.append(...legend(names.map((name, index) => [name, styles[index]])));
+  caption.append(...legend(usual.map(() => ["usual end", "setpoint"])));
+  const gapOf = (lines) => withUnit(scale.written(meanGap(lines), 1));
+  if (isGap) caption.append(make("b", {}, `mean gap ${gapOf(own)}`));
+  if (isGap && logged) caption.append(make("b", { className: "baseline" }, `logged ${gapOf(logged)}`));
   const reading = make("output", { ariaLive: "off" });
   caption.append(reading);
   const cursor = make("div", { className: "cursor" });
@@ -87,45 +123,10 @@ export function trend(clip, panel, view) {
   };
 }
 
-// Seen from above, with one scale for both axes.
-export function path(clip, panel, view) {
-  const xs = panel.columns.filter((_, index) => index % 2 === 0);
-  const ys = panel.columns.filter((_, index) => index % 2 === 1);
-  const [across, up] = [xs, ys].map((columns) => new Scale(seriesOf(view.clips, columns), view.channels[columns[0]].span));
-  const side = 1.08 * Math.max(across.high - across.low, up.high - up.low);
-  const offset = (value, scale) => (SIZE * (value - (scale.low + scale.high) / 2)) / side;
-  const track = (values, index) =>
-    values[xs[index]].map((x, step) => [SIZE / 2 + offset(x, across), SIZE / 2 - offset(values[ys[index]][step], up)]);
-
-  const drawing = makeSvg("svg", { viewBox: `0 0 ${SIZE} ${SIZE}` }, makeSvg("rect", { width: SIZE, height: SIZE }));
-  const movers = xs.map((_, index) => {
-    const style = `colour${index % COLOURS}`;
-    const points = track(clip.values, index);
-    const [cx, cy] = points[0];
-    const dot = makeSvg("circle", { r: 18, class: `${style} filled` });
-    if (clip.baseline) drawing.append(line(track(clip.baseline, index), "baseline"));
-    drawing.append(line(points, style), makeSvg("circle", { cx, cy, r: 12, class: style }), dot);
-    return { points, dot, entry: [`${view.channels[xs[index]].key}, ${view.channels[ys[index]].key}`, style] };
-  });
-  const width = `${across.written(side)} ${view.channels[xs[0]].unit}`.trim();
-  const caption = make("figcaption", {}, make("span", { dir: "auto" }, panel.title || "From above"));
-  caption.append(...legend(movers.map(({ entry }) => entry)), make("small", {}, `${width} wide`));
-  return {
-    figure: make("figure", { className: "panel-path" }, caption, make("div", { className: "area" }, drawing)),
-    paint(step) {
-      for (const { points, dot } of movers) {
-        const [x, y] = atStep(points, step, clip);
-        dot.setAttribute("cx", x);
-        dot.setAttribute("cy", y);
-      }
-    },
-  };
-}
-
 // `seconds` is the time of one step, if the logs say.
 export function timeAxis(steps, seconds) {
   const duration = (steps - 1) * (seconds ?? 1);
-  const times = timeTicks(duration).filter((time) => seconds || Number.isInteger(time));
+  const times = roundTicks(0, duration).filter((time) => seconds || Number.isInteger(time));
   const ticks = times.map((time) => {
     const tick = make("small", {}, String(time));
     tick.style.left = `${(100 * time) / (duration || 1)}%`;

@@ -33,8 +33,10 @@ export class Scale {
   }
 }
 
-export function timeTicks(duration) {
-  const step = roundStep(duration || 1, 4);
-  const count = Math.floor(duration / step + 1e-6) + 1;
-  return Array.from({ length: count }, (_, index) => Number((index * step).toPrecision(6)));
+// A few round numbers from `low` to `high`.
+export function roundTicks(low, high) {
+  const step = roundStep(high - low || 1, 4);
+  const first = Math.ceil(low / step - 1e-6);
+  const count = Math.floor(high / step + 1e-6) - first + 1;
+  return Array.from({ length: count }, (_, index) => Number(((first + index) * step).toPrecision(10)));
 }
