@@ -20,7 +20,8 @@ from joblib import cpu_count
 
 from lease_agents import flags
 from lease_agents.improve.candidates import BC, PID
-from lease_agents.improve.selection import CLONE, CandidateSearch, why
+from lease_agents.improve.search import CandidateSearch
+from lease_agents.improve.selection import CLONE, why
 from lease_agents.improve.workers import Workers
 from lease_agents.results import (
     EVALUATION_SEED,
@@ -53,8 +54,6 @@ AGENT = "improve"
 
 JUDGING_SHARE = 0.05
 """The share of the time that is reserved for evaluating the candidates that are cut short."""
-MIN_PATIENCE = 2
-MINUTES_PER_PATIENCE = 5
 
 
 @dataclass(frozen=True)
@@ -66,8 +65,8 @@ class Args:
     dataset_id: str | None = None
     """A build's Minari dataset. Pass it in place of --env-id."""
     minutes: Positive = 10.0
-    """The time budget for training and evaluation. The run stops sooner when several candidates in
-    a row gain nothing: two, or one for every five minutes. Pass more with --resume to go on."""
+    """The time budget for training and evaluation. The run stops sooner when no candidate is
+    still gaining, or no longer training would fit. Pass more with --resume to go on."""
     seed: Annotated[int, Interval(ge=0, lt=2**31)] = 0
     """Seeds the candidates."""
     max_travel: Positive | None = None
@@ -122,7 +121,7 @@ def train_candidates(
         while (seconds := save()) < budget:
             search.build.require_current()
             search.judge(running := workers.running)
-            for job in islice(search.jobs(running), count - len(running)):
+            for job in islice(search.jobs(running, budget - save()), count - len(running)):
                 workers.start(job)
             if not workers.running:
                 return True
@@ -138,7 +137,7 @@ def conclusion(search: CandidateSearch, estimates: Estimates, ended: bool) -> It
         yield "No candidate was trained, since the model is not to be trusted."
         return
     if ended:
-        yield "Stopped early, since further candidates gained nothing. More --minutes try more."
+        yield "Stopped early: no candidate is still gaining, or longer training would not fit."
     if dropped := [name for name in estimates if name in search.dropped]:
         yield f"Dropped after a third of their training: {', '.join(dropped)}."
     for name, reason in search.left_out.items():
@@ -218,7 +217,6 @@ def train(args: Args) -> Result:
         search = CandidateSearch(
             build,
             folder,
-            patience=max(MIN_PATIENCE, int(args.minutes // MINUTES_PER_PATIENCE)),
             seed=args.seed,
             device=str(device),
             max_travel=args.max_travel,

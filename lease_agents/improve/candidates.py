@@ -1,7 +1,6 @@
 """The candidate policies that `improve` trains, and their order."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,11 +22,22 @@ class Candidate:
     agent: str
     steps: int
     flags: str = ""
-    seed: int = 0
-    """An offset on the run's seed."""
+    stage: int = 1
+    """A later stage is the same kind of candidate, trained afresh for longer."""
+
+    @property
+    def trains_in_model(self) -> bool:
+        return self.agent in ("ppo", "bptt", "pid")
+
+    @property
+    def folder_name(self) -> str:
+        return self.name if self.stage == 1 else f"{self.name}-{self.stage}"
+
+    def next_stage(self, steps: int) -> "Candidate":
+        return replace(self, steps=steps, stage=self.stage + 1)
 
 
-REBRAC = Candidate("rebrac-careful", "rebrac", 5000, "--cloning-weight 0.05")
+REBRAC = Candidate("rebrac", "rebrac", 24_000, "--cloning-weight 0.02")
 
 IQL = Candidate(
     "iql-stitching",
@@ -53,8 +63,8 @@ CAREFUL_BPTT = Candidate("bptt-careful", "bptt", 120, "--preset careful")
 # agrees. So where episodes terminate, every PPO is heavily penalised for ensemble disagreement.
 WITH_ENDS = (
     Candidate("ppo-careful", "ppo", 200, CAREFUL),
-    Candidate("ppo-near", "ppo", 140, f"{CAREFUL} --reach 3 --disagreement-penalty 2"),
     REBRAC,
+    Candidate("ppo-near", "ppo", 140, f"{CAREFUL} --reach 3 --disagreement-penalty 2"),
     IQL,
 )
 
@@ -68,9 +78,12 @@ WITHOUT_ENDS = (
         f"{BOLD} --discount 0.998 --episode-steps 48 --exploration 1 --final-exploration 0.4",
     ),
     Candidate("ppo-bold", "ppo", 280, BOLD),
-    Candidate("ppo", "ppo", 120),
-    REBRAC,
-    IQL,
+    Candidate(
+        "ppo-wide",
+        "ppo",
+        280,
+        f"{BOLD} --reach 10 --exploration 0.25 --final-exploration 0.08 --disagreement-penalty 0.3",
+    ),
 )
 
 
@@ -134,20 +147,3 @@ def first_round(build: Build) -> list[Candidate]:
     if data.discrete:
         listed = [candidate for candidate in listed if candidate.agent in ("ppo", "iql")]
     return [BC, *listed] if are_demonstrations(build) and data.holds_past(1) else [*listed]
-
-
-def candidates(first: Sequence[Candidate], ends: bool) -> Iterator[Candidate]:
-    """Yield the first round, and then repeat it for ever with other seeds.
-
-    If episodes never terminate, each repeat trains for twice as long as the last.
-    """
-    yield from first
-    repeated = [candidate for candidate in first if candidate not in (BC, PID, GENTLE_PID)]
-    for repeat in itertools.count(1) if repeated else ():
-        for candidate in repeated:
-            yield replace(
-                candidate,
-                name=f"{candidate.name}-{repeat + 1}",
-                steps=candidate.steps * (1 if ends else 2**repeat),
-                seed=1000 * repeat,
-            )

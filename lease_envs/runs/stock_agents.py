@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from lease_envs.base.errors import LeaseError
+from lease_envs.base.errors import LeaseError, warn
 from lease_envs.builds.build import Build
 from lease_envs.builds.making import load_or_build
 from lease_envs.policies.networks import ACTIVATIONS, Layers
 from lease_envs.policies.policy import Policy
-from lease_envs.runs.evaluation import evaluate
+from lease_envs.runs.evaluation import evaluate, evaluator
 from lease_envs.runs.policy_adapters import adapt_policy, guide_of, is_standardised
 
+SHARES = (0.0, 0.25, 0.5, 1.0)
+"""The shares of an agent's corrections that are compared, from the guide alone to all of them."""
+SELECTION_SEED = 1
+"""It seeds the rollouts by which a share is chosen. The verdict comes from others."""
 PROBES = 256
 TOLERANCE = 1e-3
 """The copy may differ from the agent by this share of an action's range."""
@@ -43,7 +47,27 @@ def _copies(agent: Any, guide: Policy) -> Iterator[Policy]:
             )
 
 
-def to_policy(name: str | Build, agent: Any, *, device: str | None = None) -> Policy:
+def _safest(build: Build, policy: Policy, device: str | None) -> Policy:
+    """Keep as much of the agent's correction as the judge supports."""
+    assert policy.reach is not None
+    scaled = {f"{share:.0%}": replace(policy, reach=share * policy.reach) for share in SHARES}
+    estimates = evaluator(build, seed=SELECTION_SEED, device=device)(scaled)
+    kept, *others = estimates
+    guide = estimates[kept]
+    for share in others:
+        if estimates[share].surely_beats(guide) and estimates[share].beats(estimates[kept]):
+            kept = share
+    if kept != others[-1]:
+        warn(
+            f"The policy applies {kept} of the agent's corrections to the guide, because the judge "
+            "finds no more of them clearly better. Train for longer, or pass safeguard=False."
+        )
+    return scaled[kept]
+
+
+def to_policy(
+    name: str | Build, agent: Any, *, safeguard: bool = True, device: str | None = None
+) -> Policy:
     """Turn a stable-baselines3 agent from a build's guided env into a policy, and judge it.
 
     The policy takes raw readings, keeps its own history, and needs neither torch nor the build.
@@ -51,6 +75,9 @@ def to_policy(name: str | Build, agent: Any, *, device: str | None = None) -> Po
     Args:
         name: The build that the agent was trained on, or its name.
         agent: A model with an `MlpPolicy`, such as PPO, A2C, SAC, TD3 or DDPG.
+        safeguard: Scale the agent's corrections down, with a warning, if the judge finds that
+            better. An agent that has learned nothing then gives the guide. Without it, the policy
+            acts exactly as the agent does.
         device: The torch device for the judge. By default CUDA where present.
 
     Returns:
@@ -63,7 +90,7 @@ def to_policy(name: str | Build, agent: Any, *, device: str | None = None) -> Po
     Examples:
         >>> from stable_baselines3 import PPO
         >>> agent = PPO("MlpPolicy", gymnasium.make("LEASE-tank-v0", guided=True))
-        >>> to_policy("tank", agent)({"PV": 50.0, "SP": 60.0}).shape
+        >>> to_policy("tank", agent, safeguard=False)({"PV": 50.0, "SP": 60.0}).shape
         (1,)
     """
     build = load_or_build(name)
@@ -88,5 +115,6 @@ def to_policy(name: str | Build, agent: Any, *, device: str | None = None) -> Po
             f"activation between them: {', '.join(ACTIVATIONS)}. Train an MlpPolicy without "
             "wrappers such as VecNormalize, since the guided env standardises its observations."
         )
+    policy = _safest(build, policy, device) if safeguard else policy
     estimate = evaluate(build, {"agent": policy}, device=device)["agent"]
     return replace(policy, doubts=estimate.decision.doubts)

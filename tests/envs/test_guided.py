@@ -5,7 +5,6 @@ import json
 import pickle
 from dataclasses import replace
 from importlib import import_module
-from itertools import islice
 from pathlib import Path
 from statistics import NormalDist
 
@@ -17,7 +16,7 @@ from gymnasium.utils.env_checker import check_env
 
 from lease_agents import flags, improve, ppo, rebrac
 from lease_agents.data import Batch
-from lease_agents.improve import candidates, selection
+from lease_agents.improve import candidates, search, selection
 from lease_envs import (
     Estimate,
     LeaseError,
@@ -263,15 +262,10 @@ def test_without_evidence_the_clone_is_kept():
     )
 
 
-def test_where_episodes_end_no_candidate_trusts_the_model_or_grows_longer():
-    ends, endless = (
-        [*islice(candidates.candidates(candidates.first_round(load_build(name)), falls), 18)]
-        for name, falls in (("toy", True), ("toy-paper", False))
-    )
-    assert [(c.steps, c.seed) for c in ends[:15:5]] == [(200, 0), (200, 1000), (200, 2000)]
-    assert [c.steps for c in endless[::6]] == [200, 400, 800]
-    assert len({c.name for c in ends}) == 18
-    for c in ends[:5] + endless[:6]:
+def test_where_episodes_end_no_candidate_trusts_the_model():
+    ends, endless = (candidates.first_round(load_build(name)) for name in ("toy", "toy-paper"))
+    assert candidates.REBRAC in ends and candidates.REBRAC not in endless
+    for c in ends + endless:
         presets = import_module(f"lease_agents.{c.agent}").PRESETS
         args = flags.parse(c.agent, presets, c.flags.split())
         if c in ends and c.agent == "ppo":
@@ -285,8 +279,7 @@ def test_improve_resumes_and_chooses_without_true_rewards(monkeypatch, capsys):
         )
     )
     listed = [candidates.Candidate("tiny", "ppo", 15, small)]
-    monkeypatch.setattr(selection, "first_round", lambda _: listed)
-    monkeypatch.setattr(selection, "candidates", lambda *_, ends: iter(listed))
+    monkeypatch.setattr(search, "first_round", lambda _: listed)
     monkeypatch.setattr("lease_envs.evaluation.judge.RISK", 0.02)  # So few steps gain little.
     (load_build("toy").folder / "true_rewards.safetensors").unlink()
     first = improve.train(improve.Args(env_id="LEASE-toy", minutes=1e-4, run_folder="run"))
