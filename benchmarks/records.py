@@ -93,7 +93,7 @@ class Results:
         return stored.get("contexts", []), stored.get("entries", {})
 
     def __contains__(self, key: str) -> bool:
-        """Whether `key` was measured under today's default settings."""
+        """Whether `key` was measured under the present default settings."""
         contexts, entries = self._read()
         made = contexts[entries[key]["context"]] if key in entries else {}
         return made.get("defaults") == self._context["defaults"]

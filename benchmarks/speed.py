@@ -158,7 +158,13 @@ def time_ppo(name: str, device: torch.device, seconds: float) -> dict[str, Any]:
     args = ppo.Args()
     data = TrainingData(lease_envs.load_training_set(f"LEASE-{name}"), device)
     envs = lease_envs.ModelVectorEnv(
-        name, args.num_envs, guided=True, reach=args.reach, autoreset_mode="SameStep", device=device
+        name,
+        args.num_envs,
+        guided=True,
+        standardise=False,
+        reach=args.reach,
+        autoreset_mode="SameStep",
+        device=device,
     )
     envs.reset_tensors(seed=0)
     networks = ppo.Agent(data.observation_size, data.action_size, args).to(device)

@@ -8,7 +8,16 @@ A page holds a table between `<!-- table: NAME -->` and `<!-- end -->`.
 import re
 from collections.abc import Callable, Iterator
 
-from benchmarks import bundled, reading, reward_tables, stock, verdicts, waiting, walkers
+from benchmarks import (
+    bundled,
+    generated_pairs,
+    reading,
+    reward_tables,
+    stock,
+    verdicts,
+    waiting,
+    walkers,
+)
 from benchmarks.demonstrations import cloning, ranking, video
 from benchmarks.experiments import evidence
 from benchmarks.field import figures
@@ -76,6 +85,7 @@ _TABLES: list[Callable[[], Iterator[Row]]] = [
     figures.changed_plants,
     walkers.walkers,
     stock.stock,
+    stock.examples,
     verdicts.verdicts,
     verdicts.choices,
     ranking.ranked,
@@ -83,6 +93,10 @@ _TABLES: list[Callable[[], Iterator[Row]]] = [
     cloning.cloned,
     reward_tables.targets,
     evidence.variants,
+    evidence.table_five,
+    generated_pairs.generated_by_task,
+    generated_pairs.generated_by_variant,
+    generated_pairs.pseudo_labels,
     bundled.bundled,
     waiting.waiting,
     updates,

@@ -21,9 +21,10 @@ import lease_envs
 from benchmarks.field import job
 from benchmarks.field.figures import SCORE_COLUMNS, by_set, score_cells
 from benchmarks.field.sets import Arrays, Controller, record
-from benchmarks.records import RESULTS, SEEDS, SHARED, Results, Row
+from benchmarks.records import RESULTS, SHARED, Results, Row
 from lease_envs import TASKS, Build
 
+SEEDS = (51, 52, 53)
 EPISODES = 20
 POLICY_EPISODES = {"hopper": 450, "halfcheetah": 200}
 """About 200,000 steps of each."""

@@ -6,7 +6,7 @@ python examples/with_sb3.py [BUILD] [STEPS]
 import sys
 
 from stable_baselines3 import PPO
-from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import VecMonitor
 
 import lease_envs
 from lease_envs.integrations.sb3 import ModelVecEnv, RefineCallback
@@ -14,7 +14,7 @@ from lease_envs.integrations.sb3 import ModelVecEnv, RefineCallback
 name = sys.argv[1] if len(sys.argv) > 1 else "hopper-medium-expert"
 steps = int(sys.argv[2]) if len(sys.argv) > 2 else 500_000
 
-envs = VecNormalize(VecMonitor(ModelVecEnv(name, num_envs=64, guided=True)))
+envs = VecMonitor(ModelVecEnv(name, num_envs=64, guided=True))
 
 learner = PPO("MlpPolicy", envs, n_steps=32, batch_size=512, n_epochs=4, seed=0, device="cpu")
 if lease_envs.load_build(name).settings.reward.model == "paper":
@@ -23,4 +23,5 @@ if lease_envs.load_build(name).settings.reward.model == "paper":
     print("Refinement:", refiner.record)
 else:
     learner.learn(steps)
-print(lease_envs.evaluate(name, {"ppo": learner}))
+policy = lease_envs.to_policy(name, learner)
+print(lease_envs.evaluate(name, {"ppo": policy}))

@@ -12,6 +12,7 @@ import pytest
 
 import lease_envs
 from lease_envs import LeaseError, load_build
+from tests import toy
 from tests.conftest import ROOT
 
 AGENTS = {path.stem for path in ROOT.glob("lease_agents/*.py") if "AGENT =" in path.read_text()}
@@ -83,3 +84,15 @@ def test_a_rollout_is_a_chain_of_steps(builds):
         np.testing.assert_array_equal(found.terminations[:, t], ended)
     assert found.terminations.any(axis=1).tolist() == [False, True]
     assert found.actions[0, 0].tolist() == [5, 2.5]
+
+
+def test_first_use_makes_the_guide_and_the_judge_only_for_who_needs_them(monkeypatch):
+    quick = lease_envs.PRESETS["fast"].updated(bundled_steps=1500, **toy.TINY)
+    monkeypatch.setitem(lease_envs.PRESETS, "fast", quick)
+    assert gymnasium.make("LEASE-halfcheetah-medium-v0").reset()[0].shape == (17,)
+    built = load_build("halfcheetah-medium")
+    assert not [*built.folder.glob("guide*"), *built.folder.glob("judge*")]
+    assert minari.load_dataset("lease/halfcheetah-medium-v0").total_steps == 2000
+    assert gymnasium.make("LEASE-halfcheetah-medium-v0", guided=True).reset()[0].shape == (23,)
+    assert built.guide(np.zeros(17)).shape == (6,)
+    assert lease_envs.build("halfcheetah-medium").fingerprint == built.fingerprint

@@ -22,8 +22,8 @@ from lease_envs.base.options import check_choice
 class Args:
     """Run an experiment. Finished runs are skipped, so the same command resumes it."""
 
-    suite: Literal["evidence", "paper", "grid"] = "evidence"
-    """Fast sizes with controls; the paper's protocol; or every combination named below."""
+    suite: Literal["evidence", "laptop", "paper", "grid"] = "evidence"
+    """Controls at the fast sizes; Table V, smaller; the paper's protocol; or every combination."""
     tasks: tuple[str, ...] = tuple(TASKS)
     """Keep only these of the suite's tasks."""
     agents: tuple[str, ...] = tuple(AGENTS)
@@ -66,12 +66,22 @@ def plan(args: Args) -> list[Job]:
         for name in getattr(args, f"{what}s"):
             check_choice(what, name, known)
     grid = list(product(args.tasks, args.agents, args.variants))
-    cells = {"evidence": suites.evidence_cells(), "paper": suites.paper_cells(), "grid": grid}
+    cells = {
+        "evidence": suites.evidence_cells(),
+        "laptop": suites.laptop_cells(),
+        "paper": suites.paper_cells(),
+        "grid": grid,
+    }
     paper = args.suite == "paper"
-    build = ({} if paper else {"mistake_rate": 0.15}) | _overrides(args.build_settings)
+    build: dict[str, Any] = {} if paper else {"mistake_rate": 0.15}
+    agent = _overrides(args.agent_settings)
+    if args.suite == "laptop":
+        build |= suites.LAPTOP_BUILD
+        agent = suites.LAPTOP_AGENT | agent
+    build |= _overrides(args.build_settings)
     shared = ("paper" if paper else "fast", args.data or ("d4rl" if paper else "offline"), build)
     return [
-        Job(*cell, seed, *shared, _overrides(args.agent_settings))
+        Job(*cell, seed, *shared, agent)
         for cell in dict.fromkeys(cells[args.suite])
         if cell in grid and cell[1] in VARIANTS[cell[2]].agents
         for seed in args.seeds

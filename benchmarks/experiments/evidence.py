@@ -1,10 +1,10 @@
-"""The docs' table of the evidence suite, from its result files."""
+"""The docs' tables of the evidence and the laptop suites, from their result files."""
 
 import statistics
 from collections.abc import Iterator, Sequence
 
 from benchmarks.experiments.__main__ import Args, plan
-from benchmarks.experiments.suites import EVIDENCE
+from benchmarks.experiments.suites import EVIDENCE, LAPTOP, published
 from benchmarks.experiments.summary import gather
 from benchmarks.records import Row
 
@@ -26,3 +26,21 @@ def variants() -> Iterator[Row]:
     for variant, title in EVIDENCE.items():
         score, accuracy = (found[TASK, "iql", variant, name] for name in ("score", "accuracy"))
         yield title, _cell(score), "" if title.startswith("Control") else _cell(accuracy, 3)
+
+
+def table_five() -> Iterator[Row]:
+    """The mean score over the seeds that have run, for each task and agent that has any."""
+    args = Args("laptop")
+    found = gather(jobs := plan(args), args.output)
+    theirs = {
+        (row["task"], row["agent"], row["variant"]): row["value"]
+        for row in published()
+        if row["table"] == "V"
+    }
+    yield "Task", "Agent", "Seeds", *LAPTOP.values(), "The paper's FEWER / LEASE / 2,000 labels"
+    for task, agent in dict.fromkeys((job.task, job.agent) for job in jobs):
+        cells = [found[task, "iql" if v == "cloning" else agent, v, "score"] for v in LAPTOP]
+        if seeds := min(map(len, cells)):
+            paper = " / ".join(theirs[task, agent, v] for v in ("fewer", "lease", "2000-labels"))
+            means = (f"{statistics.mean(scores):.1f}" for scores in cells)
+            yield task, agent.upper(), str(seeds), *means, paper

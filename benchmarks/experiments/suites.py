@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
+from benchmarks.generated_pairs import MEASURED, SIZES
+
 Cell = tuple[str, str, str]
 """A task, an agent and a variant."""
 
@@ -18,6 +20,22 @@ EVIDENCE = {
     "random-reward": "Control: random reward",
 }
 """The variants that it compares, with their titles in the docs."""
+
+LAPTOP = {
+    "cloning": "Cloning",
+    "fewer": "FEWER",
+    "lease": "LEASE",
+    "default": "Our default",
+    "true-reward": "True reward",
+    "random-reward": "Random reward",
+}
+"""The columns of the paper's Table V at a laptop's size, with our controls."""
+LAPTOP_BUILD = {"dynamics_steps": 800, "cloning_steps": 500, **SIZES["small"]}
+LAPTOP_AGENT = {"hidden_units": 128, "steps": 4000}
+
+
+def laptop_cells() -> Iterator[Cell]:
+    return product(MEASURED, ["cql", "iql"], LAPTOP)
 
 
 def published() -> list[dict[str, str]]:

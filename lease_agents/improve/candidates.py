@@ -10,6 +10,7 @@ from lease_envs import Build, Transitions
 CAREFUL = "--preset careful --hidden-units 64"
 BOLD = "--preset bold --hidden-units 64"
 """A correction to the guide needs only 64 hidden units, which saves a quarter of the time."""
+WIDE = "--reach 10 --exploration 0.25 --final-exploration 0.08"
 SMALL_PLANT = 8
 """With more measured channels than this there are usually contacts, where gradients mislead."""
 HUMAN_AUTOCORRELATION = 0.72
@@ -78,11 +79,12 @@ WITHOUT_ENDS = (
         f"{BOLD} --discount 0.998 --episode-steps 48 --exploration 1 --final-exploration 0.4",
     ),
     Candidate("ppo-bold", "ppo", 280, BOLD),
+    # It may go much further from the logs, and in return must work in every mixture of the elites.
     Candidate(
         "ppo-wide",
         "ppo",
         280,
-        f"{BOLD} --reach 10 --exploration 0.25 --final-exploration 0.08 --disagreement-penalty 0.3",
+        f"{BOLD} {WIDE} --disagreement-penalty 0.4 --model-spread 1 --noise 1",
     ),
 )
 

@@ -114,6 +114,6 @@ def why(name: str, estimates: Estimates, chosen: str, left_out: Mapping[str, str
         return f"It is not clearly better than {others}."
     if estimates[chosen].beats(estimates[name]):
         return f"The judge finds {chosen} better."
-    if estimates[name].beats(estimates[chosen]):
+    if estimates[name].model_error.termination_risk and estimates[name].beats(estimates[chosen]):
         return f"Its gain was learned in the model, so it counts for less than that of {chosen}."
     return f"The judge cannot tell it from {chosen}, which is the more reliable."

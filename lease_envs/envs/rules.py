@@ -56,12 +56,12 @@ def _keywords(guided: bool, given: dict[str, object]) -> Keywords:
     for name in given:
         check_choice("env keyword", name, defaults)
     keywords = validated(Keywords, defaults | given, name=str)
-    if keywords.standardise and not keywords.reach:
+    if given.get("standardise") and not keywords.reach:
         raise LeaseError(
             "Standardised observations are for an agent that corrects the guide. Pass a reach, or "
-            "standardise=False."
+            "leave standardise out."
         )
-    return keywords
+    return keywords if keywords.reach else replace(keywords, standardise=False)
 
 
 class State(NamedTuple):

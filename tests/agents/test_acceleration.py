@@ -150,7 +150,9 @@ def test_an_update_stays_on_its_device_and_never_waits_for_it(agent, monkeypatch
         agent.Agent(2, 2, args).to(meta),
     )
     count = 4 if agent is ppo else 32 * rebrac.REFRESH
-    envs = ModelVectorEnv("toy", count, guided=agent is ppo, autoreset_mode="SameStep", device=meta)
+    envs = ModelVectorEnv(
+        "toy", count, guided=agent is ppo, standardise=False, autoreset_mode="SameStep", device=meta
+    )
     envs.reset_tensors(seed=0)
     if agent is ppo:
         update, _ = ppo.make_update(networks, envs, data, args, seeded)
@@ -173,3 +175,18 @@ def test_an_optimiser_from_a_gpus_checkpoint_steps_on_the_cpu():
     value.sum().backward()
     step()
     assert value.item() == pytest.approx(0.75) and not optimiser.param_groups[0]["capturable"]
+
+
+@pytest.mark.parametrize("precision", ["auto", "float32"])
+@pytest.mark.parametrize("own", ["none", "tf32"])
+def test_on_cuda_both_of_torchs_tf32_switches_agree(precision, own):
+    """Torch 2.9 and 2.10 read the older one as they compile, which raises if the two differ."""
+    backend = torch.backends.cuda.matmul
+    backend.fp32_precision = own
+    try:
+        with acceleration.matrix_products(precision, torch.device("cuda")):
+            assert backend.allow_tf32 == (backend.fp32_precision == "tf32") == (precision == "auto")
+        assert backend.fp32_precision == own
+    finally:
+        backend.allow_tf32 = False
+        backend.fp32_precision = "none"

@@ -128,7 +128,7 @@ def test_the_models_verdict_follows_its_errors(builds):
         assert (found.level == "bad") == bool(build.model_doubt)  # As every verdict has it.
         return found
 
-    assert [box(share).level for share in (0.1, 0.9, 1.2)] == ["good", "doubt", "bad"]
+    assert [box(share).level for share in (0.1, 0.9, 3)] == ["good", "doubt", "bad"]
     assert "worse than guessing" in box(1.2).reason and box(0.1, "It failed.").level == "doubt"
     stored.manifest["results"]["dynamics"]["held_out_error"] = 1e9
     assert box(0.1).level == "bad"

@@ -1,6 +1,7 @@
 """A build and its judge on a device that is not the CPU. Meta tensors stand in for a GPU's."""
 
 from concurrent.futures import Executor, Future
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -98,3 +99,23 @@ def test_ratings_train_the_papers_reward_on_the_device(elsewhere, tmp_path):
         labelled, (np.zeros(4, "f"), np.ones(4, "f")), settings, np.random.default_rng(0), "meta"
     )
     assert elsewhere.widths == {"meta": {13, 1}, "cpu": set()}
+
+
+def test_a_gpu_that_cannot_run_a_kernel_gives_way_to_the_cpu_unless_it_was_named(monkeypatch):
+    def too_old(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: SimpleNamespace(add_=too_old))
+    with pytest.warns(lease_envs.LeaseWarning, match="no kernel image.*runs on the CPU"):
+        assert lease_envs.choose_device(None) == torch.device("cpu")
+    with pytest.raises(lease_envs.LeaseError, match=r"--device cuda \(CUDA error: no kernel"):
+        lease_envs.choose_device("cuda")
+
+
+def test_refining_on_the_cpu_does_not_start_cuda_or_disturb_torchs_stream(builds, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("CUDA was started"))
+    refiner, before = lease_envs.Refiner("toy-paper", 4), torch.get_rng_state()
+    assert refiner.step(1, lambda seen: 5 * torch.rand(len(seen), 2).numpy()) is not None
+    assert torch.equal(torch.get_rng_state(), before)

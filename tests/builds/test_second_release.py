@@ -30,7 +30,9 @@ def released(tmp_path):
 @pytest.mark.parametrize("kind", ["plain", "guided"])
 def test_an_env_takes_the_same_steps(released, kind):
     start, *steps = released["build"]["steps"][kind]
-    env = gymnasium.make("LEASE-named-v0", guided=kind == "guided", correction_penalty=0)
+    env = gymnasium.make(
+        "LEASE-named-v0", guided=kind == "guided", correction_penalty=0, standardise=False
+    )
     np.testing.assert_array_equal(env.reset(seed=0)[0], start)
     for observation, reward, ended in steps:
         step = env.step([1, 1])

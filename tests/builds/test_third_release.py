@@ -38,7 +38,7 @@ def actions_of(policy, released):
 @pytest.mark.parametrize(("kind", "action"), [("plain", [55]), ("guided", [0.5])])
 def test_an_env_takes_the_same_steps(released, kind, action):
     start, *steps = released["build"]["steps"][kind]
-    env = gymnasium.make("LEASE-tank-v0", guided=kind == "guided")
+    env = gymnasium.make("LEASE-tank-v0", guided=kind == "guided", standardise=False)
     np.testing.assert_allclose(env.reset(seed=0)[0], start, atol=1e-5)
     for observation, reward in steps:
         step = env.step(action)

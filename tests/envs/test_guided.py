@@ -49,6 +49,7 @@ both = pytest.mark.parametrize("agent", SIZES, ids=["ppo", "rebrac"])
 
 
 def one_step(vector, state, action, name="toy", **keywords):
+    keywords["standardise"] = False
     env = ModelVectorEnv(name, 2, **keywords) if vector else ModelEnv(name, **keywords)
     first, _ = env.reset(seed=0, options={"observation": state})
     np.testing.assert_array_equal(np.reshape(first, (-1, 2))[-1], np.float32(state))
@@ -76,7 +77,8 @@ def test_an_action_is_a_bounded_correction_to_the_guide(vector):
 
 
 def test_guided_episodes_are_short_and_start_at_logged_states():
-    env, logged = gymnasium.make("LEASE-toy-v0", guided=True, horizon=3), load_build("toy")
+    env = gymnasium.make("LEASE-toy-v0", guided=True, horizon=3, standardise=False)
+    logged = load_build("toy")
     check_env(env.unwrapped)
     starts = [env.reset(seed=seed)[0].tolist() for seed in range(30)]
     assert all(start in logged.data.observations.tolist() for start in starts)

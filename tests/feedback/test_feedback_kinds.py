@@ -131,7 +131,7 @@ def test_files_join_without_mixing_rankings_and_unlike_scales_warn():
     assert [joined.place(i) for i in (2, 4)] == [("pairs.csv", 2), ("2.csv", 3)]
     assert joined[2:3] == load_preferences(pairs, DATA) and joined[3:] == load_preferences(b, DATA)
     five, ten = (write("episode,rating", [(0, 1), (1, top)], f"{top}.csv") for top in (5, 10))
-    with pytest.warns(LeaseWarning, match="5 in 5.csv, 10 in 10.csv"):
+    with pytest.warns(LeaseWarning, match="1 to 5 in 5.csv, 1 to 10 in 10.csv"):
         load_preferences([five, ten], DATA)
 
 

@@ -121,4 +121,8 @@ def test_the_examples_run(library, expected, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example", "toy-paper", "10"])
     runpy.run_path(str(ROOT / f"examples/with_{library}.py"))
     printed = capsys.readouterr().out
-    assert expected in printed and "nan" not in printed.splitlines()[-1]
+    assert (
+        expected in printed
+        and "ESTIMATED RETURN" in printed
+        and "nan" not in printed.split("Trained")[-1]
+    )

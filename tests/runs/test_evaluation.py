@@ -152,7 +152,9 @@ def test_other_libraries_policies_are_judged_as_they_act():
     guide = load_build("toy").guide
     by_hand = {
         "plain": lambda x: plain.predict(x, deterministic=True)[0],
-        "guided": lambda x: guide(x, guided.predict(x, deterministic=True)[0]),
+        "guided": lambda x: guide(
+            x, guided.predict(guide.guided_observations(x), deterministic=True)[0]
+        ),
         "d3rlpy": other.predict,
     }
     assert evaluate("toy", {"plain": plain, "guided": guided, "d3rlpy": other}) == evaluate(

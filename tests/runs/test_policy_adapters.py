@@ -32,7 +32,8 @@ def test_a_guided_model_that_was_saved_and_loaded_keeps_its_guide_and_reach():
     env = gymnasium.make("LEASE-toy-v0", guided=True, reach=5)
     model = PPO("MlpPolicy", env, seed=0)
     model.policy.action_net.bias.data += 0.5
-    expected = env.unwrapped.guide(STATES, model.predict(STATES, deterministic=True)[0])
+    seen = [env.reset(options={"observation": state})[0] for state in STATES]
+    expected = env.unwrapped.guide(STATES, model.predict(np.array(seen), deterministic=True)[0])
     np.testing.assert_allclose(acts(saved_and_loaded(model))(STATES), expected)
     with pytest.raises(LeaseError, match=r"(not this|another) build's"):
         acts(saved_and_loaded(model), "toy-paper")
