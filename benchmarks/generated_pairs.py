@@ -138,7 +138,7 @@ def measure(
 
 
 def _cases(size: str = "small") -> dict[tuple[str, int], list[dict[str, Any]]]:
-    cases = defaultdict(list)
+    cases: dict[tuple[str, int], list[dict[str, Any]]] = defaultdict(list)
     for key, found in read_entries("generated_pairs").items():
         own, task, count, _ = key.split("/")
         cases[task, int(count)] += [found] * (own == size)
@@ -171,7 +171,7 @@ def generated_by_task() -> Iterator[Row]:
 
 
 def _groups() -> dict[str, list[dict[str, Any]]]:
-    groups = defaultdict(list)
+    groups: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for (task, count), runs in _cases().items():
         groups[f"{'Adroit' if task in ADROIT else 'Locomotion'}, {count} labels"] += runs
     return groups

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import ClassVar, Generic, TypeVar, cast
 
 from lease_envs.base.errors import LeaseError
 from lease_envs.base.files import locked, write_atomically
@@ -138,9 +138,13 @@ def _ending(table: Table) -> str:
 
 
 def _line(table: Table, cells: Sequence[object]) -> str:
-    quoting = csv.QUOTE_ALL if table.delimiter == " " else csv.QUOTE_MINIMAL
-    options: Any = {"delimiter": table.delimiter, "lineterminator": _ending(table)}
-    csv.writer(line := io.StringIO(), quoting=quoting, **options).writerow(cells)
+    line = io.StringIO()
+    csv.writer(
+        line,
+        delimiter=table.delimiter,
+        lineterminator=_ending(table),
+        quoting=csv.QUOTE_ALL if table.delimiter == " " else csv.QUOTE_MINIMAL,
+    ).writerow(cells)
     return line.getvalue()
 
 

@@ -4,6 +4,7 @@ import io
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from joblib import Parallel, delayed
@@ -70,9 +71,8 @@ def _record(task: Task, policy: Act, name: str, steps: int, quiet: bool) -> dict
     rng = np.random.default_rng(list(name.encode()))
     act = with_noise(lambda seen: policy(seen.astype(np.float32)[None])[0], ACTION_NOISE, rng)
     rows: list[tuple] = []
-    bar = progress(
-        None, f"Recording {task.name}", total=steps, **({"disable": True} if quiet else {})
-    )
+    options: dict[str, Any] = {"disable": True} if quiet else {}
+    bar = progress(None, f"Recording {task.name}", total=steps, **options)
     with make_simulator(task.name) as env, bar:
         while len(rows) < steps:
             observation, _ = env.reset(seed=int(rng.integers(2**31)))

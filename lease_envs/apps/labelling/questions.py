@@ -141,7 +141,8 @@ class RatingQuestions(Questions):
     file_type = RatingFile
 
     def _require_answerable(self) -> None:
-        ratings = np.array([row.rating for row in self.file.rows() if not row.skipped])
+        rows = [row for row in self.file.rows() if isinstance(row, Rating)]
+        ratings = np.array([row.rating for row in rows if not row.skipped])
         if len(ratings) and (scale := rating_scale(ratings)) != STARS:
             raise LeaseError(
                 f"{self.file.path} holds ratings from {scale[0]:g} to {scale[1]:g}, and the page "
