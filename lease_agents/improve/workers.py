@@ -34,7 +34,11 @@ class Job(NamedTuple):
 
 class Workers:
     """A pool of workers. Leaving it kills them all, and an interrupted job keeps its last
-    checkpoint."""
+    checkpoint.
+
+    Meanwhile this process keeps to one thread too. Several would wait for each other on the busy
+    cores, which makes an evaluation many times slower.
+    """
 
     def __init__(self, count: int, env_id: str | None, dataset_id: str | None) -> None:
         self.count = count
@@ -44,9 +48,12 @@ class Workers:
         self._answers: queue.SimpleQueue[tuple[subprocess.Popen, bool]] = queue.SimpleQueue()
 
     def __enter__(self) -> Self:
+        self._own_threads = torch.get_num_threads()
+        torch.set_num_threads(1)
         return self
 
     def __exit__(self, *_: object) -> None:
+        torch.set_num_threads(self._own_threads)
         for process in (*self._busy, *self._idle):
             assert process.stdin is not None
             process.kill()

@@ -76,6 +76,7 @@ def progress(steps: Any, title: str, unit: str = "step", **options: Any) -> tqdm
     plain: dict[str, Any] = {
         "bar_format": "{desc}: {n_fmt} of {total_fmt} after {elapsed}, {remaining} left{postfix}",
         "mininterval": LINE_SECONDS,
+        "miniters": 0,
         "maxinterval": 2 * LINE_SECONDS,
         "delay": LINE_SECONDS,
     }

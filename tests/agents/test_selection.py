@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from lease_agents.improve import search
 from lease_agents.improve.candidates import Candidate
@@ -116,3 +117,12 @@ def test_a_worker_that_is_killed_is_said_to_be():
         next(iter(workers._busy)).kill()
         with pytest.raises(LeaseError, match="first failed: Its process was killed by SIGKILL"):
             workers.wait(120)
+
+
+def test_the_judge_keeps_to_one_thread_while_workers_have_the_cores():
+    torch.set_num_threads(2)
+    with Workers(1, "LEASE-toy", None):
+        during = torch.get_num_threads()
+    after = torch.get_num_threads()
+    torch.set_num_threads(1)
+    assert (during, after) == (1, 2)
