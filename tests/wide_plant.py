@@ -11,7 +11,8 @@ def logs(loops, others=0, runs=30):
     rng = np.random.default_rng(0)
     columns = {}
     for i in range(1, loops + 1):
-        one = plant.run(plant.cautious(np.random.default_rng(i)), runs, seed=i, delay=i % 2)
+        controller = plant.cautious(np.random.default_rng(100 + i))  # Not the noise of any plant.
+        one = plant.run(controller, runs, seed=i, delay=i % 2)
         columns |= {"run": one["run"], f"Level {i} [cm]": one["PV"], f"Target {i} [cm]": one["SP"]}
         columns[f"Valve {i} [%]"] = one["Valve"]
     for i in range(others):

@@ -3,24 +3,29 @@
 import numpy as np
 
 from lease_envs.data.transitions import Act, Transitions, spread
-from lease_envs.identify.regression import SIGNIFICANT
+from lease_envs.identify.regression import PENALTY
 
 ROWS = 20_000
+PENALTIES = np.geomspace(PENALTY, 1e3, 41)
 
 
-def _significant_gains(inputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    """Regress the actions on the principal components of centred inputs that pass a t-test.
+def _feedback_gains(inputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """Fit each action by ridge regression, with the penalty of the highest marginal likelihood.
 
-    The plant's own equation leaves some combination of the inputs almost constant. Its fitted gain
-    is large and mere noise, and a changed plant would set it in motion.
+    The plant's own equation leaves some combinations of the inputs almost constant. Least squares
+    would give them large gains that are mere noise, and a changed plant would set them in motion.
     """
-    components, sizes, directions = np.linalg.svd(inputs, full_matrices=False)
+    count = len(inputs)
+    components, sizes, directions = np.linalg.svd(inputs - inputs.mean(axis=0), full_matrices=False)
     centred = actions - actions.mean(axis=0, dtype=float)
     projections = components.T @ centred
-    noise = (centred - components @ projections).std(axis=0)
-    kept = projections * (abs(projections) > SIGNIFICANT * noise)
-    slopes = kept * (sizes / (sizes**2 + 1e-7 * len(inputs)))[:, None]
-    return (directions.T @ slopes).astype(np.float32)
+    unexplained = np.square(centred - components @ projections).sum(axis=0)
+    penalties = count * PENALTIES[:, None]
+    left = penalties / (sizes**2 + penalties)
+    errors = unexplained + left @ projections**2 + 1e-30
+    evidence = np.log(left).sum(axis=1, keepdims=True) - count * np.log(errors)
+    slopes = projections.T * sizes / (sizes**2 + penalties[evidence.argmax(axis=0)])
+    return (slopes @ directions).T.astype(np.float32)
 
 
 def present_controller(data: Transitions, rows: np.ndarray) -> Act:
@@ -35,7 +40,7 @@ def present_controller(data: Transitions, rows: np.ndarray) -> Act:
     fitted = np.flatnonzero(states.ages >= min(memory.steps, states.ages.max()))
     fitted = fitted[spread(len(fitted), ROWS)]
     inputs = states.standardised(states.observations[fitted]).astype(float)
-    gains = _significant_gains(inputs - inputs.mean(axis=0), states.actions[fitted])
+    gains = _feedback_gains(inputs, states.actions[fitted])
     limits = data.with_logged_limits()
     last_rows = data.episode_ends[data.episode_of_row[rows]] - 1
     seen = states.observations[rows]

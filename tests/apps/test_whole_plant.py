@@ -88,6 +88,8 @@ def test_the_report_shows_both_loops_under_the_users_titles(page, tmp_path):
     assert "--check 'my run $(date)'" in page.locator(".verdict pre").first.inner_text()
     page.set_viewport_size(PHONE)
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+    for table in ("#measures", "#changed"):
+        assert page.locator(table).bounding_box()["width"] <= PHONE["width"]
 
 
 @pytest.mark.slow

@@ -89,6 +89,7 @@ async function answerAgain(body, given) {
   const changes = given !== earlier.answer;
   if (changes) await send("/api/change", { body, before: { ...body, [form.answers]: earlier.answer } });
   earlier.answer = given;
+  earlier.suspected &&= !changes;
   await showEarlier(review.index + 1);
   if (changes) notify("Your answer was changed.", true);
 }
