@@ -77,7 +77,25 @@ def scale() -> Iterator[Row]:
         )
 
 
+def three_uses() -> Iterator[Row]:
+    """The README's scores on hopper-medium-expert."""
+    runs = figures.by_set("stock")[waiting.FIRST_TASK]
+    first_use = figures.by_set("waiting")["first-use"]
+
+    def score(agent: str, figure: str = "score") -> str:
+        return figures.mean([run[figure] for run in runs if run["agent"] == agent])
+
+    yield "Use", f"Real score (the logs have {figures.mean([run['logs'] for run in runs])})"
+    parts = f"the clone alone has {score('PPO', 'guide')}, and all of PPO's corrections"
+    ppo = f"{score('PPO')} ({parts} {score('PPO', 'unguarded')})"
+    yield "The env, with stable-baselines3's PPO as above", ppo
+    cql = figures.mean([run["scores"]["cql"] for run in first_use])
+    yield f"`python lease_agents/cql.py --env-id LEASE-{waiting.FIRST_TASK}`", cql
+    yield "The dataset, with d3rlpy's IQL: `python examples/with_d3rlpy.py`", score("d3rlpy")
+
+
 _TABLES: list[Callable[[], Iterator[Row]]] = [
+    three_uses,
     figures.field_headline,
     figures.field,
     figures.ordinary,

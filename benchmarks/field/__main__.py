@@ -1,4 +1,4 @@
-"""The user's whole job, with defaults, on other people's logs.
+"""The user's whole job, with defaults, on logs that the library was not built around.
 
     python -m benchmarks.field
     python -m benchmarks.field --sets tank dock --seeds 100
