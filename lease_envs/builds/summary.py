@@ -44,7 +44,7 @@ def _refinement(record: RefinementRecord, method: str) -> str:
 
 def _labels(build: Build) -> str:
     record = build.manifest["labels"]
-    scales = build.preferences.label_scales
+    scales = build.preferences.label_kinds
     if (scales == PAIR).all():
         return f"{record['count']:,} with {record['ties']} ties"
     counts = np.bincount(scales, minlength=RANKING)

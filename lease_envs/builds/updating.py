@@ -27,7 +27,13 @@ from lease_envs.data.sources import DatasetLike, source_paths
 from lease_envs.data.transitions import Transitions
 from lease_envs.evaluation.blind_check import checks_of_run, is_run
 from lease_envs.feedback.imagined import ImaginedLabels
-from lease_envs.feedback.loading import LabelPaths, describe_source, label_paths, load_preferences
+from lease_envs.feedback.loading import (
+    LabelPaths,
+    describe_source,
+    label_paths,
+    load_preferences,
+    warn_of_different_scales,
+)
 from lease_envs.feedback.preferences import Preferences
 from lease_envs.rewards.endings import BY_TRANSFORM, TRANSFORMS
 from lease_envs.rewards.fitting import check_labels
@@ -156,6 +162,8 @@ def _with_logged(inputs: BuildInputs, given: Preferences, origins: list[str]) ->
     held_out = set(_clips(inputs.test))
     given = given[np.array([clips not in held_out for clips in _clips(given)], bool)]
     check_labels(train := inputs.train.merged(given))
+    if len(train.distinct_rating_scales) > 1 and train != inputs.train:
+        warn_of_different_scales({"the build": inputs.train, "the new labels": given})
     return replace(
         inputs,
         train=train,

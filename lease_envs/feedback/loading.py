@@ -1,13 +1,13 @@
 """Loading label files of every supported kind."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
 from lease_envs.base.errors import LeaseError, warn
 from lease_envs.data.transitions import Transitions
 from lease_envs.feedback import csv_labels, published_labels
-from lease_envs.feedback.preferences import STARS, Preferences
+from lease_envs.feedback.preferences import Preferences
 
 LabelPaths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
@@ -52,17 +52,17 @@ def _read(path: Path, data: Transitions) -> Preferences:
         ) from error
 
 
-def _on_one_scale(parts: dict[Path, Preferences]) -> list[Preferences]:
-    """Convert the ratings to stars, if the files have different scales."""
-    scales = {path: scale for path, part in parts.items() if (scale := part.rating_scale)}
-    if len({*scales.values()}) < 2:
-        return [*parts.values()]
-    found = ", ".join(f"{low:g} to {high:g} in {path.name}" for path, (low, high) in scales.items())
-    warn(
-        f"The files seem to rate on different scales ({found}), so all are converted to 1 to 5. "
-        "If they share one scale, put them in one file."
-    )
-    return [part.rescaled(scales.get(path, STARS), STARS) for path, part in parts.items()]
+def warn_of_different_scales(parts: Mapping[str, Preferences]) -> None:
+    """Say so if the ratings of these parts, each under its name, are not on one scale."""
+    scales = [
+        (name, scale) for name, part in parts.items() for scale in part.distinct_rating_scales
+    ]
+    if len({scale for _, scale in scales}) > 1:
+        found = ", ".join(f"{low:g} to {high:g} in {name}" for name, (low, high) in scales)
+        warn(
+            f"The ratings seem to be on different scales ({found}), so each is compared only with "
+            "those on its own. If they share one scale, put them in one file."
+        )
 
 
 def load_preferences(path: LabelPaths, data: Transitions) -> Preferences:
@@ -84,5 +84,6 @@ def load_preferences(path: LabelPaths, data: Transitions) -> Preferences:
         >>> len(load_preferences("stars.csv", lease_envs.load_build("tank").data))
         2
     """
-    parts = {found: _read(found, data) for found in label_paths(path)}
-    return Preferences.joined(_on_one_scale(parts))
+    parts = {str(found): _read(found, data) for found in label_paths(path)}
+    warn_of_different_scales(parts)
+    return Preferences.joined_by_scale([*parts.values()])

@@ -20,8 +20,8 @@ FIRST, TIE, SECOND = 0.0, 0.5, 1.0
 LABEL_WORDS = {"first": FIRST, "second": SECOND, "tie": TIE}
 
 PAIR, RATING, SUCCESS, RANKING = range(4)
-"""A label's scale. Grades are compared only within one scale, and each ranking is a scale of its
-own, numbered from `RANKING`."""
+"""A label's scale. Grades are compared only within one scale. Each ranking is a scale of its own,
+numbered from `RANKING`. Ratings on any further scales are numbered from -1 down."""
 
 MAX_LABELS = 10_000
 MAX_LABELLED_STEPS = 4_000_000
@@ -98,9 +98,7 @@ class _Labels:
             object.__setattr__(self, "scales", None)
             object.__setattr__(self, "grades", None)
         if self.scales is not None:
-            numbers = {scale: scale for scale in range(RANKING)}
-            scales = [numbers.setdefault(scale, len(numbers)) for scale in self.scales.tolist()]
-            object.__setattr__(self, "scales", np.array(scales, np.int64))
+            object.__setattr__(self, "scales", _in_order_of_appearance(self.scales))
 
     def _arrays(self) -> dict[str, np.ndarray]:
         return {f.name: x for f in fields(self) if (x := getattr(self, f.name)) is not None}
@@ -139,6 +137,11 @@ class _Labels:
     @property
     def label_scales(self) -> np.ndarray:
         return np.full(len(self), PAIR) if self.scales is None else self.scales
+
+    @property
+    def label_kinds(self) -> np.ndarray:
+        """[P]: the scales, with every scale of ratings given as `RATING`."""
+        return np.where(self.label_scales < 0, RATING, self.label_scales)
 
     @property
     def graded(self) -> np.ndarray:
@@ -270,18 +273,34 @@ class Preferences(_Labels):
         return cls(**joined)
 
     @property
-    def rating_scale(self) -> tuple[float, float] | None:
-        """The ends of the scale of the ratings, or None if there are none."""
-        rated = self.label_scales == RATING
-        return rating_scale(self.grades[rated]) if self.grades is not None and rated.any() else None
+    def rating_scales(self) -> np.ndarray:
+        """[P, 2]: the two ends of each rating's scale, and NaN for other labels."""
+        ends = np.full((len(self), 2), np.nan)
+        for members in self.by_scale().values():
+            if self.grades is not None and self.label_kinds[members[0]] == RATING:
+                ends[members] = rating_scale(self.grades[members])
+        return ends
 
-    def rescaled(self, old: tuple[float, float], new: tuple[float, float]) -> Self:
-        """Convert the ratings linearly from one scale to another."""
-        if self.grades is None or old == new:
-            return self
-        shares = (self.grades - old[0]) / (old[1] - old[0] or 1)
-        converted = (new[0] + shares * (new[1] - new[0])).round(6)
-        return replace(self, grades=np.where(self.label_scales == RATING, converted, self.grades))
+    @property
+    def distinct_rating_scales(self) -> list[tuple[float, float]]:
+        ends = self.rating_scales[self.label_kinds == RATING]
+        return [*dict.fromkeys(map(tuple, ends.tolist()))]
+
+    @classmethod
+    def joined_by_scale(cls, parts: Sequence["Preferences"]) -> Self:
+        """Concatenate the parts, and keep ratings apart that seem to be on different scales.
+
+        A scale is only inferred: 2 to 5 could be stars or marks out of ten. So no rating is
+        converted, and a wrong guess merely leaves out the comparisons between two parts.
+        """
+        return cls.joined(parts)._on_scales(np.vstack([part.rating_scales for part in parts]))
+
+    def _on_scales(self, ends: np.ndarray) -> Self:
+        """Give the ratings one scale for each distinct row of `ends` [P, 2]."""
+        rated = self.label_kinds == RATING
+        scales = self.label_scales.copy()
+        scales[rated] = -1 - np.unique(ends[rated], axis=0, return_inverse=True)[1].ravel()
+        return replace(self, scales=scales)
 
     def contradicted_by(self, other: "Preferences") -> np.ndarray:
         """Mark the labels [P] to whose question `other` gives another answer."""
@@ -304,7 +323,7 @@ class Preferences(_Labels):
         clips = ([*zip(rows[:, :1].ravel().tolist(), n, strict=True)] for rows, n in sides)
         about = [frozenset(pair) for pair in zip(*clips, strict=True)]
         ranked = defaultdict(set)
-        for scale, clip in zip(scales := self.label_scales.tolist(), about, strict=True):
+        for scale, clip in zip(scales := self.label_kinds.tolist(), about, strict=True):
             ranked[scale].add(clip)
         kinds = {s: frozenset(found) if s >= RANKING else s for s, found in ranked.items()}
         return [(kinds[scale], clip) for scale, clip in zip(scales, about, strict=True)]
@@ -314,7 +333,7 @@ class Preferences(_Labels):
 
         Args:
             other: The newer labels. Where both hold the same pair, rated clip or ranking, its
-                answer replaces the earlier one. Ratings on another scale are converted to its.
+                answer replaces the earlier one. Ratings on different scales are kept apart.
 
         Returns:
             The labels of both.
@@ -325,10 +344,9 @@ class Preferences(_Labels):
         replaced = {*theirs}
         kept = [i for i, key in enumerate(mine) if key not in replaced]
         order = kept + [places.get(key, len(mine)) for key in _numbered(theirs)]
-        earlier = self[np.array(kept, int)]
-        if (old := self.rating_scale) and (new := other.rating_scale) and earlier.rating_scale:
-            earlier = earlier.rescaled(old, new)
-        return self.joined([earlier, other])[np.argsort(order, kind="stable")]
+        ends = np.vstack([self.rating_scales[kept], other.rating_scales])
+        both = self.joined([self[np.array(kept, int)], other])._on_scales(ends)
+        return both[np.argsort(order, kind="stable")]
 
     def without_withdrawn(self, file: str, present: "Preferences") -> Self:
         """Remove the labels from `file` that it no longer holds.
@@ -425,6 +443,16 @@ def _numbered(keys: list[Hashable]) -> list[tuple[Hashable, int]]:
         numbered.append((key, seen[key]))
         seen[key] += 1
     return numbered
+
+
+def _in_order_of_appearance(scales: np.ndarray) -> np.ndarray:
+    """Renumber the rankings and the scales of ratings, so that neither has gaps."""
+    appearing = [*dict.fromkeys(scales.tolist())]
+    of_ratings = (scale for scale in appearing if scale < 0 or scale == RATING)
+    of_rankings = (scale for scale in appearing if scale >= RANKING)
+    numbers = {scale: -index or RATING for index, scale in enumerate(of_ratings)}
+    numbers |= {scale: RANKING + index for index, scale in enumerate(of_rankings)}
+    return np.array([numbers.get(scale, scale) for scale in scales.tolist()], np.int64)
 
 
 def _widened(name: str, array: np.ndarray | None, count: int, like: np.ndarray) -> np.ndarray:

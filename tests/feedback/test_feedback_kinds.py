@@ -14,8 +14,10 @@ from lease_envs import (
     build,
     cli,
     fit_reward,
+    load_build,
     load_dataset,
     load_preferences,
+    update_build,
 )
 from lease_envs.base.arrays import sigmoid
 from lease_envs.feedback.pools import Pool
@@ -260,3 +262,33 @@ def test_a_build_refines_validates_and_stores_several_files(model, capsys):
     cli.main(["show", "mixed"])
     shown = capsys.readouterr().out
     assert f"stars.csv line {best + 3}" in shown and "35 pairs" in shown and "30 ratings" in shown
+
+
+def test_low_marks_out_of_ten_are_never_ranked_against_the_earlier_ones_as_stars():
+    earlier = load("episode,rating\n0,9\n1,6\n2,7")
+    later = load("episode,rating\n3,5\n4,2")
+    for both in (earlier.merged(later), later.merged(earlier)):
+        assert sorted(both.grades) == [2, 5, 6, 7, 9]
+        first, second, labels = both.comparisons()
+        better, worse = np.where(labels == 1, (second, first), (first, second))
+        found = {*zip(both.grades[better], both.grades[worse], strict=True)}
+        assert found == {(9, 7), (9, 6), (7, 6), (5, 2)}
+        assert sorted(len(each.members) for each in likelihoods.likelihoods(both)) == [2, 3]
+
+    everything = load("episode,rating\n0,9\n1,6\n2,7\n3,5\n4,2")
+    assert earlier.merged(later).merged(everything) == everything
+    assert earlier.merged(later)[3:] == later
+    assert earlier.merged(later).merged(load("episode,rating\n5,4")).scales[3:].tolist() == [-1] * 3
+
+
+@pytest.mark.slow
+def test_an_update_keeps_and_stores_ratings_of_another_scale_apart(capsys):
+    marks = [(episode, 2 * stars) for episode, stars in FILES["ratings"][1]]
+    build("marks", DATA, write("episode,rating", marks), **toy.TINY | SMALL)
+    with pytest.warns(LeaseWarning, match="1 to 10 in the build, 1 to 5 in the new labels"):
+        update_build("marks", write("episode,rating", [(35, 5), (36, 2)], "later.csv"))
+    stored = load_build("marks").preferences
+    assert stored.grades.tolist() == [*(mark for _, mark in marks), 5, 2]
+    assert [len(members) for members in stored.by_scale().values()] == [2, len(marks)]
+    cli.main(["show", "marks"])
+    assert f"{len(marks) + 2} ratings" in capsys.readouterr().out

@@ -83,7 +83,7 @@ def test_the_threshold_parts_the_ratings_best(good, threshold):
 )
 def test_a_rating_is_good_from_the_middle_of_its_scale(grades, good):
     labels = Preferences.from_grades(np.arange(3), 5, np.array(grades))
-    assert ranking._good_ratings(labels, labels.rating_scale)[1].tolist() == good
+    assert ranking._good_ratings(labels, None)[1].tolist() == good
 
 
 def test_poor_stars_keep_nothing_rated_unless_the_scale_says_that_they_are_good():
@@ -113,5 +113,6 @@ def test_files_on_different_scales_are_each_read_on_their_own():
     with pytest.warns(LeaseWarning, match="0 to 100 in percent.csv"):
         both = load_preferences(["stars.csv", "percent.csv"], DATA)
     stars, percent = (load_preferences(name, DATA) for name in ("stars.csv", "percent.csv"))
-    assert both.grades.tolist() == [5, 2, 2, 5]
-    assert percent.merged(stars).grades.tolist() == [2, 5, 5, 2]
+    assert ranking._good_ratings(both, None)[1].tolist() == [1, 0, 0, 1]
+    assert ranking._good_ratings(both, (0, 100))[1].tolist() == [0, 0, 0, 1]
+    assert stars.merged(percent) == both

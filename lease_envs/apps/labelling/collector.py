@@ -149,7 +149,7 @@ class LabelCollector:
         with self._lock:
             self._file.change(row)
 
-    def _row(self, labels: Preferences, index: int) -> Row | Rating | None:
+    def _row(self, labels: Preferences, scales: np.ndarray, index: int) -> Row | Rating | None:
         """Convert a build's label to a row, unless the page could not have asked its question."""
         length, other = labels.side_lengths[:, index].tolist()
         sides = labels.first[index, :length], labels.second[index, :other]
@@ -158,11 +158,12 @@ class LabelCollector:
             (np.diff(rows) == 1).all() and not np.ptp(episodes[rows]) for rows in sides
         )
         kind = PAIR if self.questions.form is PAIRS else RATING
-        if not is_clips or labels.label_scales[index] != kind or labels.place(index) is None:
+        if not is_clips or labels.label_kinds[index] != kind or labels.place(index) is None:
             return None
         first, second = (self._data.locate(int(rows[0])) for rows in sides)
         if labels.grades is not None and kind == RATING:
-            return Rating(Clip(*first, length), float(labels.grades[index]))
+            stars = np.interp(labels.grades[index], scales[index], STARS)
+            return Rating(Clip(*first, length), round(float(stars), 6))
         words = {label: word for word, label in LABEL_WORDS.items()}
         return Row(Pair(*first, *second, length), words[float(labels.labels[index])])
 
@@ -173,7 +174,6 @@ class LabelCollector:
         """
         rows = self._file.rows()
         labels = self._labels(rows)
-        labels = labels.rescaled(labels.rating_scale or STARS, STARS)
 
         def key(row: Row | Rating) -> frozenset[Clip]:
             return frozenset(clips_of(subject_of(row)))
@@ -181,7 +181,8 @@ class LabelCollector:
         def starts(index: int) -> frozenset[int]:
             return frozenset({int(labels.first[index, 0]), int(labels.second[index, 0])})
 
-        earlier = filter(None, (self._row(labels, index) for index in range(len(labels))))
+        scales = labels.rating_scales
+        earlier = filter(None, (self._row(labels, scales, index) for index in range(len(labels))))
         answers = [*{key(row): row for row in (*earlier, *rows)}.values()][::-1]
         enough = len(labels) >= MIN_REVIEWED
         suspects = self._sampler.suspects(labels, np.random.default_rng(0)) if enough else []

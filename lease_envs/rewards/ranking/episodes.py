@@ -3,7 +3,7 @@
 The score is the default reward, with an episode's traits as further features.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Self
 
@@ -180,7 +180,8 @@ class Ranking:
         threshold: The score from which an episode is kept, unless its own rating says otherwise.
         correlation: The correlation between the labels and their cross-validated scores.
         doubt: Why the scores are not to be trusted. Empty if they beat chance.
-        scale: The worst and the best rating of the scale that the ratings were read on, or None.
+        scale: The worst and the best rating of the scale that the ratings were read on. None if
+            there are no ratings, or if they are on several scales.
     """
 
     MIN_EPISODES: ClassVar[int] = 3
@@ -223,7 +224,7 @@ class Ranking:
 
     @property
     def scale_note(self) -> str:
-        """A sentence on how the ratings were read. Empty if there are none."""
+        """A sentence on how the ratings were read. Empty unless they are on one scale."""
         if self.scale is None:
             return ""
         return (
@@ -250,7 +251,9 @@ def rank_episodes(
             "with --episode-length."
         )
     check_labels(labels)
-    scale = scale or labels.rating_scale
+    if scale is not None:
+        labels = replace(labels, scales=labels.label_kinds)  # It holds for all ratings.
+    scales = labels.distinct_rating_scales
     rated, good = _good_ratings(labels, scale)
     rng = np.random.default_rng(seed)
     scorer = Scorer.draw(data, rng)
@@ -301,7 +304,7 @@ def rank_episodes(
         threshold=threshold,
         correlation=correlation,
         doubt="" if beats_chance else doubt,
-        scale=scale if labels.rating_scale else None,
+        scale=(scale or scales[0]) if len(scales) == 1 else None,
     )
 
 
@@ -345,11 +348,12 @@ def _good_ratings(
     labels: Preferences, scale: tuple[float, float] | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the indices of the rated labels, and which of them reach the middle of their scale."""
-    rated = np.flatnonzero(np.isin(labels.label_scales, (RATING, SUCCESS)))
+    rated = np.flatnonzero(np.isin(labels.label_kinds, (RATING, SUCCESS)))
     if labels.grades is None:
         return rated, np.zeros(0, bool)
     grades = labels.grades[rated]
-    low, high = np.where(labels.label_scales[rated, None] == SUCCESS, (0, 1), scale or (0, 1)).T
+    ends = scale or labels.rating_scales[rated]
+    low, high = np.where(labels.label_kinds[rated, None] == SUCCESS, (0, 1), ends).T
     if (outside := (grades < low) | (grades > high)).any():
         raise LeaseError(
             f"A rating of {grades[outside][0]:g} lies outside --scale. Pass the worst and the best "
