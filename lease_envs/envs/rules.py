@@ -39,7 +39,7 @@ class Keywords:
 GUIDED = Keywords(
     start="anywhere",
     horizon=100,
-    reach=REACH,
+    reach=1.0,
     correction_penalty=0.3,
     disagreement_penalty=0.3,
     max_disagreement=4.0,
@@ -53,6 +53,8 @@ GUIDED = Keywords(
 
 def _keywords(guided: bool, given: dict[str, object]) -> Keywords:
     defaults = vars(GUIDED if guided else Keywords())
+    if guided and not given.get("standardise", True):
+        defaults = defaults | {"reach": REACH}  # An agent on raw readings corrects `Build.guide`.
     for name in given:
         check_choice("env keyword", name, defaults)
     keywords = validated(Keywords, defaults | given, name=str)
@@ -121,12 +123,13 @@ class Rules:
         cautious = keywords.disagreement_penalty or keywords.max_disagreement
         size = len(build.world.action_low)
         observations, actions = build.spaces
+        guide = guidance().reaching(keywords.reach) if keywords.reach else None
         # A saved agent keeps its spaces, so `evaluate` can tell from their marks how to run it.
         if keywords.reach:
             actions = Box(-1, 1, (size,))
             vars(actions)["corrects"] = {"build": build.fingerprint, "reach": keywords.reach}
-        if keywords.standardise:
-            seen = guidance().policy.guided_observations(build.start_states[:1])
+        if guide is not None and keywords.standardise:
+            seen = guide.guided_observations(build.start_states[:1])
             observations = Box(-LARGEST_INPUT, LARGEST_INPUT, seen.shape[1:])
             vars(observations)["standardised"] = True
         dynamics = build.dynamics
@@ -149,7 +152,7 @@ class Rules:
             starts=guidance().starts if anywhere else build.start_states,
             start_rows=guidance().start_rows if anywhere else build.start_rows,
             one_hot=np.eye(size, dtype=np.float32) if build.discrete else None,
-            guide=guidance().reaching(keywords.reach) if keywords.reach else None,
+            guide=guide,
             usual_disagreement=guidance().usual_disagreement if cautious else 0.0,
             spaces=(observations, actions),
             state_space=build.spaces[0],

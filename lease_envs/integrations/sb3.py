@@ -235,7 +235,7 @@ class _WrapperTranslator:
             return seen
         mean, std = self.guide.observation_mean, self.guide.observation_std
         features = Features.for_policy(self.guide.channels)
-        return features.inverted(seen[:, : len(mean)] * std + mean)
+        return features.inverted(seen[:, : len(mean)] / self.guide.guided_scale * std + mean)
 
     def raw_actions(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         own = self.actions

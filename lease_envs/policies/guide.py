@@ -15,6 +15,9 @@ from lease_envs.settings import Settings
 
 REACH = 2.0
 """A correction of 1 moves an action by this many standard deviations of the clone's residuals."""
+GUIDED_SCALE = 0.15
+"""The guided env's observations have this standard deviation. At 1, the critics of stock agents
+overfit the few thousand steps that they have seen, and their actors follow them."""
 STARTS = 15_000
 FIRST_STARTS = 5_000
 """This many further starts are episodes' first states, because a real episode must start up from
@@ -81,6 +84,7 @@ class Guidance:
         )
 
     def reaching(self, deviations: float) -> Policy:
-        """Return the guide with corrections that reach this many standard deviations."""
+        """Return a guided env's guide, whose corrections reach this many standard deviations."""
         assert self.policy.reach is not None
-        return replace(self.policy, reach=self.policy.reach * (deviations / REACH))
+        reach = self.policy.reach * (deviations / REACH)
+        return replace(self.policy, reach=reach, guided_scale=GUIDED_SCALE)

@@ -50,8 +50,10 @@ class Policy:
             scaled to the limits. `argmax` picks a discrete action.
         activation: `relu`, `tanh` or `silu`.
         reach: [A]: how far a correction of 1 moves the squashed output, or a discrete logit.
+        guided_scale: The factor on `guided_observations`. Only a guided env's guide has one.
         correction: A residual network, whose outputs are brought into [-1, 1] and scaled by
-            `reach`. It takes the same inputs as `layers`, or the wider `guided_observations`.
+            `reach`. It takes the same inputs as `layers`, or the wider, unscaled form of
+            `guided_observations`.
         correction_activation: That network's activation, if it is not `activation`.
         correction_squash: `clip` or `tanh`: how its outputs are brought into [-1, 1].
         chunking: If it is set, the outputs are a plan of several actions, and are not squashed.
@@ -81,6 +83,7 @@ class Policy:
     squash: str = "tanh"
     activation: str = "relu"
     reach: Array | None = None
+    guided_scale: float | None = None
     correction: Layers | None = None
     correction_activation: str | None = None
     correction_squash: str = "clip"
@@ -257,10 +260,23 @@ class Policy:
         return standardised.clip(-LARGEST_INPUT, LARGEST_INPUT)
 
     def guided_observations(self, observations: Array) -> Array:
-        """Compute what an agent sees in the guided env: `inputs`, and then this guide's action.
+        """Compute what an agent sees in the guided env: `inputs` and this guide's action, scaled.
 
-        A 0 follows for each computed channel, which `inputs` leaves out. The result is then always
-        wider than `observations`, so an agent that is given the wrong one of the two fails.
+        Raises:
+            LeaseError: If this is not the env's own guide. Another one may have another `reach`.
+        """
+        if self.guided_scale is None:
+            raise LeaseError(
+                "Only the guided env's own guide gives its observations and applies its agent's "
+                "corrections. Use env.unwrapped.guide for both."
+            )
+        return self.guided_scale * self._inputs_and_action(observations)
+
+    def _inputs_and_action(self, observations: Array) -> Array:
+        """Append this guide's action to `inputs`, and a 0 for each computed channel.
+
+        `inputs` leaves those channels out. With the zeros the result is always wider than
+        `observations`, so an agent that is given the wrong one of the two fails.
         """
         xp = namespace(observations)
         x = self.inputs(observations)
@@ -272,7 +288,7 @@ class Policy:
     def _corrections(self, observations: Array, inputs: Array) -> Array:
         assert self.correction is not None
         if self.correction[0][0].shape[1] > len(self.observation_mean):
-            inputs = self.guided_observations(observations)
+            inputs = self._inputs_and_action(observations)
         y = outputs(self.correction, self.correction_activation or self.activation, inputs)
         return namespace(y).tanh(y) if self.correction_squash == "tanh" else y
 

@@ -15,6 +15,7 @@ from lease_envs.base.text import listing
 from lease_envs.builds.build import Build
 from lease_envs.data.channels import are_unnamed
 from lease_envs.data.transitions import Act
+from lease_envs.policies.guide import GUIDED_SCALE
 from lease_envs.policies.networks import outputs
 from lease_envs.policies.policy import Policy, read_policy
 
@@ -144,7 +145,7 @@ def is_standardised(model: Any) -> bool:
 
 def _holds_guides_action(seen: np.ndarray, guide: Policy) -> bool:
     """Return whether these are `guided_observations`, which any further scaling would break."""
-    inputs, rest = np.split(seen, [len(guide.observation_mean)], axis=1)
+    inputs, rest = np.split(seen / GUIDED_SCALE, [len(guide.observation_mean)], axis=1)
     actions = np.tanh(outputs(guide.layers, guide.activation, inputs))
     return np.allclose(rest[:, : actions.shape[1]], actions, atol=1e-3)
 

@@ -41,6 +41,8 @@ def _copies(agent: Any, guide: Policy) -> Iterator[Policy]:
     layers = _actor_layers(agent.policy)
     inputs = [weight.shape[1] for weight, _ in layers]
     if inputs == [*agent.observation_space.shape, *(len(bias) for _, bias in layers[:-1])]:
+        weight, bias = layers[0]
+        layers[0] = weight * guide.guided_scale, bias  # A stored correction takes unscaled inputs.
         for activation, squash in product(ACTIVATIONS, ("clip", "tanh")):
             yield replace(
                 guide, correction=layers, correction_activation=activation, correction_squash=squash

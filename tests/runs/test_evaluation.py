@@ -149,7 +149,7 @@ def test_other_libraries_policies_are_judged_as_they_act():
     )
     other = d3rlpy.algos.BCConfig().create()
     other.build_with_dataset(to_d3rlpy("lease/toy-v0"))
-    guide = load_build("toy").guide
+    guide = guided.get_env().get_attr("guide")[0]
     by_hand = {
         "plain": lambda x: plain.predict(x, deterministic=True)[0],
         "guided": lambda x: guide(

@@ -29,12 +29,21 @@ def test_the_guided_env_gives_standardised_readings_and_then_the_guides_action()
     build, state = load_build("toy"), np.float32([1001, 999])
     logged = build.data.observations
     expected = np.r_[(state - logged.mean(0)) / logged.std(0), build.guide(state) / 2.5 - 1]
+    expected *= 0.15
     envs = gymnasium.make_vec("LEASE-toy-v0", 2, guided=True, horizon=1, autoreset_mode="SameStep")
     for env in (guided(), envs):
         seen, _ = env.reset(options={"observation": state})
-        np.testing.assert_allclose(np.atleast_2d(seen)[0], expected, atol=2e-3)
-    assert envs.step(np.zeros((2, 2)))[4]["final_obs"][0] == pytest.approx(expected, abs=0.5)
+        np.testing.assert_allclose(np.atleast_2d(seen)[0], expected, atol=3e-4)
+    assert envs.step(np.zeros((2, 2)))[4]["final_obs"][0] == pytest.approx(expected, abs=0.08)
     check_env(guided().unwrapped)
+
+
+def test_the_builds_guide_serves_an_agent_on_raw_readings_and_refuses_any_other():
+    guide, state = load_build("toy").guide, np.float32([[1001, 999]])
+    np.testing.assert_array_equal(guided(standardise=False).unwrapped.guide.reach, guide.reach)
+    np.testing.assert_allclose(guided().unwrapped.guide.reach, guide.reach / 2)
+    with pytest.raises(LeaseError, match=r"env\.unwrapped\.guide"):
+        guide.guided_observations(state)
 
 
 def test_a_program_that_gives_an_agent_raw_readings_fails_and_never_acts_on_them():
@@ -100,12 +109,12 @@ def test_other_agents_are_refused_with_the_remedy():
 def test_refinement_relabels_a_buffer_of_standardised_observations():
     penalties = {"correction_penalty": 0, "disagreement_penalty": 0, "max_disagreement": None}
     agent = SAC("MlpPolicy", ModelVecEnv("toy-paper", 4, guided=True, **penalties), **SMALL)
-    refiner, guide = lease_envs.Refiner("toy-paper", 160, horizon=2), load_build("toy-paper").guide
+    refiner = lease_envs.Refiner("toy-paper", 160, horizon=2)
+    guide = guided("toy-paper").unwrapped.guide
     agent.learn(160, callback=RefineCallback(refiner))
     buffer = agent.replay_buffer
-    states = (
-        buffer.observations[: buffer.pos, 0, :2] * guide.observation_std + guide.observation_mean
-    )
+    standardised = buffer.observations[: buffer.pos, 0, :2] / 0.15
+    states = standardised * guide.observation_std + guide.observation_mean
     expected = refiner.reward(states, guide(states, buffer.actions[: buffer.pos, 0]))
     assert refiner.record["pairs_kept"] > 0
     np.testing.assert_allclose(buffer.rewards[: buffer.pos, 0], expected, atol=1e-3)
