@@ -18,8 +18,9 @@ name = sys.argv[1] if len(sys.argv) > 1 else "hopper-medium-expert"
 steps = int(sys.argv[2]) if len(sys.argv) > 2 else 10_000
 
 training_set = lease_envs.load_training_set(f"LEASE-{name}")  # A task is built on first use.
-buffer = to_torchrl(f"lease/{name}-v0", batch_size=256)
 data = training_set.data
+weights = lease_envs.episode_weights(training_set.rewards(), data, transform=training_set.transform)
+buffer = to_torchrl(f"lease/{name}-v0", batch_size=256, weights=weights)
 mean, std = map(torch.from_numpy, data.observation_moments)
 low, high = torch.from_numpy(data.action_low), torch.from_numpy(data.action_high)
 

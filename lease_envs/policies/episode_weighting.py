@@ -1,7 +1,9 @@
 """Return-weighted sampling: how often to draw from each logged episode."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from lease_envs.base.errors import LeaseError
 from lease_envs.data.transitions import Transitions
 from lease_envs.rewards.reward import scale_and_offset
 
@@ -27,6 +29,20 @@ def effective_episodes(weights: np.ndarray, lengths: np.ndarray) -> float:
     """
     shares = weights * lengths
     return float(shares.sum() ** 2 / np.square(shares).sum())
+
+
+def cumulative_shares(weights: ArrayLike, lengths: ArrayLike) -> np.ndarray:
+    """Turn episodes' weights [E] into their steps' cumulative probabilities [N], which end at 1."""
+    weights = np.asarray(weights, np.float64)
+    if weights.shape != np.shape(lengths):
+        raise LeaseError(
+            f"The weights have shape {weights.shape}, and the dataset has {np.size(lengths)} "
+            "episodes. Pass one weight for each, such as those of `lease_envs.episode_weights`."
+        )
+    totals = np.repeat(weights, np.asarray(lengths)).cumsum()
+    if not ((weights >= 0).all() and 0 < totals[-1] < np.inf):
+        raise LeaseError("The weights must be finite and not negative, and one must be above 0.")
+    return totals / totals[-1]
 
 
 def _beyond_length(means: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ import sys
 import minari
 import numpy as np
 import pytest
+import torch
 from stable_baselines3 import PPO, SAC
 
 from lease_envs import LearnedReward, LeaseError, Refiner, build, make_simulator
@@ -62,6 +63,34 @@ def test_torchrl_gets_every_step_of_every_episode():
     np.testing.assert_array_equal(
         batch["next", "observation"], toy.step(batch["observation"], batch["action"])
     )
+
+
+def drawn_by_d3rlpy(weights):
+    np.random.seed(0)
+    return to_d3rlpy("lease/toy-v0", weights=weights).sample_transition_batch(4000).observations
+
+
+def drawn_by_torchrl(weights):
+    torch.manual_seed(0)
+    return to_torchrl("lease/toy-v0", 4000, weights=weights).sample()["observation"].numpy()
+
+
+@pytest.mark.parametrize("drawn", [drawn_by_d3rlpy, drawn_by_torchrl])
+def test_steps_are_drawn_by_their_episodes_weights(drawn):
+    episodes = [e.observations[:-1] for e in minari.load_dataset("lease/toy-v0")]
+    weights = np.zeros(40)
+    weights[[5, 39]] = 1, 3
+    seen = [row.tobytes() for row in drawn(weights)]
+    light, heavy = ({row.tobytes() for row in episodes[index]} for index in (5, 39))
+    assert set(seen) == light | heavy
+    share = len(episodes[5]) / (len(episodes[5]) + 3 * len(episodes[39]))
+    assert np.mean([row in light for row in seen]) == pytest.approx(share, abs=0.03)
+
+    with pytest.raises(LeaseError, match="has 40 episodes"):
+        drawn(weights[1:])
+    for wrong in (0 * weights, weights - 0.01, weights * np.nan):
+        with pytest.raises(LeaseError, match="finite and not negative"):
+            drawn(wrong)
 
 
 def test_the_vec_env_reports_the_true_last_observation_in_every_episode():
