@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 from distributed import LocalCluster
 
-from benchmarks.experiments import summary
+from benchmarks.experiments import evidence, summary
 from benchmarks.experiments.__main__ import Args, main, plan
 from benchmarks.experiments.jobs import AGENTS, Job
 from benchmarks.experiments.runner import run_all
 from benchmarks.experiments.variants import VARIANTS
-from benchmarks.records import Results
+from benchmarks.records import RESULTS, Results
 from lease_envs import PRESETS
 from lease_envs.builds.names import build_names
 from lease_envs.settings import preset_settings
@@ -78,14 +78,28 @@ def test_a_result_under_other_defaults_is_not_taken_as_done(tmp_path, monkeypatc
 
 def test_every_planned_run_has_valid_settings():
     paper = plan(Args("paper"))
-    evidence = plan(Args("evidence")) + plan(Args("grid", ("door-human",), seeds=(0,)))
+    ours = plan(Args("evidence")) + plan(Args("grid", ("door-human",), seeds=(0,)))
     assert len({job.task for job in paper}) == 12 and {job.data for job in paper} == {"d4rl"}
-    assert {job.variant for job in paper + evidence} == set(VARIANTS)
-    for job in paper + evidence:
+    assert {job.variant for job in paper + ours} == set(VARIANTS)
+    for job in paper + ours:
         recipe = job.recipe(job.variant)
         settings = preset_settings(**toy.without(recipe, "task", "source", "dataset", "labels"))
-        assert settings.labels.mistake_rate == 0.15 * (job in evidence and job.task != "door-human")
+        assert settings.labels.mistake_rate == 0.15 * (job in ours and job.task != "door-human")
         assert not AGENTS[job.agent].Args(**VARIANTS[job.variant].agent).env_id
+
+
+def test_a_row_of_table_five_has_its_own_runs_and_the_papers_figures():
+    def stored(agent, variant):
+        (path,) = RESULTS.glob(f"experiments/walker2d-medium-expert-{agent}-{variant}-31-*.json")
+        return f"{json.loads(path.read_text())['figures']['score']:.1f}"
+
+    header, *rows = evidence.table_five()
+    (row,) = (row for row in rows if row[:2] == ("walker2d-medium-expert", "CQL"))
+    cells = dict(zip(header, row, strict=True))
+    assert cells["Cloning"] == stored("iql", "cloning")
+    assert cells["LEASE"] == stored("cql", "lease")
+    assert cells["True reward"] == stored("cql", "true-reward")
+    assert row[-1] == "77.7 / 98.6 / 92.8"
 
 
 @pytest.mark.slow
