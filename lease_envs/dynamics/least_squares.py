@@ -234,6 +234,9 @@ def better_of_each(
     The errors are compared by their ratio in blocks of rows, so that one freak episode does not
     decide. In a `mixed` ensemble, every second member keeps its networks unless they lose. It then
     holds both kinds of model wherever the logs cannot tell which is right.
+
+    A robot's lines can win each single step and yet be unstable together. So it keeps its networks
+    if the lines' rollouts lose both to theirs and to guessing that nothing changes.
     """
     corrects = model.skip is not None
     linear = model if corrects else _with_linear(model, _fit(steps, model, train, model.size, rng))
@@ -261,13 +264,18 @@ def better_of_each(
     assert linear.skip is not None and linear.intercept is not None
     shares = np.where(used, 1, TRACE * (replays is None and not corrects)).astype(np.float32)
     kept = np.concatenate([shares, np.ones_like(shares)], axis=2)  # The variances stay.
-    return replace(
+    combined = replace(
         linear,
         weights=[*model.weights[:-1], model.weights[-1] * kept],
         biases=[*model.biases[:-1], model.biases[-1] * kept],
         skip=linear.skip * (1 if corrects else 1 - shares),
         intercept=linear.intercept * (1 if corrects else 1 - shares),
     )
+    if corrects:
+        return combined
+    error, no_change = steps.rollout_errors(combined, rows)
+    is_unstable = error > no_change and error > steps.rollout_errors(model, rows)[0]
+    return model if is_unstable else combined
 
 
 def refitted(steps: LoggedSteps, model: Dynamics, rng: np.random.Generator) -> Dynamics:

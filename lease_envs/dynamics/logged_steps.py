@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lease_envs.base.arrays import chunks
+from lease_envs.base.arrays import chunks, moments
 from lease_envs.data.features import Feature
 from lease_envs.data.stepping import Stepper
 from lease_envs.data.transitions import Transitions, spread
@@ -15,6 +15,8 @@ from lease_envs.identify.regression import (
 
 CELLS = 6_000_000
 MAX_DISTURBANCE_LAGS = 256
+ROLLOUTS = 500
+ROLLOUT_STEPS = 10
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,29 @@ class LoggedSteps:
         errors = residuals * model.change_std, self.changes(rows)
         model_error, no_change = (np.square(x, dtype=float).sum(-1).mean() for x in errors)
         return float(model_error), float(no_change)
+
+    def rollout_errors(self, model: Dynamics, rows: np.ndarray) -> tuple[float, float]:
+        """Return what `errors` does for short rollouts under the logged actions, without noise.
+
+        Each is the median over rollouts, in units of the channels' variances.
+        """
+        data = self.data
+        room = data.episode_ends[data.episode_of_row[rows]] - rows - 1
+        count = min(ROLLOUT_STEPS, int(np.median(room)))
+        rows = rows[room >= count]
+        rows = rows[spread(len(rows), ROLLOUTS)]
+        state = data.observations[rows]
+        for step in range(count):
+            actions = data.actions[rows + step]
+            means, _ = model.outputs(self.stepper.features(np.hstack([state, actions])))
+            state = self.stepper.advance(state, actions, model.raw(means.mean(axis=0)), None)
+        scale = moments(data.readings[data.spread_rows(200_000)])[1][data.channels.measured]
+
+        def error(guesses: np.ndarray) -> float:
+            left = self.stepper.memory.changes(data.observations[rows + count], guesses) / scale
+            return float(np.median(np.square(left).mean(axis=1)))
+
+        return error(state), error(data.observations[rows])
 
     def with_whole_history(self, rows: np.ndarray) -> np.ndarray:
         """Sample the rows whose history is all real, unless there are too few of them.

@@ -126,3 +126,27 @@ def test_a_switch_stays_a_switch_and_a_counter_counts():
         )
         assert {*found.observations[..., 2].ravel()} == {0, 1} and found.in_bounds.all()
         assert {*np.diff(found.observations[..., 3]).ravel()} == {0, 1}
+
+
+def test_a_robot_keeps_its_networks_where_a_line_would_amplify_their_errors():
+    # The third reading is nearly the sum of the others, and the rest of it foretells the second.
+    # So a line wins the second by a huge gain on that rest, which the networks' errors then swamp.
+    rng = np.random.default_rng(0)
+    actions, pushes = rng.uniform(-1, 1, (2, 4000))
+    swing, drift = np.zeros((2, 4000))
+    for t in range(3999):
+        swing[t + 1] = 0.5 * swing[t] + 3 * np.cos(3 * actions[t])
+        drift[t + 1] = 0.9 * drift[t] + 0.3 * pushes[t]
+    logs = {
+        "observations": np.c_[swing, drift, swing + drift + 0.01 * pushes],
+        "actions": actions[:, None],
+        "timeouts": np.arange(4000) % 100 == 99,
+    }
+    data = load_dataset(logs)
+    world, _ = fitted(data, dynamics_steps=300)
+    rows = data.episode_starts[:, None] + np.arange(20, 30)
+    logged = iter(data.actions[rows.T])
+    found = world.rollout(data.observations[rows[:, 0]], lambda _: next(logged), 10, rng)
+    assert found.in_bounds.all()
+    errors = abs(found.observations[:, :, 0] - swing[rows[:, -1:] + 1]).mean(axis=0)
+    assert errors[-1] < errors[0]  # It ends nearer to the truth than a guess that nothing changes.
