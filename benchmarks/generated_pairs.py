@@ -171,12 +171,9 @@ def generated_by_task() -> Iterator[Row]:
 
 
 def _groups() -> dict[str, list[dict[str, Any]]]:
-    """Pool the tasks of each kind. A run that lost most of its rollouts tests no refit."""
-    enough = Settings().refining.generated_pairs / 2
     groups: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for (task, count), runs in _cases().items():
-        title = f"{'Adroit' if task in ADROIT else 'Locomotion'}, {count} labels"
-        groups[title] += [run for run in runs if run["fresh"]["pairs"] > enough]
+        groups[f"{'Adroit' if task in ADROIT else 'Locomotion'}, {count} labels"] += runs
     return groups
 
 
