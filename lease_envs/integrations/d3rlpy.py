@@ -1,6 +1,8 @@
 """Datasets for d3rlpy, whose `get_minari` shifts episode k's observations by k rows (2.8.0,
 2.8.1)."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -31,7 +33,7 @@ def to_d3rlpy(dataset: DatasetLike, *, weights: ArrayLike | None = None) -> Repl
     Args:
         dataset: Anything that `load_dataset` takes, such as `lease/NAME-v0`.
         weights: [E]: how often to draw each episode's steps, such as by `episode_weights`. By
-            default all steps are drawn alike.
+            default all steps are drawn alike. Trajectories are drawn alike either way.
 
     Returns:
         A buffer with one transition for each step.
@@ -49,13 +51,13 @@ def to_d3rlpy(dataset: DatasetLike, *, weights: ArrayLike | None = None) -> Repl
             last = [data.next_observations[end - 1], data.actions[end - 1], np.zeros(1, np.float32)]
             columns = [np.vstack(pair) for pair in zip(columns, last, strict=True)]
         episodes.append(Episode(columns[0], columns[1], columns[2], terminated))
-    buffer = (ReplayBuffer if weights is None else _WeightedBuffer)(
-        InfiniteBuffer(),
-        episodes=episodes,
-        action_space=ActionSpace.CONTINUOUS,
-        action_size=data.actions.shape[1],
-    )
-    if weights is not None:
-        assert isinstance(buffer, _WeightedBuffer)
-        buffer.shares = cumulative_shares(weights, [e.transition_count for e in episodes])
+    options: dict[str, Any] = {
+        "episodes": episodes,
+        "action_space": ActionSpace.CONTINUOUS,
+        "action_size": data.actions.shape[1],
+    }
+    if weights is None:
+        return ReplayBuffer(InfiniteBuffer(), **options)
+    buffer = _WeightedBuffer(InfiniteBuffer(), **options)
+    buffer.shares = cumulative_shares(weights, [e.transition_count for e in episodes])
     return buffer

@@ -34,7 +34,7 @@ def test_the_guided_env_gives_standardised_readings_and_then_the_guides_action()
     for env in (guided(), envs):
         seen, _ = env.reset(options={"observation": state})
         np.testing.assert_allclose(np.atleast_2d(seen)[0], expected, atol=3e-4)
-    assert envs.step(np.zeros((2, 2)))[4]["final_obs"][0] == pytest.approx(expected, abs=0.08)
+    assert envs.step(np.zeros((2, 2)))[4]["final_obs"][0] == pytest.approx(expected, abs=0.075)
     check_env(guided().unwrapped)
 
 
