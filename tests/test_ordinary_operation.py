@@ -12,7 +12,6 @@ import pytest
 
 import lease_envs
 from lease_agents import improve, pid
-from lease_agents.improve import candidates
 from lease_envs import LeaseError, cli
 from lease_envs.builds import names
 from lease_envs.integrations.onnx import to_onnx, write_onnx
@@ -88,7 +87,7 @@ def test_unexcited_logs_give_no_verdict_even_after_a_check_and_the_advice_is_a_t
     printed = capsys.readouterr().out
     assert "Keep the present controller" in printed and "plan-test steady --size Valve=5" in printed
     assert "No settings are given" in printed and "reset time" not in printed
-    assert not candidates.are_demonstrations(lease_envs.load_build("steady"))
+    assert not lease_envs.load_build("steady").holds_demonstrations
 
 
 def test_a_planned_test_is_bounded_says_its_cost_and_teaches_the_model(capsys):

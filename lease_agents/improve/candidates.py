@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from lease_envs import Build, Transitions
+from lease_envs import Build
 
 CAREFUL = "--preset careful --hidden-units 64"
 BOLD = "--preset bold --hidden-units 64"
@@ -13,8 +11,6 @@ BOLD = "--preset bold --hidden-units 64"
 WIDE = "--reach 10 --exploration 0.25 --final-exploration 0.08"
 SMALL_PLANT = 8
 """With more measured channels than this there are usually contacts, where gradients mislead."""
-HUMAN_AUTOCORRELATION = 0.72
-"""People's demonstrations have had 0.8 to 1, and noisy controllers' logs under 0.65."""
 
 
 @dataclass(frozen=True)
@@ -89,42 +85,6 @@ WITHOUT_ENDS = (
 )
 
 
-def residual_autocorrelation(data: Transitions) -> float:
-    """Return the lag-1 autocorrelation of the action residuals, as the median over actions.
-
-    The residuals are those of a ridge regression on random Fourier features of the readings. It is
-    fitted to one half of the logs and applied to the other.
-    """
-    rng = np.random.default_rng(0)
-    rows = data.spread_rows(10_000)
-    rows = rows[data.ages[rows] > 0]
-    if len(rows) < 100:
-        return 0.0
-    steps = np.stack([rows, rows - 1])
-    inputs = data.with_past(0).standardised(data.readings[steps])
-    frequencies = rng.standard_normal((inputs.shape[2], 256)) / inputs.shape[2] ** 0.5
-    inputs = np.dstack([inputs, np.cos(inputs @ frequencies + rng.uniform(0, 2 * np.pi, 256))])
-    actions = data.actions[steps] - data.actions[rows].mean(axis=0)
-    half = len(rows) // 2
-    seen = inputs[0, :half]
-    gram = seen.T @ seen + 1e-4 * half * np.eye(seen.shape[1])
-    weights = np.linalg.solve(gram, seen.T @ actions[0, :half])
-    now, before = actions[:, half:] - inputs[:, half:] @ weights
-    # A correlation from signs alone, so that a few shaky episodes do not decide.
-    return float(np.median(np.sin(np.pi / 2 * np.sign(now * before).mean(axis=0))))
-
-
-def are_demonstrations(build: Build) -> bool:
-    """Return whether the logs look like a person's, in a task where open-loop chunks risk no
-    failure."""
-    safe = build.ending.reason in ("none", "success")
-    if build.discrete or build.channels.loops or not safe:
-        return False
-    if any(problem.kind == "unexcited" and problem.blocks for problem in build.problems):
-        return False  # No person's actions follow from the readings as a controller's do.
-    return residual_autocorrelation(build.data) > HUMAN_AUTOCORRELATION
-
-
 def has_loops(build: Build) -> bool:
     """Return whether PID loops can control the plant, so that offset-free candidates suit it."""
     readings = dict(build.channels.loops)
@@ -138,6 +98,9 @@ def first_round(build: Build) -> list[Candidate]:
     is_small = len(data.channels.measured) <= SMALL_PLANT
     if data.channels.loops and build.model_doubt:
         return []  # A loop that was tuned in such a model can be unstable on the plant.
+    clones_people = build.holds_demonstrations and data.holds_past(1)
+    if clones_people and build.model_doubt:
+        return [BC]  # Only a candidate that is shown to beat the logs could replace it.
     if has_loops(build):
         # Integral action would drive a loop to its set point through a limit on another reading.
         conflicts = {*data.channels.kept} - {*data.channels.setpoints}
@@ -148,4 +111,4 @@ def first_round(build: Build) -> list[Candidate]:
         listed = (*listed[:2], CAREFUL_BPTT, *listed[2:])
     if data.discrete:
         listed = [candidate for candidate in listed if candidate.agent in ("ppo", "iql")]
-    return [BC, *listed] if are_demonstrations(build) and data.holds_past(1) else [*listed]
+    return [BC, *listed] if clones_people else [*listed]

@@ -37,6 +37,12 @@ from lease_envs.dynamics.termination import Classifier, Ends
 from lease_envs.dynamics.world_model import WorldModel
 from lease_envs.feedback.imagined import NO_IMAGINED, ImaginedLabels
 from lease_envs.feedback.preferences import Preferences
+from lease_envs.identify.demonstrations import (
+    FORGIVING,
+    HUMAN_AUTOCORRELATION,
+    residual_autocorrelation,
+    shows_contacts,
+)
 from lease_envs.identify.diagnosis import Problem, problems_of
 from lease_envs.policies.guide import Guidance, guide_recipe, train_guide
 from lease_envs.policies.policy import Policy
@@ -199,6 +205,15 @@ class Build:
         return [] if self.task else problems_of(self.data)
 
     @cached_property
+    def holds_demonstrations(self) -> bool:
+        """Whether the logs look like a person's, in a task whose episodes do not end in failure."""
+        if self.discrete or self.channels.loops or self.ending.reason not in ("none", "success"):
+            return False
+        if any(problem.kind == "unexcited" and problem.blocks for problem in self.problems):
+            return False  # No person's actions follow from the readings as a controller's do.
+        return residual_autocorrelation(self.data) > HUMAN_AUTOCORRELATION
+
+    @cached_property
     def horizon_errors(self) -> HorizonErrors:
         """The transition model's errors over many steps of held-out episodes."""
         return errors_by_horizon(self.world, self.states, self.held_out_rows)
@@ -207,7 +222,7 @@ class Build:
     def model_doubt(self) -> str:
         """Why the transition model is not to be trusted. Empty if it is.
 
-        A task's is tested only over one step, since its judge tests whole episodes.
+        A task's errors are tested only over one step, since its judge tests whole episodes.
         """
         if blocking := [str(problem) for problem in self.problems if problem.blocks]:
             return " ".join(blocking)
@@ -216,7 +231,13 @@ class Build:
             return f"The model is no better than guessing that nothing changes. {TEST}"
         if not self.task and self.horizon_errors.disqualify(self.world):
             return f"{self.horizon_errors.problem} {TEST}"
-        return ""
+        if not self.holds_demonstrations:
+            return ""
+        rows = self.states.spread_rows(5000)
+        _, log_variances = self.world.gaussian(
+            self.states.observations[rows], self.states.actions[rows]
+        )
+        return FORGIVING if shows_contacts(log_variances) else ""
 
     def renamed(self, channels: Channels) -> "Build":
         """Return a view of the build for display, whose channels have the names of `channels`."""

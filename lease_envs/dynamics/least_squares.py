@@ -29,6 +29,13 @@ from lease_envs.settings import is_small_plant
 
 PENALTIES = (1e-8, 1e-6, 1e-4, 1e-2, 1.0)
 """Cross-validation chooses one of these ridge penalties for each channel."""
+STABILISING_PENALTY = 1e-4
+"""The least penalty of a plant whose rollouts diverge with a smaller one.
+
+Where one reading follows from others, as a position does from a speed, their weights can be huge
+and cancel on every logged step. The model's own small errors upset that balance. This penalty only
+shrinks combinations of inputs that vary by less than `EXACT`, which no test counts as excited.
+"""
 STARTS = 200
 TRACE = 0.02
 """A robot's networks keep this share where they lose. Exact lines would agree everywhere, whereas
@@ -122,7 +129,7 @@ def _fit(
     centre, level = table.mean(axis=0), targets.mean(axis=0)
     table -= centre
     targets -= level
-    penalties = _chosen_penalties(table, targets)
+    penalties = _chosen_penalties(table, targets).clip(min=steps.least_penalty * len(table))
     fitted = np.empty((members, table.shape[1], targets.shape[1]))
     for weights in fitted:
         shares = rng.exponential(size=len(rows) // RUN + 1).repeat(RUN)

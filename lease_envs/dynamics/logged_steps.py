@@ -7,16 +7,17 @@ import numpy as np
 from lease_envs.base.arrays import chunks, moments
 from lease_envs.data.features import Feature
 from lease_envs.data.stepping import Stepper
-from lease_envs.data.transitions import Transitions, spread
+from lease_envs.data.transitions import Act, Transitions, spread
 from lease_envs.dynamics.ensemble import Dynamics
-from lease_envs.identify.regression import (
-    ROWS_A_REGRESSOR,
-)
+from lease_envs.dynamics.present_controller import present_controller
+from lease_envs.identify.regression import ROWS_A_REGRESSOR
 
 CELLS = 6_000_000
 MAX_DISTURBANCE_LAGS = 256
 ROLLOUTS = 500
-ROLLOUT_STEPS = 10
+ROBOT_HORIZON = 10
+PLANT_HORIZON = 100
+"""A robot's rollouts soon lose the phase of its gait, so they are compared over fewer steps."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class LoggedSteps:
     stepper: Stepper
     feedforward: np.ndarray | None = None
     """[lags, P]: the effect of `disturbance_lags`, which the model leaves to its residuals."""
+    least_penalty: float = 0.0
+    """The linear model's ridge penalty is at least this."""
 
     def inputs(self, rows: np.ndarray) -> np.ndarray:
         return self.stepper.features(self.data.inputs(rows))
@@ -66,27 +69,44 @@ class LoggedSteps:
         return float(model_error), float(no_change)
 
     def rollout_errors(self, model: Dynamics, rows: np.ndarray) -> tuple[float, float]:
-        """Return what `errors` does for short rollouts under the logged actions, without noise.
+        """Return what `errors` does for rollouts under the logged actions, without noise.
 
-        Each is the median over rollouts, in units of the channels' variances.
+        Each is the median over rollouts, in units of the channels' variances. A true model of a
+        plant drifts without the disturbances that the actions were answering. So a plant is also
+        tried with the logging controller's feedback, and the smaller error counts.
         """
         data = self.data
+        memory = self.stepper.memory
         room = data.episode_ends[data.episode_of_row[rows]] - rows - 1
-        count = min(ROLLOUT_STEPS, int(np.median(room)))
+        horizon = PLANT_HORIZON if data.channels.is_plant else ROBOT_HORIZON
+        count = min(horizon, int(np.median(room)))
         rows = rows[room >= count]
         rows = rows[spread(len(rows), ROLLOUTS)]
-        state = data.observations[rows]
-        for step in range(count):
-            actions = data.actions[rows + step]
-            means, _ = model.outputs(self.stepper.features(np.hstack([state, actions])))
-            state = self.stepper.advance(state, actions, model.raw(means.mean(axis=0)), None)
         scale = moments(data.readings[data.spread_rows(200_000)])[1][data.channels.measured]
 
+        def rolled_out(act: Act) -> np.ndarray:
+            state = data.observations[rows]
+            for step in range(count):
+                actions = act(state)
+                means, _ = model.outputs(self.stepper.features(np.hstack([state, actions])))
+                change = model.raw(means.mean(axis=0))
+                state = self.stepper.advance(state, actions, change, rows + step)
+            return state
+
         def error(guesses: np.ndarray) -> float:
-            left = self.stepper.memory.changes(data.observations[rows + count], guesses) / scale
+            left = memory.changes(data.observations[rows + count], guesses) / scale
             return float(np.median(np.square(left).mean(axis=1)))
 
-        return error(state), error(data.observations[rows])
+        logged = (data.actions[rows + step] for step in range(count))
+        controllers: list[Act] = [lambda _: next(logged)]
+        if data.channels.is_plant and not data.discrete:
+            controllers.append(present_controller(data, rows))
+        return min(error(rolled_out(act)) for act in controllers), error(data.observations[rows])
+
+    def diverges(self, model: Dynamics, rows: np.ndarray) -> bool:
+        """Return whether the model's rollouts are worse than guessing that nothing changes."""
+        error, no_change = self.rollout_errors(model, rows)
+        return error > no_change
 
     def with_whole_history(self, rows: np.ndarray) -> np.ndarray:
         """Sample the rows whose history is all real, unless there are too few of them.

@@ -4,9 +4,9 @@ It is fitted to single steps. Unrolling it under the logged actions would be bia
 because later actions have seen the disturbances that the model missed.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -25,7 +25,12 @@ from lease_envs.dynamics.ensemble import (
     dynamics_loss,
     split_rows,
 )
-from lease_envs.dynamics.least_squares import better_of_each, on_least_squares, refitted
+from lease_envs.dynamics.least_squares import (
+    STABILISING_PENALTY,
+    better_of_each,
+    on_least_squares,
+    refitted,
+)
 from lease_envs.dynamics.levels import on_logged_levels
 from lease_envs.dynamics.logged_steps import LoggedSteps
 from lease_envs.settings import DynamicsSettings, Settings
@@ -208,6 +213,58 @@ def _train(
     )
 
 
+class _Trained(NamedTuple):
+    dynamics: Dynamics
+    record: DynamicsRecord
+    diverges: bool
+    """Whether it is a plant's model, and its held-out rollouts diverge."""
+
+
+def _fit_ensembles(
+    steps: LoggedSteps,
+    settings: DynamicsSettings,
+    plans: Sequence[tuple[int, int]],
+    mixed: bool,
+    device: torch.device,
+) -> Iterator[_Trained]:
+    """Train an ensemble for each size and seed in `plans`. Of the first, only the elites stay."""
+    data = steps.data
+    ensembles = [_Ensemble.of(data, *plan) for plan in plans]
+    tuned = settings.dynamics_training == "tuned"
+    has_floor = tuned and data.channels.is_plant
+    start = _untrained(steps, settings, ensembles)
+    if has_floor:
+        splits = [(each.train, each.members, each.rng) for each in ensembles]
+        steps, start = on_least_squares(steps, start, splits)
+    best_members, made = _train(steps, start, settings, ensembles, device)
+    least = best_members.least.cpu().numpy()
+    trained = to_numpy(best_members.best)
+    first = ensembles[0]
+    elites = least[: first.members].argsort()[: settings.dynamics_elites]
+    for ensemble, (_, seed) in zip(ensembles, plans, strict=True):
+        kept = elites if ensemble is first else np.arange(first.members, len(least))
+        if not np.isfinite(least[kept]).all():
+            raise LeaseError("The transition model diverged. Lower --dynamics-learning-rate.")
+        model = trained.subset(kept)
+        held_out = ensemble.held_out
+        if tuned:
+            is_mixed = mixed or ensemble is not first
+            model = better_of_each(steps, model, ensemble.train, held_out, ensemble.rng, is_mixed)
+        error, no_change = steps.errors(model, held_out)
+        if tuned:
+            model = on_logged_levels(data, refitted(steps, model, ensemble.rng))
+        record = DynamicsRecord(
+            steps=made,
+            held_out_rows=len(held_out),
+            held_out_error=error,
+            no_change_error=no_change,
+            elites=kept.tolist(),
+            key=dynamics_key(data, settings),
+            seed=seed,
+        )
+        yield _Trained(model, record, has_floor and steps.diverges(model, np.sort(held_out)))
+
+
 def fit_dynamics(
     data: Transitions,
     settings: DynamicsSettings,
@@ -220,48 +277,24 @@ def fit_dynamics(
 
     `data` must have its history. `evaluation_ensemble` is the size and the seed of a second
     ensemble to train in the same pass. That one is always `mixed`: see `better_of_each`.
+
+    A plant's model whose rollouts diverge is trained again with `STABILISING_PENALTY`, and is
+    replaced if that cures it.
     """
-    members = settings.dynamics_members or settings.dynamics_elites
-    own = _Ensemble.of(data, members, seed)
-    ensembles = [own, _Ensemble.of(data, *evaluation_ensemble)] if evaluation_ensemble else [own]
-    tuned = settings.dynamics_training == "tuned"
+    plans = [(settings.dynamics_members or settings.dynamics_elites, seed)]
+    plans += [evaluation_ensemble] if evaluation_ensemble else []
     steps = LoggedSteps(data, Stepper.of(data))
-    start = _untrained(steps, settings, ensembles)
-    if tuned and data.channels.is_plant:
-        splits = [(each.train, each.members, each.rng) for each in ensembles]
-        steps, start = on_least_squares(steps, start, splits)
-    best_members, made = _train(steps, start, settings, ensembles, device)
-    least = best_members.least.cpu().numpy()
-    elites = least[:members].argsort()[: settings.dynamics_elites]
-    evaluation_members = np.arange(members, len(least))
-    if not np.isfinite(least[[*elites, *evaluation_members]]).all():
-        raise LeaseError("The transition model diverged. Lower --dynamics-learning-rate.")
-    trained = to_numpy(best_members.best)
-    chosen = [trained.subset(elites), trained.subset(evaluation_members)][: len(ensembles)]
-    if tuned:
-        chosen = [
-            better_of_each(
-                steps, model, each.train, each.held_out, each.rng, mixed or each is not own
-            )
-            for model, each in zip(chosen, ensembles, strict=True)
-        ]
-    error, no_change = steps.errors(chosen[0], own.held_out)
-    if tuned:
-        pairs = zip(chosen, ensembles, strict=True)
-        chosen = [on_logged_levels(data, refitted(steps, model, each.rng)) for model, each in pairs]
-    if error >= no_change:
+    found = [*_fit_ensembles(steps, settings, plans, mixed, device)]
+    if any(each.diverges for each in found):
+        steps = replace(steps, least_penalty=STABILISING_PENALTY)
+        for place, again in enumerate(_fit_ensembles(steps, settings, plans, mixed, device)):
+            if found[place].diverges and not again.diverges:
+                found[place] = again
+    dynamics, record, _ = found[0]
+    if (error := record["held_out_error"]) >= (no_change := record["no_change_error"]):
         warn(
             f"The transition model is no better than guessing that nothing changes: its error is "
             f"{error:.4g} against {no_change:.4g}. Do not trust its env or its estimates. Look for "
             "faulty values with `lease inspect`, or add a plant test with `lease plan-test`."
         )
-    record = DynamicsRecord(
-        steps=made,
-        held_out_rows=len(own.held_out),
-        held_out_error=error,
-        no_change_error=no_change,
-        elites=elites.tolist(),
-        key=dynamics_key(data, settings),
-        seed=seed,
-    )
-    return Fitted(chosen[0], record, chosen[1] if evaluation_ensemble else None)
+    return Fitted(dynamics, record, found[1].dynamics if evaluation_ensemble else None)

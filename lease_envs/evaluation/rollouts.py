@@ -20,6 +20,7 @@ MAX_EPISODE_STEPS = 2000
 NOISE_SCALES = np.array([0, 0.3, 0.6, 1], np.float32)
 CALIBRATION_EPISODES = 60
 PROBE_EVERY = 10
+LAST_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,10 @@ def logged_episodes(
     length: int,
     takeover_reward: float = 0.0,
 ) -> Episodes:
-    """Collect logged episodes. One that was truncated before `length` is extrapolated at its mean
-    reward.
+    """Collect logged episodes, and extrapolate any that was truncated before `length`.
+
+    Its missing steps earn the mean reward of its `LAST_SHARE`. Recording often stops once a goal is
+    reached, so the mean of the whole episode would let any policy win by staying there.
 
     A step of a trial at which operators had taken over earns `takeover_reward`.
     """
@@ -81,9 +84,10 @@ def logged_episodes(
         rewards[steps & data.taken_over[rows]] = takeover_reward
     ended = data.terminations[last]
     lengths = np.where(ended, counts, length)
+    is_late = steps & (np.arange(steps.shape[1]) >= ((1 - LAST_SHARE) * counts[:, None]) // 1)
     all_succeed = world.ends.reason == "success"
     return Episodes(
-        returns=rewards.sum(axis=1) / counts * lengths,
+        returns=rewards.sum(axis=1) + (lengths - counts) * rewards.mean(axis=1, where=is_late),
         lengths=lengths.astype(float),
         observations=data.readings[rows],
         actions=data.actions[rows],

@@ -33,15 +33,16 @@ of a gait helps any model that is too simple for it, even if the present holds t
 def memory_length(data: Transitions) -> int:
     """Return a memory that no longer one improves on significantly.
 
-    It is 0 unless the history matters, because where the whole state is observed, a history only
-    teaches a clone to repeat its last action.
+    It is 0 unless the history's gain is material by more than its standard error. Where the whole
+    state is observed, a history only teaches a clone to repeat its last action.
     """
     residuals = residuals_by_length(data)
     if len(residuals) < 2:
         return 0
     best = min(residuals.values(), key=lambda found: np.log(found.var(axis=0) + EXACT).sum())
-    shares = gain(residuals[0], best, EXACT).share
-    if not (shares.max() > MATERIAL if data.channels.is_plant else shares.mean() > CLEAR):
+    shares, errors = gain(residuals[0], best, EXACT)
+    is_material = (shares - errors > MATERIAL).any()
+    if not (is_material if data.channels.is_plant else shares.mean() > CLEAR):
         return 0
 
     def is_enough(length: int) -> bool:

@@ -12,6 +12,7 @@ from lease_agents import bc
 from lease_agents.improve import candidates, selection
 from lease_envs import Chunking, LeaseError, Policy, cli, load_dataset, load_policy
 from lease_envs.evaluation.verdict import Evidence
+from lease_envs.identify import demonstrations
 from lease_envs.runs.policy_adapters import adapt_policy
 from tests import hands, toy
 
@@ -77,9 +78,9 @@ def test_only_positions_have_anchors_and_only_hands_persist():
     assert Chunking.of(reaching, 8).anchors == (0, 1)
     assert Chunking.of(pushed, 8).anchors == (None, None)
     assert (
-        candidates.residual_autocorrelation(pushed)
-        < candidates.HUMAN_AUTOCORRELATION
-        < candidates.residual_autocorrelation(reaching)
+        demonstrations.residual_autocorrelation(pushed)
+        < demonstrations.HUMAN_AUTOCORRELATION
+        < demonstrations.residual_autocorrelation(reaching)
     )
 
 
