@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from scipy.signal import lfilter
 
 import lease_envs
 from lease_agents import bc
@@ -98,6 +99,24 @@ def test_the_clone_leaves_out_the_faults_reaches_and_is_judged_with_its_queue():
         places = policy(places)
         np.testing.assert_array_equal(places, in_judge)
     assert abs(places).max() < 0.6
+
+
+@pytest.mark.parametrize("has_contacts", [True, False])
+def test_a_model_of_demonstrations_is_trusted_only_without_contacts(has_contacts):
+    rng = np.random.default_rng(0)
+    targets = lfilter([1], [1, -1.8, 0.82], rng.normal(size=(3000, 2)), axis=0)
+    hand = np.roll(targets, 1, axis=0)
+    is_touched = hand[:, 0] > 0 if has_contacts else True
+    puck = lfilter([0, 1], [1, -0.8], rng.normal(size=3000) * is_touched)
+    data = load_dataset({"observations": np.c_[hand, puck], "actions": targets}, episode_length=50)
+    settings = toy.QUICK | {"dynamics_steps": 300}
+    build = lease_envs.build("puck", data, hands.ratings(data, 40), **settings)
+    assert build.holds_demonstrations
+    assert build.model_doubt == (demonstrations.FORGIVING if has_contacts else "")
+    assert (candidates.first_round(build) == [candidates.BC]) == has_contacts
+    if has_contacts:
+        halving = {"halving": lambda readings: readings[:, :2] / 2}
+        assert demonstrations.FORGIVING in lease_envs.evaluate(build, halving)["halving"].reason
 
 
 def test_a_clone_of_people_gives_way_only_to_what_also_beats_the_logs():

@@ -150,3 +150,27 @@ def test_a_robot_keeps_its_networks_where_a_line_would_amplify_their_errors():
     assert found.in_bounds.all()
     errors = abs(found.observations[:, :, 0] - swing[rows[:, -1:] + 1]).mean(axis=0)
     assert errors[-1] < errors[0]  # It ends nearer to the truth than a guess that nothing changes.
+
+
+def test_a_plant_whose_position_follows_from_its_speed_has_stable_rollouts():
+    # What the speed leaves of the position's change foretells the next gust, at a gain of 1,000.
+    rng = np.random.default_rng(0)
+    pushes = rng.uniform(-1, 1, (100, 60))
+    gusts = rng.normal(0, 0.1, (100, 61))
+    states = rng.normal(size=(100, 61, 2))
+    for t in range(60):
+        position, speed = states[:, t].T
+        speed = 0.9 * speed - 0.1 * position + 0.3 * np.sin(3 * pushes[:, t]) + gusts[:, t]
+        states[:, t + 1] = np.c_[position + 0.1 * speed + 2e-4 * gusts[:, t + 1], speed]
+    logs = {
+        "observations": states[:, :-1].reshape(-1, 2),
+        "next_observations": states[:, 1:].reshape(-1, 2),
+        "actions": pushes.reshape(-1, 1),
+    }
+    data = load_dataset(logs, episode_length=60, memory=1).with_past()
+    world, _ = fitted(data, dynamics_steps=300)
+    logged = iter(pushes.T[:, :, None])
+    found = world.rollout(states[:, 0], lambda _: next(logged), 60, rng)
+    assert found.in_bounds.all()
+    errors = found.observations[:, -1, :2] - states[:, -1]
+    assert errors.std() < states[:, -1].std()

@@ -1,13 +1,14 @@
 """The search for memory and relations, on logs near the limits of size."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lease_envs import load_dataset
 from lease_envs.data import transitions
 from lease_envs.feedback.teacher import scripted_preferences
-from lease_envs.identify.memory_length import residuals_by_length
+from lease_envs.identify.memory_length import memory_length, residuals_by_length
 from lease_envs.rewards.fitting import choose_features, thinned
 from lease_envs.settings import Settings
 
@@ -52,3 +53,16 @@ def test_thinned_logs_hold_the_labelled_clips_with_their_past_and_invent_no_chan
     assert moved.segments(states) == labels.segments(whole)
     with_past = states.observations[states.ages > 0]
     assert {*map(bytes, with_past)} <= {*map(bytes, whole.observations)}
+
+
+@pytest.mark.parametrize(("lagging", "has_memory"), [(slice(None), True), (slice(200), False)])
+def test_a_gain_from_one_stretch_of_the_logs_gives_no_memory(lagging, has_memory):
+    rng = np.random.default_rng(0)
+    actions, noises, weather = rng.normal(size=(3, 4000))
+    # The action lags slightly throughout, or greatly in one twentieth of the logs.
+    sizes = np.zeros(4000)
+    sizes[lagging] = 0.4 if has_memory else 20
+    readings = np.roll(noises + actions + sizes * np.roll(actions, 1), 1)
+    logs = {"observations": np.c_[readings, weather], "actions": actions}
+    data = load_dataset(logs, episode_length=200, exogenous="observation[1]")
+    assert bool(memory_length(data)) == has_memory

@@ -117,7 +117,8 @@ def test_logged_returns_are_held_to_one_horizon():
         ends=SimpleNamespace(reason="failure"),
     )
     found = logged_episodes(data, world, np.arange(3), 4)
-    assert (found.returns.tolist(), found.lengths.tolist()) == ([1, 12, 26], [2, 4, 4])
+    # The second episode earned 2, 3 and 4, and its missing step is credited with the last of them.
+    assert (found.returns.tolist(), found.lengths.tolist()) == ([1, 13, 26], [2, 4, 4])
     assert (judged_length(data, 100), judged_length(data, 5)) == (
         100,
         5,
