@@ -31,6 +31,7 @@ from lease_envs import (
     Policy,
     Positive,
     Ranking,
+    RunFolder,
     Seed,
     TrainingSet,
     Transitions,
@@ -63,6 +64,8 @@ class Args:
 
     chunk: Annotated[int, Interval(ge=1, le=100)] = 8
     """How many actions are taken from one plan. Twice as many are learned."""
+    history: Annotated[int, Interval(ge=1, le=64)] = 1
+    """How many past steps the actor sees. With more it tends to carry on with its last motion."""
     pace: Annotated[int, Interval(ge=1, le=10)] | None = None
     """How many logged steps each step of the policy covers. By default 1, or enough to bring a
     typical demonstration within the task's time limit."""
@@ -135,6 +138,13 @@ def pace_of(build: Build, args: Args) -> int:
     return pace
 
 
+def migrated(args: Args, build: Build) -> Args:
+    """A checkpoint without a `history` among its settings was trained on the build's memory."""
+    if args.resume is None or "history" in RunFolder(args.resume).read_checkpoint()["settings"]:
+        return args
+    return replace(args, history=build.channels.memory or 1)
+
+
 class Demonstrations:
     """Logged steps, each with the actions that followed it, standardised."""
 
@@ -144,7 +154,7 @@ class Demonstrations:
         """`weights` [E] are the episodes' sampling weights."""
         odds = weights[data.episode_of_row]
         data, order = subsampled(data, args.pace or 1)
-        self.data = data = data.with_past(data.channels.memory or 1)
+        self.data = data = data.with_past(args.history)
         self.chunking = Chunking.of(data, args.chunk)
         rows = data.spread_rows(MAX_ROWS)
         episodes = data.episode_of_row[rows]
@@ -246,6 +256,7 @@ def train(args: Args, training_set: TrainingSet | None = None) -> Result:
     build = training_set.require_build("BC")
     if build.discrete:
         raise LeaseError("BC needs continuous actions. Use iql, cql or ppo on this data.")
+    args = migrated(args, build)
     paced = replace(args, pace=pace_of(build, args))
     shown = Demonstrations(build.data, weights_of(build, args), paced, device)
 

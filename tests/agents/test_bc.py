@@ -1,6 +1,7 @@
 """Cloning in chunks of actions, from the logs to the ONNX file."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -117,6 +118,19 @@ def test_a_model_of_demonstrations_is_trusted_only_without_contacts(has_contacts
     if has_contacts:
         halving = {"halving": lambda readings: readings[:, :2] / 2}
         assert demonstrations.FORGIVING in lease_envs.evaluate(build, halving)["halving"].reason
+
+
+def test_the_clone_sees_one_past_step_unless_its_checkpoint_saw_the_builds_memory():
+    data = load_dataset(hands.arrays(20), memory=4)
+    lease_envs.build("reach", data, hands.ratings(data, 20), **toy.QUICK)
+    args = bc.Args(env_id="LEASE-reach", steps=4, episode_weighting=False, eval_episodes=0)
+    assert load_policy(bc.train(args)["folder"]).channels.memory == 1
+    folder = Path(bc.train(replace(args, history=4, stop_after=2))["folder"])
+    state = torch.load(folder / "checkpoint.pt")
+    del state["settings"]["history"]  # As commit 2187fc2 wrote it.
+    torch.save(state, folder / "checkpoint.pt")
+    assert bc.train(replace(args, resume=folder))["step"] == 4
+    assert load_policy(folder).channels.memory == 4
 
 
 def test_a_clone_of_people_gives_way_only_to_what_also_beats_the_logs():
