@@ -90,8 +90,9 @@ def test_every_planned_run_has_valid_settings():
 
 def test_a_row_of_table_five_has_its_own_runs_and_the_papers_figures():
     def stored(agent, variant):
-        (path,) = RESULTS.glob(f"experiments/walker2d-medium-expert-{agent}-{variant}-31-*.json")
-        return f"{json.loads(path.read_text())['figures']['score']:.1f}"
+        paths = RESULTS.glob(f"experiments/walker2d-medium-expert-{agent}-{variant}-3?-*.json")
+        scores = [json.loads(path.read_text())["figures"]["score"] for path in paths]
+        return f"{sum(scores) / len(scores):.1f}"
 
     header, *rows = evidence.table_five()
     (row,) = (row for row in rows if row[:2] == ("walker2d-medium-expert", "CQL"))
