@@ -1,7 +1,7 @@
 """What `improve` scores on the walkers, with every default.
 
     python -m benchmarks.walkers
-    python -m benchmarks.walkers --sets hopper-medium --seeds 100
+    python -m benchmarks.walkers --sets hopper-medium --seeds 100 --minutes 60
 
 Every build has 100 scripted labels, 15% of them wrong. The simulator runs only after the choice.
 """
@@ -81,11 +81,11 @@ WALKERS = {name: Walker(name) for name, task in TASKS.items() if task.bundled_po
 }
 
 
-def run(name: str, seed: int, folder: Path) -> dict[str, Any]:
+def run(name: str, seed: int, folder: Path, minutes: float) -> dict[str, Any]:
     walker = WALKERS[name]
     build = walker.build(name, seed)
     outcome = job.outcome(
-        build, folder, lambda policy: {"score": real_score(walker.task, policy, seed)}
+        build, folder, lambda policy: {"score": real_score(walker.task, policy, seed)}, minutes
     )
     return {"logs": logged_score(build), **outcome}
 
@@ -93,21 +93,23 @@ def run(name: str, seed: int, folder: Path) -> dict[str, Any]:
 def walkers() -> Iterator[Row]:
     yield "Set", *SCORE_COLUMNS
     sets = by_set("walkers")
-    for name in WALKERS:
-        if name in sets:
-            yield name, *score_cells(sets[name])
+    for name, title in product(WALKERS, sets):
+        if title.partition(" ")[0] == name:
+            yield title, *score_cells(sets[title])
 
 
 def main(
     sets: tuple[str, ...] = MEASURED,
     seeds: tuple[int, ...] = SEEDS,
+    minutes: float = job.MINUTES,
     runs: Path = Path("runs/walkers"),
     output: Path = RESULTS,
 ) -> None:
     results = Results("walkers", output)
     for seed, name in product(seeds, sets):
-        if (key := f"{name}/{seed}") not in results:
-            results.add(key, **run(name, seed, runs / f"{name}-{seed}"))
+        title = name if minutes == job.MINUTES else f"{name} in {minutes:g} minutes"
+        if (key := f"{title}/{seed}") not in results:
+            results.add(key, **run(name, seed, runs / f"{title}-{seed}", minutes))
 
 
 if __name__ == "__main__":

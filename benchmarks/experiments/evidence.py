@@ -3,6 +3,9 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+from scipy import stats
+
 from benchmarks.experiments.__main__ import Args, plan
 from benchmarks.experiments.suites import EVIDENCE, LAPTOP, published
 from benchmarks.experiments.summary import gather
@@ -29,7 +32,7 @@ def variants() -> Iterator[Row]:
 
 
 def table_five() -> Iterator[Row]:
-    """The mean score over the seeds that have run, for each task and agent that has any."""
+    """The mean scores of each task and agent whose seeds have all run."""
     args = Args("laptop")
     found = gather(jobs := plan(args), args.output)
     theirs = {
@@ -37,10 +40,13 @@ def table_five() -> Iterator[Row]:
         for row in published()
         if row["table"] == "V"
     }
-    yield "Task", "Agent", "Seeds", *LAPTOP.values(), "The paper's FEWER / LEASE / 2,000 labels"
+    last_columns = "Default minus true", "The paper's FEWER / LEASE / 2,000 labels"
+    yield "Task", "Agent", *LAPTOP.values(), *last_columns
     for task, agent in dict.fromkeys((job.task, job.agent) for job in jobs):
-        cells = [found[task, "iql" if v == "cloning" else agent, v, "score"] for v in LAPTOP]
-        if seeds := min(map(len, cells)):
+        scores = {v: found[task, "iql" if v == "cloning" else agent, v, "score"] for v in LAPTOP}
+        if all(len(own) == SEEDS for own in scores.values()):
+            means = (f"{statistics.mean(own):.1f}" for own in scores.values())
+            leads = np.subtract(scores["default"], scores["true-reward"])
+            lead = f"{leads.mean():+.1f} ± {stats.sem(leads):.1f}"
             paper = " / ".join(theirs[task, agent, v] for v in ("fewer", "lease", "2000-labels"))
-            means = (f"{statistics.mean(scores):.1f}" for scores in cells)
-            yield task, agent.upper(), str(seeds), *means, paper
+            yield task, agent.upper(), *means, lead, paper

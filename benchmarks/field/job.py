@@ -18,6 +18,7 @@ from lease_agents.results import Result
 
 TEST_PAIRS = 1000
 TEST_SEED = 200_000
+MINUTES = improve.Args().minutes
 HEADER = ("first_episode", "first_start", "second_episode", "second_start", "length", "preferred")
 
 
@@ -102,11 +103,12 @@ def scoring_seed(seed: int) -> int:
     return 1_000_000 + 1000 * seed
 
 
-def improved(build: lease_envs.Build, folder: Path) -> Result:
+def improved(build: lease_envs.Build, folder: Path, minutes: float = MINUTES) -> Result:
     """Run `improve` with its defaults, continuing any run in `folder` that was stopped."""
     run_folder = folder / "run"
     args = improve.Args(
         env_id=f"LEASE-{build.name}",
+        minutes=minutes,
         seed=build.settings.seed,
         eval_episodes=0,
         run_folder=run_folder,
@@ -116,11 +118,14 @@ def improved(build: lease_envs.Build, folder: Path) -> Result:
 
 
 def outcome(
-    build: lease_envs.Build, folder: Path, measure: Callable[[Any], dict[str, Any]]
+    build: lease_envs.Build,
+    folder: Path,
+    measure: Callable[[Any], dict[str, Any]],
+    minutes: float = MINUTES,
 ) -> dict[str, Any]:
     """Run `improve`, and return its choice and verdicts beside each candidate's real `measure`."""
     started = time.monotonic()
-    result = improved(build, folder)
+    result = improved(build, folder, minutes)
     seconds = time.monotonic() - started
     candidates = {}
     for title, estimate in result["candidates"].items():

@@ -91,15 +91,17 @@ def test_every_planned_run_has_valid_settings():
 def test_a_row_of_table_five_has_its_own_runs_and_the_papers_figures():
     def stored(agent, variant):
         paths = RESULTS.glob(f"experiments/walker2d-medium-expert-{agent}-{variant}-3?-*.json")
-        scores = [json.loads(path.read_text())["figures"]["score"] for path in paths]
-        return f"{sum(scores) / len(scores):.1f}"
+        return [json.loads(path.read_text())["figures"]["score"] for path in sorted(paths)]
 
     header, *rows = evidence.table_five()
     (row,) = (row for row in rows if row[:2] == ("walker2d-medium-expert", "CQL"))
     cells = dict(zip(header, row, strict=True))
-    assert cells["Cloning"] == stored("iql", "cloning")
-    assert cells["LEASE"] == stored("cql", "lease")
-    assert cells["True reward"] == stored("cql", "true-reward")
+    assert cells["Cloning"] == f"{sum(stored('iql', 'cloning')) / 3:.1f}"
+    assert cells["LEASE"] == f"{sum(stored('cql', 'lease')) / 3:.1f}"
+    pairs = zip(stored("cql", "default"), stored("cql", "true-reward"), strict=True)
+    leads = [ours - true for ours, true in pairs]
+    error = statistics.stdev(leads) / 3**0.5
+    assert cells["Default minus true"] == f"{sum(leads) / 3:+.1f} ± {error:.1f}"
     assert row[-1] == "77.7 / 98.6 / 92.8"
 
 
