@@ -73,7 +73,7 @@ def scale() -> Iterator[Row]:
             f"{found['seconds']:.0f}",
             f"{found['peak_gb']:.2f}",
             f"{found['refit_seconds']:.2f}",
-            f"{found['choice_seconds']:.2f}",
+            f"{found['choice_seconds']:.3f}",
         )
 
 

@@ -114,7 +114,7 @@ def waiting() -> Iterator[Row]:
 
 def main(
     jobs: tuple[str, ...] = ("first-use", "heaters:judge", "dmsd", "demo"),
-    seed: int = 31,
+    seed: int = 51,
     output: Path = RESULTS,
 ) -> None:
     """A job that ends in `:judge` stops once the judge is trained."""

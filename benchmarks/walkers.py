@@ -93,7 +93,7 @@ def run(name: str, seed: int, folder: Path, minutes: float) -> dict[str, Any]:
 def walkers() -> Iterator[Row]:
     yield "Set", *SCORE_COLUMNS
     sets = by_set("walkers")
-    for name, title in product(WALKERS, sets):
+    for name, title in product(WALKERS, sorted(sets)):
         if title.partition(" ")[0] == name:
             yield title, *score_cells(sets[title])
 
