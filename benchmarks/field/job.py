@@ -104,7 +104,7 @@ def scoring_seed(seed: int) -> int:
 
 
 def improved(build: lease_envs.Build, folder: Path, minutes: float = MINUTES) -> Result:
-    """Run `improve` with its defaults, continuing any run in `folder` that was stopped."""
+    """Run `improve` for at most `minutes`, continuing any run in `folder` that was stopped."""
     run_folder = folder / "run"
     args = improve.Args(
         env_id=f"LEASE-{build.name}",

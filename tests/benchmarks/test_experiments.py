@@ -98,6 +98,7 @@ def test_a_row_of_table_five_has_its_own_runs_and_the_papers_figures():
     cells = dict(zip(header, row, strict=True))
     assert cells["Cloning"] == f"{sum(stored('iql', 'cloning')) / 3:.1f}"
     assert cells["LEASE"] == f"{sum(stored('cql', 'lease')) / 3:.1f}"
+    assert cells["True reward"] == f"{sum(stored('cql', 'true-reward')) / 3:.1f}"
     pairs = zip(stored("cql", "default"), stored("cql", "true-reward"), strict=True)
     leads = [ours - true for ours, true in pairs]
     error = statistics.stdev(leads) / 3**0.5
